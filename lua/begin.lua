@@ -1,0 +1,45 @@
+-- Begins a recount by taking the counter's one token.
+--
+-- KEYS[1]  the counter
+-- ARGV[1]  the rule as JSON
+-- ARGV[2]  JSON: owner, this attempt's id; seen, the serial of the basis that
+--          the caller found wanting; must_count, true if it needs a count even
+--          without a limit; swept, true if it has just run sweep.lua; overrule,
+--          the serial of a recount that it has outwaited; lifetime, the token's
+-- Reply    one of the codes below, a serial, and the time left on the token
+
+local STARTED, NOT_NEEDED, BUSY, SWEEP_FIRST = 1, 2, 3, 4
+
+local rule = cjson.decode(ARGV[1])
+local attempt = cjson.decode(ARGV[2])
+local counter = load_ledger(load(KEYS[1], rule))
+local in_flight = counter.bound > counter.settled
+
+if exists(counter) then
+  local token = load_token(counter)
+  if redis.call('HGET', counter.key, 'owner') == attempt.owner then
+    return { token and STARTED or NOT_NEEDED, counter.serial, 0 } -- A replay.
+  end
+  if counter.age and basis_serial(counter) ~= attempt.seen and (counter.count or not attempt.must_count) then
+    return { NOT_NEEDED, counter.serial, 0 }
+  end
+  if token and token.deadline > counter.now and counter.serial ~= attempt.overrule then
+    return { BUSY, counter.serial, math.min(token.deadline - counter.now, attempt.lifetime) }
+  end
+  -- due assumes one length of lease. An old count is swept regardless, in case
+  -- another process uses a shorter one.
+  local old = not counter.age or counter.age >= rule.recheck
+  if (in_flight or rule.window) and (counter.due <= counter.now or old) and not attempt.swept then
+    return { SWEEP_FIRST, counter.serial, 0 }
+  end
+end
+
+-- The server makes the serial, and never the same one twice even if the key was
+-- lost. So a Begin that arrives again cannot make room for its old Finish.
+local serial = math.max(counter.serial + 1, server_microseconds())
+local due = in_flight and counter.due or counter.now + rule.lease
+
+keep_for(counter, rule.keep)
+redis.call('HSET', counter.key, 'serial', digits(serial), 'owner', attempt.owner, 'due', digits(due),
+  'recount', format_token(counter, counter.now + attempt.lifetime))
+return { STARTED, serial, 0 }

@@ -1,0 +1,18 @@
+-- Makes a recount come before the next decision. HDEL works on a full server.
+--
+-- KEYS[1]  the counter
+-- ARGV[1]  one of the scopes below
+-- Reply    nothing
+
+local scopes = {
+  -- A running recount may have read the old state, so it loses its token.
+  count = { 'basis', 'other', 'recount' },
+  window = { 'basis', 'other', 'recount', 'resets' },
+  -- For the processes with another Limit.Max, after a recount by this one.
+  others = { 'other' },
+}
+
+if redis.call('TYPE', KEYS[1]).ok == 'hash' then
+  redis.call('HDEL', KEYS[1], unpack(scopes[ARGV[1]]))
+end
+return {}
