@@ -1,0 +1,98 @@
+package rediscaps
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"time"
+)
+
+// noCount stands for a count that was not read.
+const noCount = -1
+
+// callbacks asks the user's database, a bounded number of questions at a time.
+type callbacks struct {
+	counter CounterFunc
+	max     MaxFunc
+	timeout time.Duration
+
+	// Shadows have slots of their own, so that a slow one starves no real limit.
+	slots, shadowSlots chan struct{}
+}
+
+// facts is what the callbacks say of one counter.
+type facts struct{ max, count int64 }
+
+// ask reads t's limit, and its count if it has a limit or mustCount is set. The
+// error is a verdict or an ErrUnavailable.
+func (c *callbacks) ask(ctx context.Context, t *target, mustCount bool) (facts, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
+	defer cancel()
+	slots := c.slots
+	if t.rule.Shadow {
+		slots = c.shadowSlots
+	}
+	select {
+	case slots <- struct{}{}:
+	case <-ctx.Done():
+		return facts{}, fmt.Errorf("%w: all %d of MaxCallbacks stayed busy for %v", ErrUnavailable, cap(slots), c.timeout)
+	}
+	found, err := guarded(ctx, func(ctx context.Context) (facts, error) {
+		defer func() { <-slots }() // Not before: a callback that overstays still loads the database.
+		return c.run(ctx, t, mustCount)
+	})
+	if err != nil && !isVerdict(err) {
+		err = fmt.Errorf("%w: %v: %w", ErrUnavailable, t.key, err)
+	}
+	return found, err
+}
+
+func (c *callbacks) run(ctx context.Context, t *target, mustCount bool) (found facts, err error) {
+	found = facts{max: t.rule.Max, count: noCount}
+	if t.rule.dynamic {
+		if found.max, err = c.max(ctx, t.key, t.rule.clone()); err != nil {
+			return found, fmt.Errorf("MaxFunc: %w", err)
+		}
+		if checkMax("", found.max) != nil {
+			return found, checkMax(fmt.Sprintf("MaxFunc's result for %v", t.key), found.max)
+		}
+	}
+	if t.rule.counted && (mustCount || found.max != Unlimited) {
+		if found.count, err = c.counter(ctx, t.key); err != nil {
+			return found, fmt.Errorf("Counter: %w", err)
+		}
+		if found.count < 0 || found.count > MaxAmount {
+			return found, configErrorf("Counter's result for %v is %d, and must be from 0 to %d", t.key, found.count, MaxAmount)
+		}
+	}
+	return found, nil
+}
+
+// guarded runs a user's function on behalf of several callers. It returns when
+// ctx ends even if f does not, and turns a panic into an error.
+func guarded[T any](ctx context.Context, f func(context.Context) (T, error)) (T, error) {
+	type result struct {
+		value T
+		err   error
+	}
+	done := make(chan result, 1)
+	go func() {
+		r := result{err: errors.New("the callback ended its goroutine")}
+		defer func() {
+			if cause := recover(); cause != nil {
+				r.err = fmt.Errorf("the callback panicked: %v\n%s", cause, debug.Stack())
+			}
+			done <- r
+		}()
+		r.value, r.err = f(ctx)
+	}()
+
+	select {
+	case r := <-done:
+		return r.value, r.err
+	case <-ctx.Done():
+		var zero T
+		return zero, fmt.Errorf("the callback outlasted CallbackTimeout: %w", ctx.Err())
+	}
+}

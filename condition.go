@@ -1,0 +1,69 @@
+package rediscaps
+
+import (
+	"slices"
+	"unicode/utf8"
+)
+
+// Condition is a test on one attribute of a [Request]. Make one with [Equals],
+// [NotEquals], [OneOf] or [Has].
+//
+// Only Has accepts a request that lacks its attribute. For the others that is
+// an [ErrConfig], so that a forgotten attribute never lifts a limit.
+type Condition struct {
+	attr   string
+	op     operator
+	values []string
+}
+
+type operator string
+
+const (
+	opEquals    operator = "equals"
+	opNotEquals operator = "not_equals"
+	opOneOf     operator = "one_of"
+	opHas       operator = "has"
+)
+
+// Equals holds if the attribute has the given value.
+func Equals(attr, value string) Condition {
+	return Condition{attr: attr, op: opEquals, values: []string{value}}
+}
+
+// NotEquals holds if the attribute has any other value.
+func NotEquals(attr, value string) Condition {
+	return Condition{attr: attr, op: opNotEquals, values: []string{value}}
+}
+
+// OneOf holds if the attribute has one of the given values.
+func OneOf(attr string, values ...string) Condition {
+	return Condition{attr: attr, op: opOneOf, values: slices.Clone(values)}
+}
+
+// Has holds if the request has the attribute. Put before the conditions that
+// need the attribute, it makes the attribute optional.
+func Has(attr string) Condition { return Condition{attr: attr, op: opHas} }
+
+// holds also reports whether the request has what it takes to tell.
+func (c Condition) holds(req Request) (holds, known bool) {
+	value, present := req.Attr(c.attr)
+	if c.op == opHas {
+		return present, true
+	}
+	return slices.Contains(c.values, value) != (c.op == opNotEquals), present
+}
+
+func (c Condition) validate(field string) error {
+	if c.op == "" {
+		return configErrorf("%s is empty: use Equals, NotEquals, OneOf or Has", field)
+	}
+	if c.op == opOneOf && len(c.values) == 0 {
+		return configErrorf("%s lists no values for %q, so it could never hold", field, c.attr)
+	}
+	for _, value := range c.values {
+		if !utf8.ValidString(value) {
+			return configErrorf("%s has the value %q, which is not valid UTF-8", field, value)
+		}
+	}
+	return checkName(field+"'s attribute", c.attr)
+}

@@ -1,0 +1,91 @@
+package rediscaps
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Key identifies one counter. It is comparable, and nothing in it changes over
+// that counter's life.
+type Key struct {
+	Namespace Namespace
+	Limit     string // the limit's name
+	Tenant    string // empty for a Global limit
+
+	values string // the variables, as encodeValues writes them
+}
+
+// Value returns the value of one of the limit's Variables, or "" if the limit
+// has no such variable.
+func (k Key) Value(variable string) string { return k.Values()[variable] }
+
+// Values returns the limit's Variables with their values, in a new map.
+func (k Key) Values() map[string]string {
+	values, _ := decodeValues(k.values) // Only valid text is ever stored in a Key.
+	return values
+}
+
+// With returns the key with a variable set. It builds the keys for
+// [CountLimiter.Reset] and for tests of a [CounterFunc].
+func (k Key) With(variable, value string) Key {
+	values := k.Values()
+	values[variable] = value
+	k.values = encodeValues(values)
+	return k
+}
+
+// String describes the key on one line, with users' text quoted.
+func (k Key) String() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "%q in %q", k.Limit, k.Namespace)
+	if k.Tenant != "" {
+		fmt.Fprintf(&text, " for tenant %q", k.Tenant)
+	}
+	values := k.Values()
+	for _, variable := range slices.Sorted(maps.Keys(values)) {
+		fmt.Fprintf(&text, ", %q=%q", variable, values[variable])
+	}
+	return text.String()
+}
+
+// Counter is a snapshot of one counter.
+type Counter struct {
+	Key Key
+
+	// Max is the limit in force, which may be [Unlimited].
+	Max int64
+
+	// Used is what exists, or what the current window has admitted. It can
+	// exceed a Max that was lowered.
+	Used int64
+
+	// Reserved is the creates in flight. It is not part of Used.
+	Reserved int64
+
+	// Window is the limit's window, and ResetsIn what is left of the current
+	// one. ResetsIn is 0 until first use.
+	Window   time.Duration
+	ResetsIn time.Duration
+}
+
+// Available returns how much more fits. It is never below 0, and is [Unlimited]
+// when Max is.
+func (c Counter) Available() int64 {
+	if c.Max == Unlimited {
+		return Unlimited
+	}
+	return max(0, c.Max-c.Used-c.Reserved)
+}
+
+// CounterFunc returns how much exists now for one counter. It must read the
+// source of truth: the primary database, not a replica or a cache, and outside
+// any transaction of the request.
+//
+// One call serves every caller who waits for it. So ctx has the first caller's
+// values but not its cancellation, and CallbackTimeout as its deadline. A panic
+// becomes an error for all who wait.
+type CounterFunc func(ctx context.Context, key Key) (int64, error)

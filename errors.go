@@ -1,0 +1,211 @@
+package rediscaps
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/link"
+)
+
+// Test for these with [errors.Is]. [StatusCode] gives their HTTP status.
+var (
+	// ErrLimitExceeded is matched by a [*LimitError].
+	ErrLimitExceeded = errors.New("rediscaps: limit exceeded")
+
+	// ErrTooLarge is matched by a [*SizeError].
+	ErrTooLarge = errors.New("rediscaps: too large")
+
+	// ErrUnavailable means that no decision was possible, or that a cache could
+	// not be reached. It wraps the causes.
+	ErrUnavailable = errors.New("rediscaps: unavailable")
+
+	// ErrInvalid is about a value that a client may have sent, such as an empty
+	// tenant or an amount out of range.
+	ErrInvalid = errors.New("rediscaps: invalid request")
+
+	// ErrConfig is the program's own mistake, such as a bad config, a missing
+	// attribute or a negative number from a callback.
+	ErrConfig = errors.New("rediscaps: misconfigured")
+
+	// ErrOverrun is from [Reservation.Commit]: the tenant may be over its limit.
+	ErrOverrun = errors.New("rediscaps: the limit may have been overrun")
+
+	// ErrLeaseLost is from [Reservation.Extend]: Redis no longer holds the
+	// reservation, and its slot may have gone to another caller.
+	ErrLeaseLost = errors.New("rediscaps: the reservation is no longer held")
+
+	// ErrMiss means that a cache has no entry.
+	ErrMiss = errors.New("rediscaps: cache miss")
+
+	// ErrNotFound is for a loader to return, wrapped or not, when the entity
+	// does not exist. A [HashStore] can cache that answer, and then returns it
+	// unwrapped.
+	ErrNotFound = errors.New("rediscaps: not found")
+
+	// ErrDecode means that a cached entry does not decode into the store's type.
+	ErrDecode = errors.New("rediscaps: the cached entry does not decode")
+)
+
+// LimitError is a refusal by a [CountLimiter].
+type LimitError struct {
+	// Counter is the counter that refused. If several did, it is one that
+	// waiting will not help, or else the one with the longest wait.
+	Counter Counter
+
+	// Requested is the amount that was asked of that counter.
+	Requested int64
+
+	// RetryAfter is set when waiting can help: a window will reset, or the
+	// refusal rests on creates in flight, which may yet fail.
+	RetryAfter time.Duration
+}
+
+// Error names the counter and gives its numbers.
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("%v: %v: %s", ErrLimitExceeded, e.Counter.Key, e.numbers())
+}
+
+func (e *LimitError) numbers() string {
+	c := e.Counter
+	text := fmt.Sprintf("%d of %d used", c.Used, c.Max)
+	if c.Window > 0 {
+		text += " per " + formatDuration(c.Window)
+	}
+	if c.Reserved > 0 {
+		text += fmt.Sprintf(", %d reserved", c.Reserved)
+	}
+	return text + fmt.Sprintf(", %d requested", e.Requested)
+}
+
+// Is matches [ErrLimitExceeded].
+func (e *LimitError) Is(target error) bool { return target == ErrLimitExceeded }
+
+// SizeError is a refusal by a [SizeLimiter], or by a [HashStore] of a value over
+// its MaxValueSize. Key.Limit is then the store's name.
+type SizeError struct {
+	Key Key
+	Max int64
+
+	// Size is the size that was checked or declared. For a stream it is the
+	// bytes read when the limit was passed, and the whole may be more.
+	Size int64
+}
+
+// Error names the limit and gives the sizes.
+func (e *SizeError) Error() string {
+	return fmt.Sprintf("%v: %v: %d bytes, and the most is %d", ErrTooLarge, e.Key, e.Size, e.Max)
+}
+
+// Is matches [ErrTooLarge].
+func (e *SizeError) Is(target error) bool { return target == ErrTooLarge }
+
+// Unwrap returns an [*http.MaxBytesError], for code that already knows that one.
+func (e *SizeError) Unwrap() error { return &http.MaxBytesError{Limit: e.Max} }
+
+// WithStatus returns err with an HTTP status, for example a 401 from a
+// [RequestFunc] or a 404 from a [MaxFunc]. It returns nil for a nil err.
+func WithStatus(err error, code int) error {
+	if err == nil {
+		return nil
+	}
+	return &statusError{error: err, code: code}
+}
+
+type statusError struct {
+	error
+	code int
+}
+
+func (e *statusError) Unwrap() error   { return e.error }
+func (e *statusError) HTTPStatus() int { return e.code }
+
+// StatusCode returns the HTTP status for err:
+//
+//	nil               200
+//	ErrUnavailable    503
+//	ErrLimitExceeded  402, or 429 for a windowed limit
+//	ErrTooLarge       413
+//	ErrInvalid        400
+//	ErrNotFound       404
+//	any other         500
+//
+// An error in the chain with a method HTTPStatus() int overrides the table, if
+// it gives a status from 400 to 599.
+func StatusCode(err error) int {
+	if code, ok := ownStatus(err); ok {
+		return code
+	}
+	switch {
+	case err == nil:
+		return http.StatusOK
+	case errors.Is(err, ErrUnavailable):
+		return http.StatusServiceUnavailable
+	case errors.Is(err, ErrLimitExceeded):
+		if refusal, ok := errors.AsType[*LimitError](err); ok && refusal.Counter.Window > 0 {
+			return http.StatusTooManyRequests
+		}
+		return http.StatusPaymentRequired
+	case errors.Is(err, ErrTooLarge):
+		return http.StatusRequestEntityTooLarge
+	case errors.Is(err, ErrInvalid):
+		return http.StatusBadRequest
+	case errors.Is(err, ErrNotFound):
+		return http.StatusNotFound
+	}
+	return http.StatusInternalServerError
+}
+
+func ownStatus(err error) (int, bool) {
+	var own interface{ HTTPStatus() int }
+	if !errors.As(err, &own) {
+		return 0, false
+	}
+	code := own.HTTPStatus()
+	return code, code >= 400 && code <= 599
+}
+
+// invalidError is an ErrInvalid whose cause is fit to show to a client.
+type invalidError struct{ cause string }
+
+func (e *invalidError) Error() string        { return ErrInvalid.Error() + ": " + e.cause }
+func (e *invalidError) Is(target error) bool { return target == ErrInvalid }
+
+func invalidErrorf(format string, args ...any) error {
+	return &invalidError{cause: fmt.Sprintf(format, args...)}
+}
+
+func configErrorf(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrConfig, fmt.Errorf(format, args...))
+}
+
+// isOutage reports whether err, fresh from the link, says that Redis is down.
+// A callback's error can say so too, but is an ErrUnavailable by then.
+func isOutage(err error) bool {
+	return errors.Is(err, link.ErrDown) && !errors.Is(err, ErrUnavailable)
+}
+
+// isVerdict reports whether err is an answer that trying again would repeat, as
+// opposed to a failure to get one.
+func isVerdict(err error) bool {
+	if code, ok := ownStatus(err); ok {
+		return code < http.StatusInternalServerError
+	}
+	return errors.Is(err, ErrConfig) || errors.Is(err, ErrInvalid)
+}
+
+// unavailable makes a failure an ErrUnavailable. Verdicts, refusals and the
+// caller's own cancellation pass through.
+func unavailable(ctx context.Context, err error) error {
+	switch err.(type) { //nolint:errorlint // a refusal wrapped by a callback is a failure
+	case nil, *LimitError, *SizeError:
+		return err
+	}
+	cancelled := errors.Is(err, context.Canceled) && ctx.Err() != nil
+	if cancelled || isVerdict(err) || errors.Is(err, ErrUnavailable) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", ErrUnavailable, err)
+}

@@ -1,0 +1,143 @@
+package rediscaps
+
+import (
+	"context"
+	"time"
+)
+
+// Event is one thing that a store did, as told to its Observer.
+//
+// An observer is called synchronously and outside locks, possibly from several
+// goroutines at once, so it should be quick. Some are the library's own, where a
+// panic ends the process.
+//
+// Besides what callers see, it gets what they don't: recounts, fallbacks,
+// overruns, shadow refusals and discarded cache fills. Later versions may add
+// operations and outcomes.
+type Event struct {
+	Store   Store
+	Op      Op
+	Outcome Outcome
+
+	// Counter is the counter concerned. Its numbers are set for grants, refusals,
+	// overruns and recounts. An event about a whole request, such as a commit or
+	// a failure, names the request's first counter. For a cache only the Key is
+	// set, with the store's name as its Limit.
+	Counter Counter
+
+	// Shadow is true if the counter's limit is a shadow.
+	Shadow bool
+
+	// Amount is the amount asked for, the size checked, or a number of entries.
+	Amount int64
+
+	// Drift is what a recount found beyond what Redis expected: positive for
+	// creates that went around the limiter or writes that Redis lost, negative
+	// for deletes without a Release.
+	Drift int64
+
+	// Duration is how long the operation took. For a size check on a stream it
+	// includes reading the stream.
+	Duration time.Duration
+
+	// Err is the refusal or failure, or for a fallback what was wrong with Redis.
+	Err error
+}
+
+// Crossed reports whether this is the grant that took its counter to the given
+// fraction of its limit: Crossed(0.8) is true for the 80th of 100. It is true
+// again only if usage falls below that mark, by a delete, a failed create or a
+// new window, and climbs back. It is true for shadows too: see Event.Shadow.
+// Usage that passes the mark by a recount, and not by a grant, gives no such event.
+func (e Event) Crossed(fraction float64) bool {
+	c := e.Counter
+	if e.Store != StoreCount || e.Outcome != OutcomeGranted || c.Max == Unlimited || c.Max == 0 {
+		return false
+	}
+	after := c.Used + c.Reserved
+	share := func(n int64) float64 { return float64(n) / float64(c.Max) }
+	return share(after-e.Amount) < fraction && fraction <= share(after)
+}
+
+// Store is the kind of store that an [Event] is from.
+type Store string
+
+// The stores.
+const (
+	StoreCount Store = "count" // a CountLimiter
+	StoreSize  Store = "size"  // a SizeLimiter
+	StoreHash  Store = "hash"  // a HashStore
+)
+
+// Op is the operation that an [Event] is about.
+type Op string
+
+// The operations of the limiters.
+const (
+	OpReserve Op = "reserve" // Reserve, Do, Middleware and Grow: a grant is one event for each limit charged
+	OpCommit  Op = "commit"
+	OpCancel  Op = "cancel"
+	OpExtend  Op = "extend"
+	OpRelease Op = "release"
+	OpRead    Op = "read" // Available, Counters and Max, when they fall back or fail
+	OpRefresh Op = "refresh"
+	OpRecount Op = "recount" // the callbacks were run, to store their results in Redis
+	OpCheck   Op = "check"   // a size was checked
+)
+
+// The operations of a [HashStore].
+const (
+	OpGet    Op = "get"  // Get, GetMany and the first look of GetOrLoad
+	OpLoad   Op = "load" // a loader was run
+	OpFill   Op = "fill" // a loader's result was to be stored
+	OpSet    Op = "set"
+	OpDelete Op = "delete"
+	OpClear  Op = "clear"
+)
+
+// Outcome is how the operation of an [Event] ended.
+type Outcome string
+
+// The outcomes. After a fallback, a reserve or a check has a further event with
+// its decision.
+const (
+	OutcomeOK            Outcome = "ok"
+	OutcomeFailed        Outcome = "failed" // see Err
+	OutcomeGranted       Outcome = "granted"
+	OutcomeRefused       Outcome = "refused"
+	OutcomeShadowRefused Outcome = "shadow_refused" // granted, but the limit would have refused
+	OutcomeFallback      Outcome = "fallback"       // Redis is down, and the operation goes on without it
+	OutcomeOverrun       Outcome = "overrun"        // see ErrOverrun
+	OutcomeHit           Outcome = "hit"
+	OutcomeMiss          Outcome = "miss"
+	OutcomeDiscarded     Outcome = "discarded" // a recount's or a loader's result was not stored
+)
+
+// observer sends one store's events.
+type observer struct {
+	store  Store
+	notify func(context.Context, Event) // or nil
+}
+
+// start returns the time to measure from. The clock is read only for an audience.
+func (o observer) start() time.Time {
+	if o.notify == nil {
+		return time.Time{}
+	}
+	return time.Now()
+}
+
+// emit fills in the store and duration, and the outcome if Err decides it.
+func (o observer) emit(ctx context.Context, start time.Time, e Event) {
+	if o.notify == nil {
+		return
+	}
+	e.Store, e.Duration = o.store, time.Since(start)
+	if e.Outcome == "" {
+		e.Outcome = OutcomeOK
+		if e.Err != nil {
+			e.Outcome = OutcomeFailed
+		}
+	}
+	o.notify(ctx, e)
+}

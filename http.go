@@ -1,0 +1,132 @@
+package rediscaps
+
+import (
+	"errors"
+	"maps"
+	"net/http"
+	"strconv"
+)
+
+// RequestFunc says whose request an HTTP request is, and for how much. Its error
+// goes to the ErrorHandler: give it a status with [WithStatus], or it is a 500.
+type RequestFunc func(*http.Request) (Request, error)
+
+// middleware calls serve for the requests whose Request is known.
+func (l *limiter) middleware(
+	of RequestFunc, serve func(http.ResponseWriter, *http.Request, Request, http.Handler),
+) func(http.Handler) http.Handler {
+	return func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if req, ok := l.requestOf(w, r, of); ok {
+				serve(w, r, req, next)
+			}
+		})
+	}
+}
+
+// Middleware wraps a create handler as [CountLimiter.Do] wraps a function, with
+// a status below 400 as success. The handler's whole database transaction must
+// be over when it returns. So timeout middleware goes outside this one: inside,
+// [http.TimeoutHandler] returns while the handler still runs, which gives back
+// the slot of a create that may yet land.
+//
+// A request that is refused or cannot be decided goes to the ErrorHandler, and
+// the handler never runs. If windowed limits apply, a grant or a 429 has the
+// headers RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, for the
+// window with the least left. Flush, Hijack and [http.ResponseController] work
+// as they do without the middleware.
+func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
+	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
+		reservation, err := l.Reserve(r.Context(), req)
+		if err != nil {
+			if refusal, ok := errors.AsType[*LimitError](err); ok && refusal.Counter.Window > 0 {
+				setRateLimitHeaders(w.Header(), &refusal.Counter)
+			}
+			l.core.cfg.ErrorHandler(w, r, err)
+			return
+		}
+		if window := tightestWindow(reservation.holds); window != nil {
+			setRateLimitHeaders(w.Header(), window)
+		}
+		reservation.run(r.Context(), func() bool {
+			watched := &watchedWriter{ResponseWriter: w}
+			next.ServeHTTP(watched, r)
+			return watched.status < http.StatusBadRequest
+		})
+	})
+}
+
+func tightestWindow(holds []hold) (tightest *Counter) {
+	for _, h := range holds {
+		c := h.state
+		if c == nil || c.Window == 0 || c.Max == Unlimited || h.rule.Shadow {
+			continue
+		}
+		if tightest == nil || c.Available() < tightest.Available() ||
+			c.Available() == tightest.Available() && c.ResetsIn > tightest.ResetsIn {
+			tightest = c
+		}
+	}
+	return tightest
+}
+
+func setRateLimitHeaders(header http.Header, c *Counter) {
+	header.Set("RateLimit-Limit", strconv.FormatInt(c.Max, 10))
+	header.Set("RateLimit-Remaining", strconv.FormatInt(c.Available(), 10))
+	header.Set("RateLimit-Reset", wholeSeconds(c.ResetsIn))
+}
+
+// Middleware limits the size of request bodies.
+//
+// A declared Content-Length over the limit is refused before the handler runs,
+// and before "100 Continue" invites the body. Any other body is counted as the
+// handler reads it. Once it passes the limit, reads fail with a [*SizeError],
+// and the ErrorHandler's 413 takes the place of whatever response the handler
+// then begins. The bytes counted are those on the wire, with any multipart
+// framing and before any decompression.
+func (l *SizeLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
+	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
+		body, err := l.newReader(r.Context(), req, r.Body, r.ContentLength)
+		if err != nil {
+			l.core.cfg.ErrorHandler(w, r, err)
+			return
+		}
+		if r.Body == nil || r.Body == http.NoBody {
+			next.ServeHTTP(w, r)
+			return
+		}
+		l.serveLimited(w, r, body, next)
+	})
+}
+
+func (l *SizeLimiter) serveLimited(w http.ResponseWriter, r *http.Request, body *sizeReader, next http.Handler) {
+	limited := *r
+	limited.Body = limitedBody{sizeReader: body, Closer: r.Body}
+	defer func() {
+		// A ServeMux sets it on the copy, and outer middleware reads it from r.
+		if limited.Pattern != r.Pattern {
+			r.Pattern = limited.Pattern
+		}
+		// The server cleans up only the request that it made.
+		if form := limited.MultipartForm; form != nil && form != r.MultipartForm {
+			_ = form.RemoveAll()
+		}
+	}()
+
+	headerBefore := w.Header().Clone()
+	watched := &watchedWriter{ResponseWriter: w, replace: func() bool {
+		err := body.refusal()
+		if err != nil {
+			clear(w.Header()) // They describe the response that is dropped.
+			maps.Copy(w.Header(), headerBefore)
+			if r.ProtoMajor == 1 {
+				// Or the server waits for more of the body before it answers.
+				w.Header().Set("Connection", "close")
+			}
+			l.core.cfg.ErrorHandler(w, r, err)
+		}
+		return err != nil
+	}}
+	next.ServeHTTP(watched, &limited)
+	watched.begin(http.StatusOK)
+}

@@ -1,0 +1,163 @@
+package rediscaps
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+)
+
+const (
+	// Unlimited is the Max that allows any amount. It is the largest int64, so
+	// that min, a test for > 0 and io.LimitReader need no special case.
+	Unlimited int64 = math.MaxInt64
+
+	// MaxAmount is the largest amount, count or limit other than [Unlimited].
+	// Redis's scripts and JavaScript hold numbers exactly up to here.
+	MaxAmount int64 = 1<<53 - 1
+
+	// MaxLimits is the most limits that one limiter can have.
+	MaxLimits = 256
+
+	// longestDuration keeps sums of settings far from overflow.
+	longestDuration = 10 * 366 * 24 * time.Hour
+)
+
+// Limit is a definition: plain data that holds no state and round-trips through
+// JSON. See [ParseLimits] for that form.
+//
+// Namespace and Name identify a limit. A change of Max, Shadow or FailOpen keeps
+// its counters. A change of anything else gives it new ones, since the old
+// numbers would mean something else.
+type Limit struct {
+	// Namespace is the same for all limits of a limiter.
+	Namespace Namespace
+
+	// Name is unique within the Namespace.
+	Name string
+
+	// Max is the most that is allowed: 0 for nothing, up to [MaxAmount], or
+	// [Unlimited]. A [MaxFunc] overrides it for each counter.
+	Max int64
+
+	// Window, if it is 0, makes the limit a cap on what exists. Otherwise it
+	// caps what is admitted in each period of this length, a whole number of
+	// milliseconds that starts at first use. A windowed counter lives in Redis
+	// alone, and a failed create or a delete gives nothing back to it.
+	Window time.Duration
+
+	// Variables are the attributes that qualify the counter: there is one
+	// counter for each tenant and set of values.
+	Variables []string
+
+	// Conditions are checked in order, and all must hold for the limit to apply.
+	Conditions []Condition
+
+	// Global makes all tenants share the counter. Its Key has no Tenant.
+	Global bool
+
+	// Shadow makes the limit count and report to the observer, but never refuse,
+	// fail a request or lower Available.
+	Shadow bool
+
+	// FailOpen skips a windowed limit while Redis is down, where it would
+	// otherwise give [ErrUnavailable].
+	FailOpen bool
+}
+
+// MaxFunc returns the limit of one counter, for example from the tenant's plan.
+// It is called for every limit of its limiter; to keep a default, return
+// limit.Max. The result is cached in Redis.
+//
+// It runs under the same rules as a [CounterFunc]. An error with a status below
+// 500 (see [WithStatus]) is an answer and not a failure: it goes to the caller
+// as it is, even if an earlier limit is cached.
+type MaxFunc func(ctx context.Context, key Key, limit Limit) (int64, error)
+
+// Applies reports whether req meets all the limit's conditions. If one needs an
+// attribute that req lacks, the error is an [ErrConfig], as it is from a limiter.
+func (l Limit) Applies(req Request) (bool, error) {
+	for _, c := range l.Conditions {
+		holds, known := c.holds(req)
+		if !known {
+			return false, configErrorf("limit %q needs the attribute %q", l.Name, c.attr)
+		}
+		if !holds {
+			return false, nil
+		}
+	}
+	return true, nil
+}
+
+func (l Limit) clone() Limit {
+	l.Variables = slices.Clone(l.Variables)
+	l.Conditions = slices.Clone(l.Conditions)
+	return l
+}
+
+// validateLimits checks what holds for the limits of any limiter.
+func validateLimits(limits []Limit) error {
+	if len(limits) == 0 {
+		return configErrorf("Limits is empty: to lift a limit, set its Max to Unlimited")
+	}
+	if len(limits) > MaxLimits {
+		return configErrorf("Limits has %d limits, and the most is %d", len(limits), MaxLimits)
+	}
+	for i, limit := range limits {
+		field := fmt.Sprintf("Limits[%d]", i)
+		if err := limit.validate(field); err != nil {
+			return err
+		}
+		if limit.Namespace != limits[0].Namespace {
+			// %+q tells apart names that only look the same.
+			return configErrorf("%s.Namespace is %+q, but Limits[0] has %+q, and a limiter has only one",
+				field, limit.Namespace, limits[0].Namespace)
+		}
+		if first := slices.IndexFunc(limits, func(l Limit) bool { return l.Name == limit.Name }); first < i {
+			return configErrorf("%s.Name %q is also the name of Limits[%d]", field, limit.Name, first)
+		}
+	}
+	return nil
+}
+
+func (l Limit) validate(field string) error {
+	if err := checkName(field+".Namespace", string(l.Namespace)); err != nil {
+		return err
+	}
+	if err := checkName(field+".Name", l.Name); err != nil {
+		return err
+	}
+	if err := checkMax(field+".Max", l.Max); err != nil {
+		return err
+	}
+	if l.Window < 0 || l.Window > longestDuration || l.Window%time.Millisecond != 0 {
+		return configErrorf("%s.Window is %v, and must be whole milliseconds from 0 to 10 years", field, l.Window)
+	}
+	if l.FailOpen && l.Window == 0 {
+		return configErrorf("%s.FailOpen needs a Window, and so a CountLimiter: no other limit is skipped while Redis is down", field)
+	}
+	seen := make(map[string]bool, len(l.Variables))
+	for i, variable := range l.Variables {
+		if err := checkName(fmt.Sprintf("%s.Variables[%d]", field, i), variable); err != nil {
+			return err
+		}
+		if seen[variable] {
+			return configErrorf("%s.Variables has %q twice", field, variable)
+		}
+		seen[variable] = true
+	}
+	for i, condition := range l.Conditions {
+		if err := condition.validate(fmt.Sprintf("%s.Conditions[%d]", field, i)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkMax(what string, limit int64) error {
+	if limit < 0 || limit > MaxAmount && limit != Unlimited {
+		return configErrorf("%s is %d, and must be from 0 to %d; for no limit use Unlimited", what, limit, MaxAmount)
+	}
+	return nil
+}

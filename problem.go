@@ -1,0 +1,88 @@
+package rediscaps
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"strconv"
+	"time"
+)
+
+// problem is an RFC 9457 problem, with members of our own for a refusal.
+type problem struct {
+	Type   string `json:"type"`
+	Title  string `json:"title"`
+	Status int    `json:"status"`
+	Detail string `json:"detail,omitempty"`
+
+	Limit     string `json:"limit,omitempty"`
+	Max       *int64 `json:"max,omitempty"`
+	Used      *int64 `json:"used,omitempty"`
+	Requested *int64 `json:"requested,omitempty"`
+}
+
+// WriteError answers a request with [StatusCode] of err, an RFC 9457
+// application/problem+json body, and Retry-After if waiting can help.
+//
+// The body explains a refusal or a bad request of this package's, with the
+// members "limit", "max", "used" and "requested" where they apply. It never has
+// the text of any other error, nor the usage of a Global limit.
+func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
+	p := problem{Type: "about:blank", Status: StatusCode(err)}
+	if wait := p.explain(err); wait > 0 {
+		w.Header().Set("Retry-After", wholeSeconds(wait))
+	}
+	p.write(w)
+}
+
+// Explain returns a sentence about err that is fit to show to a client: the
+// "detail" that [WriteError] writes. It is "" unless err is a refusal or a bad
+// request of this package's.
+func Explain(err error) string {
+	var p problem
+	p.explain(err)
+	return p.Detail
+}
+
+func (p *problem) explain(err error) (retryAfter time.Duration) {
+	if errors.Is(err, ErrUnavailable) {
+		return 0 // Whatever it wraps is about our insides.
+	}
+	if refusal, ok := errors.AsType[*LimitError](err); ok {
+		c := refusal.Counter
+		p.Limit, p.Detail = c.Key.Limit, fmt.Sprintf("The limit %q is reached.", c.Key.Limit)
+		if c.Key.Tenant != "" {
+			p.Detail = fmt.Sprintf("The limit %q is reached: %s.", c.Key.Limit, refusal.numbers())
+			p.Max, p.Used, p.Requested = &c.Max, &c.Used, &refusal.Requested
+		}
+		return refusal.RetryAfter
+	}
+	if refusal, ok := errors.AsType[*SizeError](err); ok {
+		p.Limit, p.Max = refusal.Key.Limit, &refusal.Max
+		p.Detail = fmt.Sprintf("The limit %q allows at most %d bytes.", p.Limit, refusal.Max)
+	} else if invalid, ok := errors.AsType[*invalidError](err); ok {
+		p.Detail = "Invalid request: " + invalid.cause + "."
+	}
+	return 0
+}
+
+func (p *problem) write(w http.ResponseWriter) {
+	p.Title = http.StatusText(p.Status)
+	writeJSON(w, p.Status, "application/problem+json", p)
+}
+
+func writeJSON(w http.ResponseWriter, status int, contentType string, body any) {
+	header := w.Header()
+	header.Del("Content-Length")
+	header.Set("Content-Type", contentType)
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // It fails only when the client has gone.
+}
+
+// wholeSeconds rounds up, so that a client who waits that long is not early.
+func wholeSeconds(d time.Duration) string {
+	return strconv.FormatInt(int64((d+time.Second-1)/time.Second), 10)
+}

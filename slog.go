@@ -1,0 +1,101 @@
+package rediscaps
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+)
+
+// SlogObserver returns an observer that logs the rare events:
+//
+//	Error  overruns, values too large to Set, and failures other than bad
+//	       requests and cancelled callers
+//	Warn   fallbacks while Redis is down, and recounts that found drift
+//	Info   shadow refusals
+//	Debug  discarded recounts and cache fills
+//
+// During an outage that is a line for each request, so give it a handler that
+// samples if that is too many. A nil logger means [slog.Default].
+func SlogObserver(logger *slog.Logger) func(context.Context, Event) {
+	if logger == nil {
+		logger = slog.Default()
+	}
+	return func(ctx context.Context, e Event) {
+		if level, message := describe(e); message != "" && logger.Enabled(ctx, level) {
+			logger.LogAttrs(ctx, level, "rediscaps: "+message, logAttrs(e)...)
+		}
+	}
+}
+
+// Observers returns an observer that calls each of the given ones in turn,
+// passing over any that are nil.
+func Observers(observers ...func(context.Context, Event)) func(context.Context, Event) {
+	observers = slices.DeleteFunc(slices.Clone(observers), func(o func(context.Context, Event)) bool { return o == nil })
+	return func(ctx context.Context, e Event) {
+		for _, observe := range observers {
+			observe(ctx, e)
+		}
+	}
+}
+
+// describe returns no message for an event that is routine.
+func describe(e Event) (slog.Level, string) {
+	switch {
+	case e.Outcome == OutcomeOverrun:
+		return slog.LevelError, "a tenant may be over its limit"
+	case e.Outcome == OutcomeFailed && needsAttention(e):
+		return slog.LevelError, string(e.Op) + " failed"
+	case e.Outcome == OutcomeFallback:
+		return slog.LevelWarn, "going on without Redis"
+	case e.Drift != 0:
+		return slog.LevelWarn, "a recount found drift"
+	case e.Outcome == OutcomeShadowRefused:
+		return slog.LevelInfo, "a shadow limit would have refused"
+	case e.Outcome == OutcomeDiscarded:
+		return slog.LevelDebug, string(e.Op) + " discarded"
+	}
+	return 0, ""
+}
+
+// needsAttention reports whether a failure is the service's and not its client's.
+func needsAttention(e Event) bool {
+	switch {
+	case e.Op == OpSet && errors.Is(e.Err, ErrTooLarge):
+		return true // The old entry stays, and may be stale.
+	case errors.Is(e.Err, ErrNotFound) && !isVerdict(e.Err):
+		return true // A loader's is no failure, so this is a limiter's callback.
+	}
+	return StatusCode(e.Err) >= 500 && !errors.Is(e.Err, context.Canceled)
+}
+
+func logAttrs(e Event) []slog.Attr {
+	key := e.Counter.Key
+	attrs := []slog.Attr{
+		slog.String("store", string(e.Store)),
+		slog.String("op", string(e.Op)),
+		slog.String("namespace", string(key.Namespace)),
+		slog.String("name", key.Limit),
+		slog.String("tenant", key.Tenant),
+	}
+	values := key.Values()
+	var variables []slog.Attr
+	for _, variable := range slices.Sorted(maps.Keys(values)) {
+		variables = append(variables, slog.String(variable, values[variable]))
+	}
+	attrs = append(attrs, slog.GroupAttrs("variables", variables...))
+	if e.Counter.Max != 0 || e.Counter.Used != 0 {
+		attrs = append(attrs, slog.Int64("max", e.Counter.Max), slog.Int64("used", e.Counter.Used))
+	}
+	if e.Amount != 0 {
+		attrs = append(attrs, slog.Int64("amount", e.Amount))
+	}
+	if e.Drift != 0 {
+		attrs = append(attrs, slog.Int64("drift", e.Drift))
+	}
+	if e.Err != nil {
+		attrs = append(attrs, slog.String("error", e.Err.Error()))
+	}
+	return attrs
+}
