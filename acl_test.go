@@ -1,0 +1,124 @@
+package rediscaps_test
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// documentedACL returns the rules of each ACL line in docs/storage.md: for the
+// stores, for INFO, and for a Cluster.
+func documentedACL(t *testing.T) (base, info, cluster []string) {
+	page, err := os.ReadFile("docs/storage.md")
+	require.NoError(t, err)
+	lines := regexp.MustCompile(`(?m)^ACL SETUSER caps (.*)$`).FindAllStringSubmatch(string(page), -1)
+	require.Len(t, lines, 3)
+	return strings.Fields(lines[0][1]), strings.Fields(lines[1][1]), strings.Fields(lines[2][1])
+}
+
+func TestTheDocumentedACLHasEveryCommandOfTheScripts(t *testing.T) {
+	base, info, _ := documentedACL(t)
+	files, err := filepath.Glob("lua/*.lua")
+	require.NoError(t, err)
+	require.NotEmpty(t, files)
+	for _, file := range files {
+		source, err := os.ReadFile(file)
+		require.NoError(t, err)
+		for _, call := range regexp.MustCompile(`call\('(\w+)'`).FindAllStringSubmatch(string(source), -1) {
+			assert.Contains(t, slices.Concat(base, info), "+"+strings.ToLower(call[1]), file)
+		}
+	}
+}
+
+func TestTheDocumentedACLIsEnoughAndNoMore(t *testing.T) {
+	base, info, cluster := documentedACL(t)
+	for name, needed := range map[string][]string{"with INFO": slices.Concat(base, info), "without INFO": base} {
+		t.Run(name, func(t *testing.T) {
+			s, rules := shopOn(ownServer(t), formatLimits...), needed
+			if onCluster() {
+				s, rules = newShop(t, formatLimits...), slices.Concat(needed, cluster)
+			}
+			useEveryCommand(t, s, connectUnderACL(t, s.server, rules))
+
+			var stats string
+			var denied []string
+			s.eachNode(func(ctx context.Context, node *redis.Client) {
+				stats += node.Info(ctx, "commandstats").Val()
+				log, err := node.ACLLog(ctx, 100).Result()
+				require.NoError(t, err)
+				for _, entry := range log {
+					// go-redis tries CLIENT when it connects, and goes on without it.
+					if command, _, _ := strings.Cut(entry.Object, "|"); command != "client" {
+						denied = append(denied, command)
+					}
+				}
+			})
+			if slices.Contains(needed, "+info") {
+				assert.Empty(t, denied)
+			} else {
+				assert.Equal(t, []string{"info"}, slices.Compact(denied))
+			}
+			for _, rule := range needed {
+				if command, ok := strings.CutPrefix(rule, "+"); ok {
+					assert.Regexp(t, "cmdstat_"+command+":calls=[1-9]", stats)
+				}
+			}
+		})
+	}
+}
+
+// connectUnderACL returns the client of a new user, on servers whose scripts,
+// statistics and ACL log are empty.
+func connectUnderACL(t *testing.T, s *server, rules []string) *wire {
+	s.flushScripts()
+	s.eachNode(func(ctx context.Context, node *redis.Client) {
+		require.NoError(t, node.ACLSetUser(ctx, "caps", append([]string{"reset"}, rules...)...).Err())
+		require.NoError(t, node.ACLLogReset(ctx).Err())
+		require.NoError(t, node.ConfigResetStat(ctx).Err())
+	})
+	client := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: s.addrs, Username: "caps", Password: "PASSWORD"})
+	t.Cleanup(func() { _ = client.Close() })
+	w := &wire{client: client, server: s, sent: make(map[string][]any)}
+	client.AddHook(w)
+	return w
+}
+
+func useEveryCommand(t *testing.T, s *shop, w *wire) {
+	ctx, stores := t.Context(), newFormatStores(t, s, w.client)
+	r := stores.mustReserve(formatRequest)
+	require.NoError(t, r.Grow(ctx, 1))
+	require.NoError(t, r.Cancel(ctx))
+	stores.mustReserve(acme.N(10))
+	stores.mustRefuse(acme)
+	s.advance(lease)
+	stores.mustCreate(acme, 1)
+	stores.mustDelete(acme)
+	require.NoError(t, stores.Refresh(ctx, acme))
+	assert.Len(t, listedUse(t, stores.List(ctx)), 3)
+	require.ErrorIs(t, stores.sizes.Check(ctx, acme, 1001), rediscaps.ErrTooLarge)
+
+	for _, result := range []error{errDatabase, nil} {
+		_, err := stores.cache.GetOrLoad(ctx, "acme", "1", func(context.Context) (map[string]string, error) { return nil, result })
+		require.ErrorIs(t, err, result)
+	}
+	require.NoError(t, stores.cache.Set(ctx, "acme", "2", nil))
+	require.NoError(t, stores.cache.Delete(ctx, "acme", "1"))
+	require.NoError(t, stores.cache.Clear(ctx, "acme"))
+
+	// After a broken connection a store probes the server.
+	w.once("mget", func(func() error) error { return io.ErrUnexpectedEOF })
+	_, err := stores.cache.Get(ctx, "acme", "2")
+	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
+	eventually(t, "the store is back", func() bool { return stores.cache.Set(ctx, "acme", "2", nil) == nil })
+}

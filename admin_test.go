@@ -1,0 +1,139 @@
+package rediscaps_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+func askAdmin(p *process, method, target string) *httptest.ResponseRecorder {
+	response := httptest.NewRecorder()
+	p.AdminHandler().ServeHTTP(response, httptest.NewRequest(method, target, nil))
+	return response
+}
+
+// adminPage returns the keys on a page, and the cursor of the next.
+func adminPage(t *testing.T, p *process, target string) (keys []rediscaps.Key, next string) {
+	t.Helper()
+	response := askAdmin(p, http.MethodGet, target)
+	require.Equal(t, http.StatusOK, response.Code, response.Body.String())
+	var page struct {
+		Counters []rediscaps.Counter
+		Next     string
+	}
+	require.NoError(t, json.Unmarshal(response.Body.Bytes(), &page))
+	for _, c := range page.Counters {
+		keys = append(keys, c.Key)
+	}
+	return keys, page.Next
+}
+
+// assertAdminPages checks that pages of every size add up to want.
+func assertAdminPages(t *testing.T, p *process, target string, want []rediscaps.Key) {
+	t.Helper()
+	for size := 1; size <= len(want)+1; size++ {
+		cursor := ""
+		for from := 0; from < len(want); from += size {
+			var keys []rediscaps.Key
+			keys, cursor = adminPage(t, p, fmt.Sprintf("%s&page_size=%d&cursor=%s", target, size, cursor))
+			require.Equal(t, want[from:min(from+size, len(want))], keys)
+		}
+		assert.Empty(t, cursor, "after the last page")
+	}
+}
+
+func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
+	p := newShop(t, projects(5)).start()
+	p.mustSetLimits(hourly(rediscaps.Unlimited))
+	p.setDown(true)
+	for _, target := range []string{"/limits", "/ops/caps/limits", "/ops/limits/"} {
+		response := askAdmin(p, http.MethodGet, target)
+		assert.Equal(t, "application/json", response.Header().Get("Content-Type"))
+		assert.Equal(t, "no-store", response.Header().Get("Cache-Control"))
+		assert.JSONEq(t, `{"limits": [{"namespace": "shop", "name": "hourly", "max": "unlimited", "window": "1h"}]}`, response.Body.String())
+	}
+}
+
+func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
+	const tenant = "a&b \xff"
+	p := newShop(t, splitBy(projects(5), "user"), hourly(9)).start()
+	want := []rediscaps.Key{shopKey("hourly", tenant)}
+	for _, user := range []string{"\xfe", "ann", "bob"} {
+		p.mustCreate(rediscaps.For(tenant).With("user", user), 1)
+		want = append(want, shopKey("projects", tenant).With("user", user))
+	}
+	p.mustCreate(acme.With("user", "ann"), 1)
+
+	assertAdminPages(t, p, "/counters?tenant="+url.QueryEscape(tenant), want)
+	assert.JSONEq(t, `{"counters": []}`, askAdmin(p, http.MethodGet, "/counters?tenant=nobody").Body.String())
+}
+
+func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
+	s := newShop(t, hourly(9))
+	p := s.start(s.withPlans)
+	var want []rediscaps.Key
+	for _, c := range []struct {
+		tenant     string
+		used, plan int64
+	}{
+		{"suspended", 3, 0}, {"over", 3, 2}, {"full", 1, 1}, {"third-a", 3, 9}, {"third-b", 1, 3}, {"big", 8, 100},
+		{"boundless", 9, rediscaps.Unlimited},
+	} {
+		req := rediscaps.For(c.tenant)
+		p.mustCreate(req.N(c.used), 1)
+		s.setPlan(c.tenant, c.plan)
+		require.NoError(t, p.Refresh(t.Context(), req))
+		want = append(want, shopKey("hourly", c.tenant))
+	}
+	assertAdminPages(t, p, "/nearest?", want)
+
+	_, cursor := adminPage(t, p, "/nearest?page_size=4")
+	require.NoError(t, p.Reset(t.Context(), want[3]))
+	rest, _ := adminPage(t, p, "/nearest?cursor="+cursor)
+	assert.Equal(t, want[4:], rest, "a cursor outlives its counter")
+}
+
+func TestAdminTurnsAwayWhatItDoesNotServe(t *testing.T) {
+	p := newShop(t, hourly(5)).start()
+	p.mustCreate(acme, 1)
+	for target, want := range map[string]struct {
+		status int
+		detail string
+	}{
+		"/":                       {http.StatusNotFound, "limits, counters and nearest"},
+		"/counters":               {http.StatusBadRequest, "the tenant is empty"},
+		"/counters?tenant=%zz":    {http.StatusBadRequest, "the query is malformed"},
+		"/nearest?page_size=0":    {http.StatusBadRequest, "page_size"},
+		"/nearest?page_size=1001": {http.StatusBadRequest, "page_size"},
+		"/nearest?page_size=ten":  {http.StatusBadRequest, "page_size"},
+		"/nearest?cursor=!":       {http.StatusBadRequest, "cursor"},
+		"/nearest?cursor=bnVsbA":  {http.StatusBadRequest, "cursor"}, // null
+		"/nearest?cursor=e30":     {http.StatusBadRequest, "cursor"}, // {}
+		"/nearest?tenant=acme":    {http.StatusBadRequest, "tenant"},
+		"/nearest?pagesize=1":     {http.StatusBadRequest, "pagesize"},
+	} {
+		response := askAdmin(p, http.MethodGet, target)
+		assert.Equal(t, want.status, response.Code, target)
+		assert.Equal(t, "application/problem+json", response.Header().Get("Content-Type"), target)
+		assert.Contains(t, response.Body.String(), want.detail)
+	}
+
+	for _, method := range []string{http.MethodPost, http.MethodPut, http.MethodDelete} {
+		response := askAdmin(p, method, "/limits")
+		assert.Equal(t, http.StatusMethodNotAllowed, response.Code)
+		assert.Equal(t, "GET, HEAD", response.Header().Get("Allow"))
+	}
+
+	p.setDown(true)
+	response := askAdmin(p, http.MethodGet, "/nearest")
+	assert.Equal(t, http.StatusServiceUnavailable, response.Code)
+	assert.NotContains(t, response.Body.String(), "MASTERDOWN")
+}

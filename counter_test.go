@@ -1,0 +1,72 @@
+package rediscaps_test
+
+import (
+	"encoding/json"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+func TestKeysWithTheSameValuesAreEqual(t *testing.T) {
+	base := shopKey("own", "acme")
+	key := base.With("zone", "eu").With("user", "bob").With("user", "a\nn:n")
+	assert.Equal(t, base.With("user", "a\nn:n").With("zone", "eu"), key)
+	assert.NotEqual(t, base, base.With("user", ""))
+
+	key.Values()["zone"] = "us"
+	assert.Equal(t, "eu", key.Value("zone"))
+	assert.Empty(t, key.Value("team"))
+	assert.Equal(t, `"own" in "shop" for tenant "acme", "user"="a\nn:n", "zone"="eu"`, key.String())
+	assert.Equal(t, `"all" in "shop"`, shopKey("all", "").String())
+}
+
+func TestACountersJSON(t *testing.T) {
+	for form, counter := range map[string]rediscaps.Counter{
+		`{"key": {"namespace": "shop", "limit": "own", "tenant": "acme", "variables": {"user": "ann"}},
+		  "max": 10, "used": 3, "reserved": 2, "available": 5}`: {
+			Key: shopKey("own", "acme").With("user", "ann"), Max: 10, Used: 3, Reserved: 2,
+		},
+		`{"key": {"namespace": "shop", "limit": "all"}, "max": "unlimited", "used": 3, "reserved": 0, "available": "unlimited"}`: {
+			Key: shopKey("all", ""), Max: rediscaps.Unlimited, Used: 3,
+		},
+		`{"key": {"namespace": "shop", "limit": "rate", "tenant": "a b"},
+		  "max": 2, "used": 3, "reserved": 0, "available": 0, "window": "1m", "resets_in": "41.5s"}`: {
+			Key: shopKey("rate", "a b"), Max: 2, Used: 3, Window: time.Minute, ResetsIn: 41500 * time.Millisecond,
+		},
+		`{"key": {"namespace": "shop", "limit": "own", "tenant": "a+b", "variables": {"user": "%FF"}, "escaped": true},
+		  "max": 0, "used": 0, "reserved": 0, "available": 0}`: {
+			Key: shopKey("own", "a b").With("user", "\xff"),
+		},
+	} {
+		written, err := json.Marshal(counter)
+		require.NoError(t, err)
+		assert.JSONEq(t, form, string(written))
+
+		var read rediscaps.Counter
+		require.NoError(t, json.Unmarshal([]byte(form), &read))
+		assert.Equal(t, counter, read)
+	}
+}
+
+func TestBadJSONForACounterNamesTheCause(t *testing.T) {
+	const key = `"key": {"namespace": "shop", "limit": "own"`
+	for cause, form := range map[string]string{
+		`"max" is missing`:      `{` + key + `}, "used": 1}`,
+		`unknown field "left"`:  `{` + key + `}, "max": 1, "used": 1, "left": 0}`,
+		`unknown field "user"`:  `{` + key + `, "user": "ann"}, "max": 1, "used": 1}`,
+		`invalid URL escape`:    `{` + key + `, "tenant": "%", "escaped": true}, "max": 1, "used": 1}`,
+		`null is not a string`:  `{` + key + `, "variables": {"user": null}}, "max": 1, "used": 1}`,
+		`"limit" is missing`:    `{"key": {"namespace": "shop"}, "max": 1, "used": 1}`,
+		`"soon" is not a durat`: `{` + key + `}, "max": 1, "used": 1, "resets_in": "soon"}`,
+	} {
+		counter := rediscaps.Counter{Max: 7}
+		err := json.Unmarshal([]byte(form), &counter)
+		require.ErrorIs(t, err, rediscaps.ErrConfig, cause)
+		require.ErrorContains(t, err, cause)
+		assert.Equal(t, rediscaps.Counter{Max: 7}, counter)
+	}
+}

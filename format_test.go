@@ -1,0 +1,218 @@
+package rediscaps_test
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// testdata/format-v1.json is version 1 of docs/storage.md, as miniredis held it
+// after writeFormatSample. Processes of two releases share a Redis during a
+// deploy, so it must never be edited to make a test pass.
+
+// storedKey is a hash with its fields, or a string with its value.
+type storedKey struct {
+	TTL    int64             `json:"ttl_ms"`
+	Fields map[string]string `json:"fields,omitempty"`
+	Value  string            `json:"value,omitempty"`
+}
+
+func formatFixture(t *testing.T) (stored map[string]storedKey) {
+	data, err := os.ReadFile("testdata/format-v1.json")
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(data, &stored))
+	return stored
+}
+
+// formatStores is one store of each kind.
+type formatStores struct {
+	*process
+	sizes *rediscaps.SizeLimiter
+	cache *rediscaps.HashStore[map[string]string]
+}
+
+var (
+	formatRequest = acme.With("user", "a:n n").With("kind", "gpu")
+	formatLimits  = []rediscaps.Limit{
+		projects(10),
+		onlyIf(splitBy(hourly(60), "user", "kind"), rediscaps.Has("user"), rediscaps.OneOf("kind", "tpu", "gpu")),
+		onlyIf(asGlobal(capNamed("all gpus", 100)), rediscaps.Has("kind"), rediscaps.Equals("kind", "gpu"), rediscaps.NotEquals("user", "")),
+	}
+)
+
+func newFormatStores(t *testing.T, s *shop, client redis.UniversalClient) formatStores {
+	var planned rediscaps.CountConfig
+	s.withPlans(&planned)
+	stores := formatStores{process: &process{shop: s}}
+	var errs [3]error
+	stores.CountLimiter, errs[0] = rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
+		Limits: s.limits, Counter: s.count, Timeout: patience,
+	})
+	stores.sizes, errs[1] = rediscaps.NewSizeLimiter(client, rediscaps.SizeConfig{
+		Limits: []rediscaps.Limit{capNamed("upload", 1000)}, MaxFunc: planned.MaxFunc, Timeout: patience,
+	})
+	stores.cache, errs[2] = rediscaps.NewHashStore[map[string]string](client, rediscaps.HashConfig{
+		Namespace: "shop", Name: "users", TTL: time.Hour, NotFoundTTL: time.Minute, Timeout: patience,
+	})
+	require.Zero(t, errs)
+	return stores
+}
+
+// writeFormatSample leaves every kind of key and field in Redis.
+func writeFormatSample(t *testing.T, s *shop, stores formatStores) {
+	ctx, busy := t.Context(), rediscaps.For("{büsy}")
+	s.table.Insert(acme.N(2))
+	stores.mustCreate(formatRequest, 1)
+	stores.mustCreate(busy, 2)
+	s.advance(time.Second)
+	stores.mustReserve(formatRequest.N(3))
+	stores.mustDelete(busy)
+
+	// A new default for MaxFunc keeps the result for the old one.
+	s.setPlan("acme", rediscaps.Unlimited)
+	require.NoError(t, stores.sizes.Check(ctx, acme, 1))
+	s.setPlan("acme", 5000)
+	require.NoError(t, stores.sizes.SetLimits([]rediscaps.Limit{capNamed("upload", 2000)}))
+	require.NoError(t, stores.sizes.Check(ctx, acme, 1))
+
+	require.NoError(t, stores.cache.Set(ctx, "acme", "id/1", map[string]string{"name": "Ann"}))
+	_, err := stores.cache.GetOrLoad(ctx, "acme", "gone", func(context.Context) (map[string]string, error) {
+		return nil, rediscaps.ErrNotFound
+	})
+	require.ErrorIs(t, err, rediscaps.ErrNotFound)
+
+	// A recount and a load are still running when the test looks.
+	counting, loading := s.holdCount(), newGate(t)
+	counted := background(t, func() error { return stores.create(busy.N(9)) })
+	loaded := background(t, func() error {
+		_, err := stores.cache.GetOrLoad(context.Background(), "acme", "slow", func(context.Context) (map[string]string, error) {
+			loading.pass()
+			return nil, errDatabase
+		})
+		return err
+	})
+	counting.await()
+	loading.await()
+	t.Cleanup(func() {
+		counting.open()
+		loading.open()
+		assert.NoError(t, counted())
+		assert.ErrorIs(t, loaded(), errDatabase)
+	})
+}
+
+// maskStored hides what is random, and with times set what a real server's clock
+// and identity decide. A part of the wrong shape stays, and fails the comparison.
+func maskStored(stored map[string]storedKey, times bool) map[string]storedKey {
+	masks := [][2]string{
+		{`^r:[0-9a-v]{1,13}(:a)?=`, "r:ID${1}="},
+		{`^owner=[0-9a-f]{16}$`, "owner=TOKEN"},
+		{`^(serial=|(basis|other)=\S+ )\d{16}\b`, "${1}SERIAL"},
+		{`^[0-9a-f]{16}l[0-9a-f]{32}$`, "GENERATIONlLEASE"},
+		{`^[0-9a-f]{16}`, "GENERATION"},
+	}
+	if times {
+		masks = append(masks, [][2]string{
+			{`^(clock=|due=|resets=|r:ID(?::a)?=\d+ )\d+( a)?$`, "${1}TIME${2}"},
+			{`^(basis|other)=(-|[0-9a-f]{8})(/\S* SERIAL) \d+`, "$1=SERVER$3 TIME"},
+			{`^recount=(-|[0-9a-f]{8}) \d+ \d+`, "recount=SERVER TIME TIME"},
+		}...)
+	}
+	mask := func(text string) string {
+		for _, m := range masks {
+			text = regexp.MustCompile(m[0]).ReplaceAllString(text, m[1])
+		}
+		return text
+	}
+	masked := make(map[string]storedKey)
+	for key, k := range stored {
+		m := storedKey{TTL: k.TTL, Value: mask(k.Value), Fields: make(map[string]string)}
+		if times {
+			m.TTL = min(m.TTL, 1)
+		}
+		for field, value := range k.Fields {
+			field, value, _ = strings.Cut(mask(field+"="+value), "=")
+			m.Fields[field] += value
+		}
+		masked[key] = m
+	}
+	return masked
+}
+
+func TestVersion1OfTheFormatIsWritten(t *testing.T) {
+	s := newShop(t, formatLimits...)
+	writeFormatSample(t, s, newFormatStores(t, s, s.dial()))
+
+	stored, hashes := make(map[string]storedKey), s.hashes()
+	for _, key := range s.keys() {
+		stored[key] = storedKey{
+			TTL: s.admin.PTTL(t.Context(), key).Val().Milliseconds(), Fields: hashes[key], Value: s.admin.Get(t.Context(), key).Val(),
+		}
+	}
+	assert.Equal(t, maskStored(formatFixture(t), s.mini == nil), maskStored(stored, s.mini == nil))
+}
+
+// identityFor returns the identity of the server that holds key.
+func identityFor(s *server, key string) string {
+	const script = `local info = redis.pcall('INFO', 'replication')
+		return type(info) == 'string' and string.match(info, 'master_replid:(........)') or '-'`
+	identity, err := s.admin.Eval(context.Background(), script, []string{key}).Text()
+	require.NoError(s.t, err)
+	return identity
+}
+
+func TestVersion1OfTheFormatIsRead(t *testing.T) {
+	ctx, s := t.Context(), newShop(t, formatLimits...)
+	for key, k := range formatFixture(t) {
+		if k.Fields == nil {
+			require.NoError(t, s.admin.Set(ctx, key, k.Value, 0).Err())
+		}
+		for field, value := range k.Fields {
+			if rest, ok := strings.CutPrefix(value, "-"); ok {
+				value = identityFor(s.server, key) + rest
+			}
+			require.NoError(t, s.admin.HSet(ctx, key, field, value).Err())
+		}
+		require.NoError(t, s.admin.PExpire(ctx, key, time.Duration(k.TTL)*time.Millisecond).Err())
+	}
+	stores := newFormatStores(t, s, s.dial()) // Its table and plans are empty.
+
+	counters, err := stores.Counters(ctx, formatRequest)
+	require.NoError(t, err)
+	require.Len(t, counters, 3)
+	assert.Equal(t, 60, minutesLeft(counters[1].ResetsIn))
+	counters[1].ResetsIn = 0
+	assert.Equal(t, []rediscaps.Counter{
+		{Key: shopKey("projects", "acme"), Max: 10, Used: 3, Reserved: 3},
+		{Key: shopKey("hourly", "acme").With("user", "a:n n").With("kind", "gpu"), Max: 60, Used: 4, Window: time.Hour},
+		{Key: shopKey("all gpus", ""), Max: 100, Used: 1, Reserved: 3},
+	}, counters)
+	assert.Equal(t, map[rediscaps.Key]int64{shopKey("projects", "{büsy}"): 1}, listedUse(t, stores.ListTenant(ctx, "{büsy}")))
+
+	require.NoError(t, stores.sizes.Check(ctx, acme, rediscaps.MaxAmount))
+	require.NoError(t, stores.sizes.SetLimits([]rediscaps.Limit{capNamed("upload", 2000)}))
+	require.NoError(t, stores.sizes.Check(ctx, acme, 5000))
+
+	values, err := stores.cache.GetMany(ctx, "acme", "id/1", "gone", "slow")
+	require.NoError(t, err)
+	assert.Equal(t, map[string]map[string]string{"id/1": {"name": "Ann"}}, values)
+	_, err = stores.cache.Get(ctx, "acme", "gone")
+	require.ErrorIs(t, err, rediscaps.ErrNotFound)
+
+	// The stored reservation holds its slots until its lease ends.
+	stores.mustCreate(acme.N(4), 1)
+	assert.Zero(t, s.table.Calls())
+	assert.EqualValues(t, 3, stores.mustRefuse(acme.N(4)).Counter.Reserved)
+	s.advance(lease)
+	stores.mustCreate(acme.N(6), 1)
+}

@@ -1,0 +1,264 @@
+package rediscaps_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+func TestTwoHundredCallersWhoMissTogetherCauseOneLoad(t *testing.T) {
+	s := newServer(t)
+	processes := []*cacheProcess{startCache(s), startCache(s), startCache(s), startCache(s)}
+	var loads atomic.Int32
+	loading := newGate(t)
+	var calls []*cacheCall
+	for i := range 200 {
+		calls = append(calls, processes[i%4].ask(t.Context(), "ann", func(context.Context) (string, error) {
+			loads.Add(1)
+			loading.pass()
+			return "Ann", nil
+		}))
+	}
+	for _, p := range processes {
+		eventually(t, "all have missed", func() bool { return len(p.events.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == 50 })
+	}
+	loading.open()
+	for _, call := range calls {
+		assert.Equal(t, "Ann", call.value())
+	}
+	assert.EqualValues(t, 1, loads.Load())
+}
+
+// eachCacheWrite runs test for each kind of write, from the loader's process
+// and from another.
+func eachCacheWrite(t *testing.T, test func(t *testing.T, loader *cacheProcess, write func(), leaves string)) {
+	for name, write := range cacheWrites {
+		for i, where := range []string{"here", "elsewhere"} {
+			t.Run(name+" "+where, func(t *testing.T) {
+				s := newServer(t)
+				processes := []*cacheProcess{startCache(s), startCache(s)}
+				test(t, processes[0], func() { require.NoError(t, write.do(processes[i])) }, write.leaves)
+			})
+		}
+	}
+}
+
+func TestALoadFromBeforeAWriteIsNeverStored(t *testing.T) {
+	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
+		finish := p.slowLoad("ann", "old")
+		write()
+		p.mustSet("bob", "Bob") // After a Clear there is a generation again.
+		assert.Equal(t, "old", finish(), "its own caller came before the write")
+		assert.Equal(t, leaves, p.cached("ann"))
+		assert.Len(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeDiscarded), 1)
+	})
+}
+
+func TestACallerAfterAWriteNeverSharesALoadFromBeforeIt(t *testing.T) {
+	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), _ string) {
+		finish := p.slowLoad("ann", "old")
+		write()
+		assert.Equal(t, "new", p.through("ann", "new"))
+		finish()
+		assert.Equal(t, "new", p.cached("ann"))
+	})
+}
+
+func TestAnOldLoadThatEndsDuringASecondLeavesItAlone(t *testing.T) {
+	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
+		finishFirst := p.slowLoad("ann", "old")
+		write()
+		if leaves != "" {
+			p.server.advance(time.Hour) // Only once the Set has expired can there be a second load.
+		}
+		finishSecond := p.slowLoad("ann", "new")
+		finishFirst()
+		assert.Empty(t, p.cached("ann"))
+
+		late := p.join(t.Context(), cacheLoads("a third load"))
+		assert.Equal(t, "new", finishSecond())
+		assert.Equal(t, "new", late.value())
+		assert.Equal(t, "new", p.cached("ann"))
+	})
+}
+
+func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
+	for name, write := range cacheWrites {
+		t.Run(name, func(t *testing.T) {
+			p := startCache(newServer(t))
+			p.setDown(true)
+			finishFirst := p.slowLoad("ann", "old")
+			early := p.join(t.Context(), cacheLoads("not shared"))
+			require.ErrorIs(t, write.do(p), rediscaps.ErrUnavailable)
+
+			finishSecond := p.slowLoad("ann", "new")
+			finishFirst()
+			late := p.join(t.Context(), cacheLoads("not shared"))
+			p.setDown(false)
+			finishSecond()
+			assert.Equal(t, "old", early.value())
+			assert.Equal(t, "new", late.value())
+			assert.Empty(t, p.server.keys(), "a load without a lease stores nothing")
+		})
+	}
+}
+
+func TestGetOrLoadLoadsWhicheverStepRedisFails(t *testing.T) {
+	for _, step := range []string{"mget", "lease", "fill"} {
+		t.Run(step, func(t *testing.T) {
+			p := startCache(newServer(t))
+			p.once(step, func(func() error) error {
+				p.setDown(true)
+				return errSwitchedOff
+			})
+			assert.Equal(t, "Ann", p.through("ann", "Ann"))
+			assert.Empty(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeOK))
+		})
+	}
+}
+
+func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
+	p := startCache(newServer(t))
+	p.once("mget", func(func() error) error { return replyError("WRONGPASS invalid username-password pair") })
+	err := p.ask(t.Context(), "ann", cacheLoads("Ann")).wait()
+	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+	assert.ErrorContains(t, err, "WRONGPASS")
+}
+
+func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
+	for cause, load := range map[string]cacheLoader{
+		errDatabase.Error():   func(context.Context) (string, error) { return "half", errDatabase },
+		"context canceled":    func(context.Context) (string, error) { return "", context.Canceled },
+		"not found":           func(context.Context) (string, error) { return "", rediscaps.ErrNotFound },
+		"panicked: boom":      func(context.Context) (string, error) { panic("boom") },
+		"ended its goroutine": func(context.Context) (string, error) { runtime.Goexit(); return "", nil },
+	} {
+		t.Run(cause, func(t *testing.T) {
+			s := newServer(t)
+			p := startCache(s)
+			first, loading := p.hold(t.Context(), "ann", load)
+			neighbour := p.join(t.Context(), cacheLoads("not shared"))
+			stranger := startCache(s).join(t.Context(), cacheLoads("Ann"))
+			loading.open()
+
+			assert.ErrorContains(t, first.wait(), cause)
+			assert.Empty(t, first.result)
+			assert.ErrorContains(t, neighbour.wait(), cause)
+			assert.Equal(t, "Ann", stranger.value())
+			assert.Equal(t, "Ann", p.cached("ann"))
+		})
+	}
+}
+
+func TestALoadThatOutlastsCallbackTimeoutLeavesNoLock(t *testing.T) {
+	s := newServer(t)
+	p := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.CallbackTimeout = time.Millisecond })
+	stuck, _ := p.hold(t.Context(), "ann", cacheLoads("too late"))
+	assert.ErrorIs(t, stuck.wait(), context.DeadlineExceeded)
+	assert.Equal(t, "Ann", startCache(s).through("ann", "Ann"))
+}
+
+func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
+	type traceKey struct{}
+	s := newServer(t)
+	p, other := startCache(s), startCache(s)
+	ctx, cancel := context.WithCancel(context.WithValue(t.Context(), traceKey{}, "the first caller's"))
+	first, loading := p.hold(ctx, "ann", func(ctx context.Context) (string, error) {
+		return fmt.Sprint(ctx.Value(traceKey{})), ctx.Err()
+	})
+	leaving := []*cacheCall{first, p.join(ctx, cacheLoads("x")), other.join(ctx, cacheLoads("x"))}
+	staying := []*cacheCall{p.join(t.Context(), cacheLoads("x")), other.join(t.Context(), cacheLoads("x"))}
+
+	cancel()
+	for _, call := range leaving {
+		assert.Equal(t, context.Canceled, call.wait())
+	}
+	loading.open()
+	for _, call := range staying {
+		assert.Equal(t, "the first caller's", call.value())
+	}
+}
+
+func TestCallersWhoShareALoadGetTheirOwnCopies(t *testing.T) {
+	var seen events
+	store := cacheOf[[]int](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.observe })
+	original, loading := []int{0}, newGate(t)
+	copies := make([][]int, 8)
+	wait := background(t, func() error {
+		return errors.Join(together(len(copies), func(i int) (err error) {
+			copies[i], err = store.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) ([]int, error) {
+				loading.pass()
+				return original, nil
+			})
+			return err
+		})...)
+	})
+	eventually(t, "all have missed", func() bool { return len(seen.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == len(copies) })
+	loading.open()
+	require.NoError(t, wait())
+
+	for _, own := range copies {
+		own[0]++
+		assert.Equal(t, []int{1}, own)
+	}
+	assert.Equal(t, []int{0}, original)
+}
+
+func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
+	s := newServer(t)
+	p := startCache(s, cacheNotFoundFor(5*time.Minute))
+	gone := fmt.Errorf("no such user: %w", rediscaps.ErrNotFound)
+	for _, id := range []string{"ann", "bob"} {
+		assert.Equal(t, gone, p.ask(t.Context(), id, func(context.Context) (string, error) { return "", gone }).wait())
+	}
+
+	s.advance(4 * time.Minute)
+	assert.ErrorIs(t, p.ask(t.Context(), "ann", cacheLoads("Ann")).wait(), rediscaps.ErrNotFound)
+	_, err := p.Get(t.Context(), "acme", "ann")
+	assert.ErrorIs(t, err, rediscaps.ErrMiss)
+	assert.ErrorIs(t, err, rediscaps.ErrNotFound)
+	values, err := p.GetMany(t.Context(), "acme", "ann")
+	require.NoError(t, err)
+	assert.Empty(t, values)
+
+	p.mustDelete("bob")
+	assert.Equal(t, "Bob", p.through("bob", "Bob"))
+	s.advance(time.Minute)
+	assert.Equal(t, "Ann", p.through("ann", "Ann"))
+}
+
+// lapsing is a context whose deadline passes when the test cancels it.
+type lapsing struct {
+	context.Context //nolint:containedctx // it is one
+}
+
+func (c lapsing) Err() error {
+	if c.Context.Err() != nil {
+		return context.DeadlineExceeded
+	}
+	return nil
+}
+
+func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
+	s := newServer(t)
+	p := startCache(s)
+	live, lapse := context.WithCancel(t.Context())
+	ctx := lapsing{live}
+	first, _ := p.hold(ctx, "ann", cacheLoads("x"))
+	calls := []*cacheCall{first, p.join(ctx, cacheLoads("x")), startCache(s).join(ctx, cacheLoads("x"))}
+	lapse()
+	for _, call := range append(calls, p.ask(ctx, "ann", cacheLoads("x"))) {
+		err := call.wait()
+		assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
+	}
+}

@@ -1,0 +1,261 @@
+package rediscaps_test
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// site is a real HTTP server for one handler.
+type site struct {
+	*httptest.Server
+	t      testing.TB
+	served chan struct{}
+}
+
+// siteReply is a response that has been read.
+type siteReply struct {
+	status int
+	header http.Header
+	body   string
+}
+
+func unstartedSite(t testing.TB, handler http.Handler) *site {
+	s := &site{t: t, served: make(chan struct{}, 100)}
+	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		defer func() { s.served <- struct{}{} }()
+		handler.ServeHTTP(w, r)
+	}))
+	s.Config.ErrorLog = log.New(io.Discard, "", 0) // Some handlers panic.
+	t.Cleanup(s.Close)
+	return s
+}
+
+func newSite(t testing.TB, handler http.Handler) *site {
+	s := unstartedSite(t, handler)
+	s.Start()
+	return s
+}
+
+func (s *site) request(body io.Reader) *http.Request {
+	r, err := http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.URL, body)
+	require.NoError(s.t, err)
+	return r
+}
+
+// send returns once the middleware has, which can be after the response. The
+// status is 0 if there was none.
+func (s *site) send(r *http.Request) (reply siteReply) {
+	s.t.Helper()
+	_ = background(s.t, func() error {
+		response, err := s.Client().Do(r)
+		if err != nil {
+			return err
+		}
+		body, _ := io.ReadAll(response.Body)
+		reply = siteReply{response.StatusCode, response.Header, string(body)}
+		return response.Body.Close()
+	})()
+	receive(s.t, s.served)
+	return reply
+}
+
+func (s *site) post() siteReply {
+	s.t.Helper()
+	return s.send(s.request(nil))
+}
+
+func alwaysAcme(*http.Request) (rediscaps.Request, error) { return acme, nil }
+
+// siteOf puts handler behind p's middleware.
+func siteOf(p *process, handler http.HandlerFunc) *site {
+	return newSite(p.shop.t, p.Middleware(alwaysAcme)(handler))
+}
+
+func createsOverHTTP(s *shop) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		s.table.Insert(acme)
+		w.WriteHeader(http.StatusCreated)
+	}
+}
+
+func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
+	s := newShop(t, projects(1))
+	web := siteOf(s.start(), createsOverHTTP(s))
+	created := web.post()
+	assert.Equal(t, http.StatusCreated, created.status)
+	assert.Empty(t, created.header.Get("RateLimit-Limit"))
+
+	refused := web.post()
+	assert.Equal(t, http.StatusPaymentRequired, refused.status)
+	assert.Equal(t, "application/problem+json", refused.header.Get("Content-Type"))
+	assert.Empty(t, refused.header.Get("Retry-After"))
+	assert.EqualValues(t, 1, s.table.Total("acme"))
+}
+
+func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
+	writes := func(statuses ...int) http.HandlerFunc {
+		return func(w http.ResponseWriter, _ *http.Request) {
+			for _, status := range statuses {
+				w.WriteHeader(status)
+			}
+		}
+	}
+	for name, c := range map[string]struct {
+		handler http.HandlerFunc
+		status  int
+	}{
+		"nothing": {writes(), 200}, "201": {writes(201), 201}, "399": {writes(399), 399},
+		"400": {writes(400), 400}, "500": {writes(500), 500},
+		"103 and 201": {writes(103, 201), 201}, "103 and 409": {writes(103, 409), 409},
+		"201 and 500": {writes(201, 500), 201}, "500 and 201": {writes(500, 201), 500},
+		"a body and 500": {func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, "done")
+			w.WriteHeader(http.StatusInternalServerError)
+		}, 200},
+		"a panic": {func(http.ResponseWriter, *http.Request) { panic("boom") }, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := newShop(t, projects(1)).start()
+			assert.Equal(t, c.status, siteOf(p, c.handler).post().status)
+			assertEndedOverHTTP(p, c.status != 0 && c.status < 400)
+		})
+	}
+}
+
+// assertEndedOverHTTP checks how p's one reservation has ended.
+func assertEndedOverHTTP(p *process, committed bool) {
+	t := p.shop.t
+	t.Helper()
+	commits, cancels := p.events.of(rediscaps.OpCommit, rediscaps.OutcomeOK), p.events.of(rediscaps.OpCancel, rediscaps.OutcomeOK)
+	if committed {
+		assert.Len(t, commits, 1)
+		assert.Empty(t, cancels)
+	} else {
+		assert.Empty(t, commits)
+		assert.Len(t, cancels, 1)
+		p.mustCreate(acme, 1)
+	}
+}
+
+func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
+	p := newShop(t, projects(1)).start()
+	var web *site
+	web = siteOf(p, func(w http.ResponseWriter, r *http.Request) {
+		web.CloseClientConnections()
+		<-r.Context().Done()
+		w.WriteHeader(http.StatusCreated)
+	})
+	assert.Zero(t, web.post().status)
+	assertEndedOverHTTP(p, true)
+}
+
+func TestMiddlewareAnswers503OnlyWhenNothingCanDecide(t *testing.T) {
+	s := newShop(t, projects(5))
+	p := s.start()
+	web := siteOf(p, createsOverHTTP(s))
+	p.setDown(true)
+	assert.Equal(t, http.StatusCreated, web.post().status)
+
+	s.table.SetError(errDatabase)
+	reply := web.post()
+	assert.Equal(t, http.StatusServiceUnavailable, reply.status)
+	assert.NotContains(t, reply.body, "fire")
+	assert.EqualValues(t, 1, s.table.Total("acme"))
+}
+
+func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
+	handle := func(w http.ResponseWriter, r *http.Request, err error) {
+		_, _ = fmt.Fprint(w, r.Method, " ", rediscaps.StatusCode(err))
+	}
+	s := newShop(t, projects(0))
+	counts := s.start(func(cfg *rediscaps.CountConfig) { cfg.ErrorHandler = handle })
+	sizes, err := rediscaps.NewSizeLimiter(s.dial(), rediscaps.SizeConfig{Limits: s.limits, ErrorHandler: handle})
+	require.NoError(t, err)
+	failing := func(err error) rediscaps.RequestFunc {
+		return func(*http.Request) (rediscaps.Request, error) { return rediscaps.For(""), err }
+	}
+	for _, c := range []struct {
+		requestOf   rediscaps.RequestFunc
+		count, size string
+	}{
+		{alwaysAcme, "POST 402", "POST 413"},
+		{failing(rediscaps.WithStatus(errors.New("no token"), http.StatusUnauthorized)), "POST 401", "POST 401"},
+		{failing(errDatabase), "POST 500", "POST 500"},
+		{failing(nil), "POST 400", "POST 400"},
+		{nil, "POST 500", "POST 500"},
+	} {
+		assert.Equal(t, c.count, newSite(t, counts.Middleware(c.requestOf)(createsOverHTTP(s))).post().body)
+		assert.Equal(t, c.size, newSite(t, sizes.Middleware(c.requestOf)(createsOverHTTP(s))).upload("x").body)
+	}
+	assert.Zero(t, s.table.Total("acme"))
+}
+
+func windowOverHTTP(limit int64, window time.Duration) rediscaps.Limit {
+	return rediscaps.Limit{Namespace: "shop", Name: "per " + window.String(), Max: limit, Window: window}
+}
+
+// assertRateLimit allows for the real time that passes on a real server.
+func assertRateLimit(t *testing.T, reply siteReply, status int, limit, remaining string, reset time.Duration) {
+	t.Helper()
+	assert.Equal(t, status, reply.status)
+	assert.Equal(t, limit, reply.header.Get("RateLimit-Limit"))
+	assert.Equal(t, remaining, reply.header.Get("RateLimit-Remaining"))
+	seconds, err := strconv.Atoi(reply.header.Get("RateLimit-Reset"))
+	require.NoError(t, err)
+	assert.InDelta(t, reset.Seconds(), seconds, 60)
+}
+
+func TestRateLimitHeadersAreForTheTightestWindow(t *testing.T) {
+	const day = 24 * time.Hour
+	trial := windowOverHTTP(1, 2*time.Hour)
+	trial.Shadow = true
+	for _, observed := range []func(*rediscaps.CountConfig){func(*rediscaps.CountConfig) {}, unobserved} {
+		s := newShop(t, projects(4), windowOverHTTP(2, time.Hour), windowOverHTTP(3, day), trial)
+		web := siteOf(s.start(observed), createsOverHTTP(s))
+
+		first := web.post()
+		assertRateLimit(t, first, http.StatusCreated, "2", "1", time.Hour)
+		assert.Empty(t, first.header.Get("Retry-After"))
+		s.advance(20 * time.Minute)
+		assertRateLimit(t, web.post(), http.StatusCreated, "2", "0", 40*time.Minute)
+		refused := web.post()
+		assertRateLimit(t, refused, http.StatusTooManyRequests, "2", "0", 40*time.Minute)
+		assert.Equal(t, refused.header.Get("RateLimit-Reset"), refused.header.Get("Retry-After"))
+
+		s.advance(40 * time.Minute)
+		assertRateLimit(t, web.post(), http.StatusCreated, "3", "0", day-time.Hour)
+	}
+}
+
+func TestOfWindowsEquallyTightTheHeadersNameTheLonger(t *testing.T) {
+	s := newShop(t, windowOverHTTP(1, time.Hour), windowOverHTTP(1, 5*time.Hour), windowOverHTTP(rediscaps.Unlimited, 9*time.Hour))
+	web := siteOf(s.start(), createsOverHTTP(s))
+	assertRateLimit(t, web.post(), http.StatusCreated, "1", "0", 5*time.Hour)
+	assertRateLimit(t, web.post(), http.StatusTooManyRequests, "1", "0", 5*time.Hour)
+}
+
+func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
+	never := newShop(t, windowOverHTTP(0, time.Hour))
+	reply := siteOf(never.start(), createsOverHTTP(never)).post()
+	assert.Equal(t, http.StatusTooManyRequests, reply.status)
+	assert.Empty(t, reply.header.Get("Retry-After"))
+
+	s := newShop(t, projects(1))
+	p := s.start()
+	p.mustReserve(acme)
+	reply = siteOf(p, createsOverHTTP(s)).post()
+	assert.Equal(t, http.StatusPaymentRequired, reply.status)
+	assert.Regexp(t, `^[1-9]\d*$`, reply.header.Get("Retry-After"), "the create in flight may fail")
+}

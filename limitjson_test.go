@@ -1,0 +1,206 @@
+package rediscaps_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+func sampleLimitsFile(t testing.TB) []byte {
+	data, err := os.ReadFile("testdata/limits.json")
+	require.NoError(t, err)
+	return data
+}
+
+// limitWith is the JSON of a limit with the given fields after its name.
+func limitWith(fields string) string {
+	return `{"namespace": "shop", "name": "projects", ` + fields + `}`
+}
+
+func limitWithCondition(fields string) string {
+	return limitWith(`"max": 1, "conditions": [{"attr": "kind", ` + fields + `}]`)
+}
+
+func TestALimitsFileRoundTrips(t *testing.T) {
+	want := []rediscaps.Limit{
+		projects(1000),
+		asGlobal(asShadow(capNamed("sièges", rediscaps.Unlimited))),
+		{
+			Namespace: "shop", Name: "gpu-creates", Max: 60, Window: 90 * time.Minute, Variables: []string{"user"}, FailOpen: true,
+			Conditions: []rediscaps.Condition{
+				rediscaps.Has("user"), rediscaps.Equals("kind", "gpu"), rediscaps.NotEquals("role", ""), rediscaps.OneOf("zone", "eu", "us"),
+			},
+		},
+	}
+	file := sampleLimitsFile(t)
+	fromWindows := append([]byte("\uFEFF"), bytes.ReplaceAll(file, []byte("\n"), []byte("\r\n"))...)
+	for _, data := range [][]byte{file, fromWindows} {
+		limits, err := rediscaps.ParseLimits(data)
+		require.NoError(t, err)
+		assert.Equal(t, want, limits)
+	}
+
+	written, err := json.Marshal(want)
+	require.NoError(t, err)
+	assert.JSONEq(t, string(file), string(written))
+}
+
+var limitSpellings = map[string]rediscaps.Limit{
+	`"max": 0`:                  projects(0),
+	`"max": 1e6`:                projects(1_000_000),
+	`"max": 100.0`:              projects(100),
+	`"max": " 100 "`:            projects(100),
+	`"Max": "Unlimited"`:        projects(rediscaps.Unlimited),
+	`"max": 9007199254740991`:   projects(rediscaps.MaxAmount),
+	`"max": 1, "window": "0s"`:  projects(1),
+	`"max": 1, "variables": []`: projects(1),
+
+	`"max": 1, "window": null, "conditions": null`: projects(1),
+	`"max": 1, "window": " 1 h 30 m "`:             {Namespace: "shop", Name: "projects", Max: 1, Window: 90 * time.Minute},
+}
+
+func TestOtherSpellingsOfALimit(t *testing.T) {
+	for fields, want := range limitSpellings {
+		var limit rediscaps.Limit
+		require.NoError(t, json.Unmarshal([]byte(limitWith(fields)), &limit), fields)
+		assert.Equal(t, want, limit, fields)
+	}
+}
+
+func TestWindowsAreWrittenShort(t *testing.T) {
+	for text, window := range map[string]time.Duration{
+		"500ms": 500 * time.Millisecond, "10s": 10 * time.Second, "1m": time.Minute, "1m30s": 90 * time.Second,
+		"10m": 10 * time.Minute, "1h10m": 70 * time.Minute, "1h0m10s": time.Hour + 10*time.Second, "720h": 720 * time.Hour,
+	} {
+		written, err := json.Marshal(rediscaps.Limit{Namespace: "shop", Name: "projects", Window: window})
+		require.NoError(t, err)
+		assert.JSONEq(t, limitWith(`"max": 0, "window": "`+text+`"`), string(written))
+	}
+}
+
+// badLimits maps the JSON of a limit to what its error must say.
+var badLimits = map[string]string{
+	`null`:                            "null is not an object",
+	`{"name": "projects", "max": 1}`:  `"namespace" is missing`,
+	`{"namespace": "shop", "max": 1}`: `"name" is missing`,
+
+	limitWith(`"window": "1m"`):                        `"max" is missing`,
+	limitWith(`"max": null`):                           `"max" is missing`,
+	limitWith(`"max": 1, "MAX": 9`):                    `"MAX" is given twice`,
+	limitWith(`"max": 1, "windw": "1m"`):               `unknown field "windw"`,
+	limitWith(`"max": -1`):                             `-1 is neither a whole number from 0 to 9007199254740991 nor "unlimited"`,
+	limitWith(`"max": 1.5`):                            "1.5 is neither",
+	limitWith(`"max": "1.000"`):                        `"1.000" is neither`,
+	limitWith(`"max": "1,000"`):                        `"1,000" is neither`,
+	limitWith(`"max": "0x10"`):                         `"0x10" is neither`,
+	limitWith(`"max": ""`):                             `"" is neither`,
+	limitWith(`"max": 9007199254740992`):               "9007199254740992 is neither",
+	limitWith(`"max": 1e999999999`):                    "1e999999999 is neither",
+	limitWith(`"max": 1e-999999999`):                   "1e-999999999 is neither",
+	limitWith(`"max": 1, "window": 60`):                `"window": 60 is not a duration`,
+	limitWith(`"max": 1, "window": "1d"`):              `"1d" is not a duration`,
+	limitWith(`"max": 1, "window": "1 30m"`):           `"1 30m" is not a duration`,
+	limitWith(`"max": 1, "window": "-1m"`):             "Window is -1m",
+	limitWith(`"max": 1, "fail_open": true`):           "FailOpen needs a Window",
+	limitWith(`"max": 1, "shadow": "no"`):              `field "shadow"`,
+	limitWith(`"max": 1, "variables": "user"`):         `field "variables"`,
+	limitWith(`"max": 1, "variables": [null]`):         "Variables[0] is empty",
+	limitWith(`"max": 1, "conditions": [null]`):        "null is not an object",
+	limitWith("\"max\": 1, \"variables\": [\"\xe8\"]"): "not UTF-8",
+
+	limitWithCondition(`"value": "gpu"`):                          `"op" is missing`,
+	limitWithCondition(`"op": "like", "value": "gpu"`):            `unknown operator "like"`,
+	limitWithCondition(`"op": "equals", "val": "gpu"`):            `unknown field "val"`,
+	limitWithCondition(`"op": "equals"`):                          `"equals" takes a "value"`,
+	limitWithCondition(`"op": "equals", "value": 1`):              `field "value"`,
+	limitWithCondition(`"op": "not_equals", "values": ["gpu"]`):   `"not_equals" takes a "value"`,
+	limitWithCondition(`"op": "one_of", "values": []`):            `"one_of" takes "values"`,
+	limitWithCondition(`"op": "one_of", "values": ["gpu", null]`): "null is not a string",
+	limitWithCondition(`"op": "has", "value": "gpu"`):             `"has" takes no "value"`,
+}
+
+func TestBadJSONForALimitNamesTheCause(t *testing.T) {
+	for form, cause := range badLimits {
+		limit := hourly(7)
+		_, inFile := rediscaps.ParseLimits([]byte("[" + form + "]"))
+		for _, err := range []error{inFile, json.Unmarshal([]byte(form), &limit)} {
+			if assert.ErrorIs(t, err, rediscaps.ErrConfig, form) {
+				assert.ErrorContains(t, err, cause)
+			}
+		}
+		assert.Equal(t, hourly(7), limit)
+	}
+}
+
+func TestABadLimitsFileSaysWhere(t *testing.T) {
+	good := limitWith(`"max": 1`)
+	for data, cause := range map[string]string{
+		"":                       "line 1",
+		"[]":                     "Limits is empty",
+		good:                     "must be a JSON array",
+		"[\n" + good + ",\n]":    "line 3",
+		"[" + good + "]\n[]":     "line 2",
+		"\xff\xfe[\x00]\x00":     "not UTF-8",
+		strings.Repeat(" ", 5e6): "the most is 4194304",
+
+		"[" + good + "," + good + "]":                   `Limits[1].Name "projects" is also`,
+		"[" + good + "," + limitWith(`"maxx": 1`) + "]": `Limits[1]: "projects": unknown field "maxx"`,
+	} {
+		limits, err := rediscaps.ParseLimits([]byte(data))
+		assert.Nil(t, limits)
+		require.ErrorIs(t, err, rediscaps.ErrConfig)
+		require.ErrorContains(t, err, cause)
+	}
+}
+
+func TestAConditionAloneHasTheSameJSON(t *testing.T) {
+	const form = `{"attr": "kind", "op": "equals", "value": "gpu"}`
+	var condition rediscaps.Condition
+	require.NoError(t, json.Unmarshal([]byte(form), &condition))
+	require.ErrorIs(t, json.Unmarshal([]byte(`{"attr": "kind", "op": "is"}`), &condition), rediscaps.ErrConfig)
+	assert.Equal(t, rediscaps.Equals("kind", "gpu"), condition)
+	written, err := json.Marshal(condition)
+	require.NoError(t, err)
+	assert.JSONEq(t, form, string(written))
+}
+
+// Whatever is read as a limit is one that a file accepts too, and is written so
+// that it reads back the same.
+func FuzzLimitJSON(f *testing.F) {
+	var samples []json.RawMessage
+	require.NoError(f, json.Unmarshal(sampleLimitsFile(f), &samples))
+	for _, sample := range samples {
+		f.Add(string(sample))
+	}
+	for fields := range limitSpellings {
+		f.Add(limitWith(fields))
+	}
+	for form := range badLimits {
+		f.Add(form)
+	}
+	f.Fuzz(func(t *testing.T, form string) {
+		var limit, again rediscaps.Limit
+		err := limit.UnmarshalJSON([]byte(form))
+		inFile, fileErr := rediscaps.ParseLimits([]byte("[" + form + "]"))
+		if err != nil {
+			require.ErrorIs(t, err, rediscaps.ErrConfig)
+			require.NotEqual(t, 1, len(inFile), "a file accepts it")
+			return
+		}
+		require.NoError(t, fileErr)
+		require.Equal(t, []rediscaps.Limit{limit}, inFile)
+
+		written, err := json.Marshal(limit)
+		require.NoError(t, err)
+		require.NoError(t, json.Unmarshal(written, &again))
+		require.Equal(t, limit, again)
+	})
+}

@@ -1,0 +1,115 @@
+package rediscaps_test
+
+import (
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+func (p *sizeProcess) reader(source io.Reader) io.Reader {
+	p.t.Helper()
+	r, err := p.Reader(p.t.Context(), acme, source)
+	require.NoError(p.t, err)
+	return r
+}
+
+// endlessStream counts the bytes that it has given.
+type endlessStream struct{ given int64 }
+
+func (s *endlessStream) Read(p []byte) (int, error) {
+	s.given += int64(len(p))
+	return len(p), nil
+}
+
+func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
+	s := newServer(t)
+	for name, shape := range map[string]func(io.Reader) io.Reader{
+		"whole": func(r io.Reader) io.Reader { return r }, "byte by byte": iotest.OneByteReader, "EOF with data": iotest.DataErrReader,
+	} {
+		for _, most := range []int{0, 1, 512, 70_000} {
+			p, text := startSizes(s, nil, uploadLimit(int64(most))), strings.Repeat("x", most)
+			read, err := io.ReadAll(p.reader(shape(strings.NewReader(text))))
+			assert.NoError(t, err, name)
+			assert.Len(t, read, most, name)
+
+			read, err = io.ReadAll(p.reader(shape(strings.NewReader(text + "y"))))
+			assert.ErrorIs(t, err, rediscaps.ErrTooLarge, name)
+			assert.Len(t, read, most, name)
+		}
+	}
+}
+
+func TestALimitedReaderBehavesAsAReader(t *testing.T) {
+	for _, most := range []int64{5, rediscaps.Unlimited} {
+		p := startSizes(newServer(t), nil, uploadLimit(most))
+		assert.NoError(t, iotest.TestReader(p.reader(strings.NewReader("hello")), []byte("hello")))
+		_, err := io.ReadAll(p.reader(iotest.ErrReader(io.ErrUnexpectedEOF)))
+		assert.Equal(t, io.ErrUnexpectedEOF, err)
+	}
+}
+
+func TestAStreamsRefusalIsStickyAndReadsNoFurther(t *testing.T) {
+	p, source := startSizes(newServer(t), nil, uploadLimit(100)), new(endlessStream)
+	r := p.reader(source)
+	_, refusal := io.Copy(io.Discard, r)
+	var tooMany *http.MaxBytesError
+	require.ErrorAs(t, refusal, &tooMany)
+	assert.EqualValues(t, 100, tooMany.Limit)
+
+	require.NoError(t, p.SetLimits([]rediscaps.Limit{uploadLimit(1000)}))
+	for _, size := range []int{0, 8} {
+		n, err := r.Read(make([]byte, size))
+		assert.Zero(t, n)
+		assert.Same(t, refusal, err)
+	}
+	assert.EqualValues(t, 101, source.given)
+	assert.Len(t, p.events.of(rediscaps.OpCheck, rediscaps.OutcomeRefused), 1)
+}
+
+func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
+	p := newSizePlan(1 << 40).start(newServer(t))
+	r, buffer := p.reader(new(endlessStream)), make([]byte, 1<<20)
+	assert.Empty(t, p.during(func() {
+		assert.Zero(t, testing.AllocsPerRun(10_000, func() {
+			if _, err := r.Read(buffer); err != nil {
+				t.Error(err)
+			}
+		}))
+	}))
+}
+
+func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
+	s, plan := newServer(t), newSizePlan(4)
+	p := plan.start(s)
+	fits, tooLong := p.reader(strings.NewReader("12345678")), p.reader(strings.NewReader("123456789"))
+	plan.most.Store(8)
+	s.advance(sizeRecheck)
+
+	read, err := io.ReadAll(fits)
+	require.NoError(t, err)
+	assert.Equal(t, "12345678", string(read))
+	grants := p.events.of(rediscaps.OpCheck, rediscaps.OutcomeGranted)
+	require.Len(t, grants, 1)
+	assert.EqualValues(t, 8, grants[0].Amount)
+
+	read, err = io.ReadAll(tooLong)
+	assert.ErrorContains(t, err, "the most is 8")
+	assert.Equal(t, "12345678", string(read))
+}
+
+func TestAStreamKeepsItsLimitWhenNothingElseAnswers(t *testing.T) {
+	plan := newSizePlan(4)
+	p := plan.start(newServer(t))
+	r := p.reader(strings.NewReader("12345"))
+	p.setDown(true)
+	plan.broken.Store(true)
+	_, err := io.ReadAll(r)
+	assert.ErrorIs(t, err, rediscaps.ErrTooLarge)
+}

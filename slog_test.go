@@ -1,0 +1,110 @@
+package rediscaps_test
+
+import (
+	"context"
+	"log"
+	"log/slog"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// slogged returns what SlogObserver logs of the events, without the times.
+func slogged(level slog.Level, all ...rediscaps.Event) string {
+	var text strings.Builder
+	observe := rediscaps.SlogObserver(slog.New(slog.NewTextHandler(&text, &slog.HandlerOptions{
+		Level: level,
+		ReplaceAttr: func(_ []string, attr slog.Attr) slog.Attr {
+			if attr.Key == slog.TimeKey {
+				return slog.Attr{}
+			}
+			return attr
+		},
+	})))
+	for _, e := range all {
+		observe(context.Background(), e)
+	}
+	return text.String()
+}
+
+func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
+	for start, e := range map[string]rediscaps.Event{
+		`ERROR msg="rediscaps: a tenant may be over`: {Outcome: rediscaps.OutcomeOverrun},
+		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: errDatabase},
+		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrNotFound},
+		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
+		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
+		`INFO msg="rediscaps: a shadow limit`:        {Outcome: rediscaps.OutcomeShadowRefused},
+		`DEBUG msg="rediscaps: fill discarded"`:      {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded},
+	} {
+		assert.Contains(t, slogged(slog.LevelDebug, e), "level="+start)
+		assert.Equal(t, strings.HasPrefix(start, "ERROR"), slogged(slog.LevelError, e) != "", start)
+	}
+}
+
+func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
+	s := newShop(t, projects(1))
+	counts, sizes, cache := s.start(), newSizePlan(5).start(s.server), startCache(s.server)
+	counts.mustCreate(acme, 1)
+	counts.mustRefuse(acme)
+	counts.mustDelete(acme)
+	counts.mustCreate(acme, 1)
+	require.ErrorIs(t, counts.create(rediscaps.For("")), rediscaps.ErrInvalid)
+	require.Error(t, sizes.check(6))
+	s.advance(sizeRefresh)
+	require.NoError(t, sizes.check(5))
+	cache.through("ann", "Ann")
+	require.Error(t, cache.ask(t.Context(), "bob", func(context.Context) (string, error) { return "", rediscaps.ErrNotFound }).wait())
+	gone, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.Error(t, cache.Set(gone, "acme", "ann", "Ann"))
+
+	for _, seen := range []*events{counts.events, sizes.events, cache.events} {
+		seen.mu.Lock()
+		assert.NotEmpty(t, seen.all)
+		assert.Empty(t, slogged(slog.LevelDebug, seen.all...))
+		seen.mu.Unlock()
+	}
+}
+
+func TestSlogObserverLogsASetThatIsTooLarge(t *testing.T) {
+	p := startCache(newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 3 })
+	require.ErrorIs(t, p.Set(t.Context(), "acme", "ann", "Annabel"), rediscaps.ErrTooLarge)
+	assert.Contains(t, slogged(slog.LevelError, p.events.of(rediscaps.OpSet, rediscaps.OutcomeFailed)...), "set failed")
+}
+
+func TestSlogObserverNamesTheCounterAndItsNumbers(t *testing.T) {
+	limit := projects(5)
+	limit.Variables = []string{"user", "region"}
+	key := newShop(t, limit).start().counter(acme.With("user", "ann").With("region", "eu"), "projects").Key
+	assert.Equal(t, `level=WARN msg="rediscaps: a recount found drift" store=count op=recount namespace=shop name=projects `+
+		`tenant=acme variables.region=eu variables.user=ann max=5 used=3 amount=1 drift=2 error="the database is on fire"`+"\n",
+		slogged(slog.LevelInfo, rediscaps.Event{
+			Store: rediscaps.StoreCount, Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeOK,
+			Counter: rediscaps.Counter{Key: key, Max: 5, Used: 3}, Amount: 1, Drift: 2, Err: errDatabase,
+		}))
+}
+
+func TestSlogObserverWithoutALoggerUsesTheDefault(t *testing.T) {
+	var text strings.Builder
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&text) // slog's default handler writes there.
+	rediscaps.SlogObserver(nil)(t.Context(), rediscaps.Event{Outcome: rediscaps.OutcomeFallback})
+	assert.Contains(t, text.String(), "WARN rediscaps: going on without Redis")
+}
+
+func TestObserversCallsEachInTurn(t *testing.T) {
+	var calls []string
+	named := func(name string) func(context.Context, rediscaps.Event) {
+		return func(_ context.Context, e rediscaps.Event) { calls = append(calls, name+" "+string(e.Op)) }
+	}
+	given := []func(context.Context, rediscaps.Event){nil, named("first"), named("second")}
+	rediscaps.Observers(given...)(t.Context(), rediscaps.Event{Op: rediscaps.OpSet})
+	rediscaps.Observers()(t.Context(), rediscaps.Event{})
+	assert.Equal(t, []string{"first set", "second set"}, calls)
+	assert.Nil(t, given[0], "the caller's slice is left alone")
+}

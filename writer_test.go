@@ -1,0 +1,91 @@
+package rediscaps_test
+
+import (
+	"bufio"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"testing/iotest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// behindBothMiddlewares passes the handler's writer through each of the two.
+func behindBothMiddlewares(t *testing.T, handler http.HandlerFunc) (*process, http.Handler) {
+	s := newShop(t, projects(1))
+	p := s.start()
+	return p, p.Middleware(alwaysAcme)(startSizes(s.server, nil, uploadLimit(100)).Middleware(alwaysAcme)(handler))
+}
+
+func TestFlushReachesTheClientThroughMiddleware(t *testing.T) {
+	rest := newGate(t)
+	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, "first\n")
+		if flusher, ok := w.(http.Flusher); ok {
+			flusher.Flush()
+		}
+		rest.pass()
+	})
+	web := newSite(t, handler)
+	defer rest.open()
+	web.Client().Timeout = patience
+	response, err := web.Client().Do(web.request(strings.NewReader("x")))
+	require.NoError(t, err)
+	defer func() { _ = response.Body.Close() }()
+	line, err := bufio.NewReader(response.Body).ReadString('\n')
+	require.NoError(t, err)
+	assert.Equal(t, "first\n", line)
+
+	rest.open()
+	receive(t, web.served)
+	assertEndedOverHTTP(p, true)
+}
+
+func TestAHijackedConnectionCountsAsSuccess(t *testing.T) {
+	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		hijacker, ok := w.(http.Hijacker)
+		if !assert.True(t, ok) {
+			return
+		}
+		if conn, _, err := hijacker.Hijack(); assert.NoError(t, err) {
+			_, _ = io.WriteString(conn, "HTTP/1.1 202 Accepted\r\n\r\nby hand")
+			_ = conn.Close()
+		}
+	})
+	reply := newSite(t, handler).upload("x")
+	assert.Equal(t, http.StatusAccepted, reply.status)
+	assert.Equal(t, "by hand", reply.body)
+	assertEndedOverHTTP(p, true)
+}
+
+func TestResponseControllerWorksThroughMiddleware(t *testing.T) {
+	_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
+		control := http.NewResponseController(w)
+		assert.NoError(t, control.SetReadDeadline(time.Now().Add(time.Hour)))
+		assert.NoError(t, control.SetWriteDeadline(time.Now().Add(time.Hour)))
+		assert.NoError(t, control.EnableFullDuplex())
+		assert.NoError(t, control.Flush())
+		_, _ = io.Copy(w, r.Body)
+	})
+	assert.Equal(t, "echo", newSite(t, handler).stream("echo").body)
+}
+
+func TestWhatSendsNothingLeavesTheStatusOpen(t *testing.T) {
+	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
+		control := http.NewResponseController(w)
+		assert.ErrorIs(t, control.Flush(), http.ErrNotSupported)
+		_, _, err := control.Hijack()
+		assert.ErrorIs(t, err, http.ErrNotSupported)
+		_, err = io.Copy(w, iotest.ErrReader(errDatabase))
+		assert.ErrorIs(t, err, errDatabase)
+		w.WriteHeader(http.StatusBadGateway)
+	})
+	// TimeoutHandler's writer can neither flush nor hijack.
+	reply := newSite(t, http.TimeoutHandler(handler, time.Hour, "")).upload("x")
+	assert.Equal(t, http.StatusBadGateway, reply.status)
+	assertEndedOverHTTP(p, false)
+}
