@@ -1,0 +1,128 @@
+// Faults breaks Redis, PostgreSQL, the network and the workers under load, and checks the library's
+// guarantees against what the database saw. It starts every part itself, on loopback.
+//
+//	go run ./cmd/faults               # everything
+//	go run ./cmd/faults -short        # fewer and shorter faults
+//	go run ./cmd/faults -run failover # the scenarios and measurements whose name matches
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
+	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
+	"github.com/rediscaps/rediscaps/e2e/internal/rig"
+	"github.com/rediscaps/rediscaps/e2e/internal/stayup"
+	"github.com/rediscaps/rediscaps/e2e/internal/worker"
+	"github.com/rediscaps/rediscaps/internal/redisproc"
+)
+
+type suite struct {
+	short    bool
+	selected regexp.Regexp
+	failures []error
+}
+
+func main() {
+	var s suite
+	flag.BoolVar(&s.short, "short", false, "run fewer and shorter faults")
+	flag.TextVar(&s.selected, "run", regexp.MustCompile(""), "run only what has a name that matches this `regexp`")
+	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
+	flag.Parse()
+	if *isWorker {
+		rig.Main(worker.Serve)
+	} else {
+		rig.Main(s.run)
+	}
+}
+
+func (s *suite) run(ctx context.Context) error {
+	chosen := slices.DeleteFunc(slices.Clone(scenarios), func(sc scenario) bool { return sc.long && s.short || !s.selected.MatchString(sc.name) })
+	checks := slices.DeleteFunc(stayup.Checks(s.short), func(c stayup.Check) bool { return !s.selected.MatchString(c.Name) })
+	if len(chosen)+len(checks) == 0 {
+		return fmt.Errorf("nothing to run matches %q", s.selected.String())
+	}
+	if err := printSetting(); err != nil {
+		return err
+	}
+	if len(chosen) > 0 {
+		if err := s.runScenarios(ctx, chosen); err != nil {
+			return err
+		}
+	}
+	if len(checks) > 0 {
+		s.runChecks(ctx, checks)
+	}
+	return errors.Join(append(s.failures, ctx.Err())...)
+}
+
+func printSetting() error {
+	server, err := redisproc.Start(rig.RedisBinary())
+	if err != nil {
+		return err
+	}
+	defer server.Stop()
+	setting, err := rig.Setting(server)
+	fmt.Println(setting + ".")
+	return err
+}
+
+func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
+	db, err := postgres.Start(ctx)
+	if err != nil {
+		return err
+	}
+	defer db.Stop()
+	length := 4 * time.Second
+	if s.short {
+		length = 1500 * time.Millisecond
+	}
+
+	markdown.Heading(fmt.Sprintf("Faults of %v, with %d workers and a limit of %d", length, workers, initialLimit), resultColumns...)
+	for _, sc := range chosen {
+		cells := make([]string, len(resultColumns)-2)
+		r, err := (&trial{scenario: sc, postgres: db, length: length}).run(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		if err == nil {
+			cells, err = r.cells(), errors.Join(r.breaches...)
+		}
+		verdict := s.verdict(sc.name, err)
+		if sc.habits.Naive && err == nil {
+			verdict = "caught"
+		}
+		markdown.Row(slices.Concat([]string{sc.name}, cells, []string{verdict})...)
+	}
+	return nil
+}
+
+func (s *suite) runChecks(ctx context.Context, checks []stayup.Check) {
+	markdown.Heading("Staying up", "check", "figure", "measured", "allowed", "verdict")
+	for _, check := range checks {
+		figures, err := check.Run(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		for _, f := range figures {
+			markdown.Row(check.Name, f.Name, f.Measured, f.Allowed, s.verdict(check.Name, f.Err))
+		}
+		if err != nil {
+			markdown.Row(check.Name, "", "", "", s.verdict(check.Name, err))
+		}
+	}
+}
+
+func (s *suite) verdict(name string, err error) string {
+	if err == nil {
+		return "ok"
+	}
+	s.failures = append(s.failures, fmt.Errorf("\nFAIL %s: %w", name, err))
+	return "**FAIL**"
+}

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+	"github.com/rediscaps/rediscaps/e2e/internal/judge"
+)
+
+var resultColumns = []string{
+	"scenario", "creates", "refusals", "unavailable", "granted without Redis", "peak over", "final over", "overruns",
+	"withheld", "recovery", "cache reads", "stale, excused", "stale", "verdict",
+}
+
+// result is what a trial found.
+type result struct {
+	outcomes            map[history.Outcome]int
+	fallbacks, overruns int
+	rows                judge.Rows
+	reads               int
+	cache               judge.Reads
+	recovery            time.Duration
+	recovered           bool
+	breaches            []error
+}
+
+func (r *result) judge(t *trial) {
+	h := &t.history
+	r.outcomes = make(map[history.Outcome]int)
+	for _, c := range h.Creates {
+		r.outcomes[c.Outcome]++
+		if c.Fallback && c.Outcome == history.Granted {
+			r.fallbacks++
+		}
+		if c.Overrun {
+			r.overruns++
+		}
+	}
+	r.rows, r.cache, r.reads = judge.Limits(h), judge.Cache(h, t.healed), len(h.Reads)
+
+	if t.habits.Naive {
+		r.expect(r.rows.Unexcused > 0, "the judge did not catch check-then-create")
+		r.expect(r.cache.Unexcused > 0, "the judge did not catch the plain cache")
+		return
+	}
+	r.breaches = slices.Concat(r.rows.Breaches, r.cache.Breaches, judge.Answers(h))
+	if r.rows.Withheld > 0 {
+		r.breaches = append(r.breaches, errors.New("the counters at the end:"+t.counters()))
+	}
+	r.expect(r.outcomes[history.Refused] > 0, "the load never reached a limit")
+	// Where a fault orphans a recount, callers wait until its time is up.
+	allowed := history.Recovery + t.habits.CallbackTimeout
+	r.expect(r.recovered && r.recovery <= allowed, fmt.Sprintf("service did not return within %v", allowed))
+}
+
+func (r *result) expect(ok bool, breach string) {
+	if !ok {
+		r.breaches = append(r.breaches, errors.New(breach))
+	}
+}
+
+// cells returns the columns between the name and the verdict.
+func (r *result) cells() []string {
+	recovery := "never"
+	if r.recovered {
+		recovery = fmt.Sprintf("%.2f s", r.recovery.Seconds())
+	}
+	return []string{
+		strconv.Itoa(r.rows.Created), strconv.Itoa(r.outcomes[history.Refused]), strconv.Itoa(r.outcomes[history.Unavailable]),
+		strconv.Itoa(r.fallbacks), strconv.FormatInt(r.rows.PeakOver, 10), strconv.FormatInt(r.rows.FinalOver, 10),
+		strconv.Itoa(r.overruns), strconv.FormatInt(r.rows.Withheld, 10), recovery,
+		strconv.Itoa(r.reads), strconv.Itoa(r.cache.Excused), strconv.Itoa(r.cache.Unexcused),
+	}
+}

@@ -1,0 +1,138 @@
+package judge
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+)
+
+// maxDegraded is the share of calls that may go without Redis while nothing is wrong with it. It is
+// not zero because a busy machine can stall a process for longer than the timeout.
+const maxDegraded = 0.25
+
+// Answers checks that each outage got the answers promised for it, and affected nobody else.
+func Answers(h *history.History) (breaches []error) {
+	for _, c := range h.Creates {
+		if why := wrongAnswer(h, c); why != "" {
+			breaches = append(breaches, fmt.Errorf("%s: %+v", why, *c))
+			break
+		}
+	}
+	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) }); err != nil {
+		breaches = append(breaches, fmt.Errorf("outside any outage, %w", err))
+	}
+	for _, outage := range h.Outages {
+		during := slices.DeleteFunc(slices.Clone(h.Creates), func(c *history.Create) bool { return !outage.Overlaps(c.Span) })
+		if outage.Workers != nil || outage.Tenants != nil {
+			if err := servedByRedis(during, func(c *history.Create) bool { return !outage.Hits(c.Call) }); err != nil {
+				breaches = append(breaches, fmt.Errorf("of those whom the outage did not concern, %w", err))
+			}
+		}
+		if err := felt(outage, during); err != nil {
+			breaches = append(breaches, err)
+		}
+	}
+	return breaches
+}
+
+func wrongAnswer(h *history.History, c *history.Create) string {
+	switch {
+	case c.Outcome == history.Unexpected:
+		return "an error that is neither a refusal nor ErrUnavailable"
+	case c.Outcome == history.Unavailable:
+		return ""
+	case c.Fallback && c.Tenant.Strict():
+		return "decided without Redis despite RequireRedis"
+	}
+	for _, outage := range h.Outages {
+		if !outage.Hits(c.Call) || !outage.Contains(c.Span) {
+			continue
+		}
+		switch {
+		case outage.Failure == history.BothDown:
+			return "decided while Redis and the database were down"
+		case outage.Failure == history.RedisDown && !c.Fallback:
+			return "decided without Counter while Redis was down"
+		case outage.Failure == history.RedisReadOnly && !c.Fallback && c.Outcome == history.Granted:
+			return "granted without Counter while Redis took no writes"
+		}
+	}
+	return ""
+}
+
+// felt also keeps a fault that never took hold from passing.
+func felt(outage history.Outage, during []*history.Create) error {
+	some := func(match func(*history.Create) bool) bool {
+		return slices.ContainsFunc(during, func(c *history.Create) bool { return outage.Hits(c.Call) && match(c) })
+	}
+	if outage.Failure == history.RedisUnsteady || outage.Failure == history.WorkerFrozen {
+		return nil
+	}
+	if !some(func(c *history.Create) bool { return c.Outcome == history.Unavailable }) {
+		return fmt.Errorf("no call got ErrUnavailable in an outage of %v", outage.To.Sub(outage.From))
+	}
+	counterWorks := outage.Failure == history.RedisDown || outage.Failure == history.RedisReadOnly
+	if counterWorks && !some(func(c *history.Create) bool { return c.Fallback && c.Outcome == history.Granted }) {
+		return fmt.Errorf("nothing was granted by Counter in an outage of %v", outage.To.Sub(outage.From))
+	}
+	return nil
+}
+
+// disturbed reports whether the call ran during an outage or the recovery from it.
+func disturbed(h *history.History, c history.Call) bool {
+	return slices.ContainsFunc(h.Outages, func(outage history.Outage) bool {
+		outage.To = outage.To.Add(history.Recovery)
+		return outage.Hits(c) && outage.Overlaps(c.Span)
+	})
+}
+
+func degraded(c *history.Create) bool {
+	return c.Fallback || c.Outcome != history.Granted && c.Outcome != history.Refused
+}
+
+func servedByRedis(creates []*history.Create, counts func(*history.Create) bool) error {
+	var all, without int
+	var last *history.Create
+	for _, c := range creates {
+		if !counts(c) {
+			continue
+		}
+		if all++; degraded(c) {
+			without++
+			last = c
+		}
+	}
+	if all == 0 || float64(without) > maxDegraded*float64(all) {
+		return fmt.Errorf("%d of %d calls were not decided by Redis, the last being %+v", without, all, last)
+	}
+	return nil
+}
+
+// Recovered returns how long after healed each of the workers had had an answer from Redis for each
+// busy tenant, or false if that is still to come.
+func Recovered(h *history.History, workers []history.Worker, healed time.Time) (time.Duration, bool) {
+	type pair struct {
+		worker history.Worker
+		tenant history.Tenant
+	}
+	first := make(map[pair]time.Duration)
+	for _, c := range h.Creates {
+		key, after := pair{c.Worker, c.Tenant}, c.To.Sub(healed)
+		if known, ok := first[key]; c.From.After(healed) && !degraded(c) && (!ok || after < known) {
+			first[key] = after
+		}
+	}
+	var slowest time.Duration
+	for _, worker := range workers {
+		for tenant := range history.BusyTenants {
+			after, ok := first[pair{worker, tenant}]
+			if !ok {
+				return 0, false
+			}
+			slowest = max(slowest, after)
+		}
+	}
+	return slowest, true
+}

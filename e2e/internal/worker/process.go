@@ -1,0 +1,140 @@
+// Package worker is a separate process that creates, deletes and caches through the library, and
+// reports every call to its parent.
+package worker
+
+import (
+	"context"
+	"encoding/gob"
+	"errors"
+	"io"
+	"os"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+	"github.com/rediscaps/rediscaps/e2e/internal/rig"
+	"github.com/rediscaps/rediscaps/internal/redisproc/child"
+)
+
+// Flag is the command-line flag on which the program must call Serve.
+const Flag = "worker"
+
+// Redis says how to reach a deployment.
+type Redis struct {
+	Addrs              []string
+	MasterName         string
+	Username, Password string
+}
+
+// Connect returns a client with go-redis's default settings.
+func (r Redis) Connect() redis.UniversalClient {
+	return redis.NewUniversalClient(&redis.UniversalOptions{Addrs: r.Addrs, MasterName: r.MasterName, Username: r.Username, Password: r.Password})
+}
+
+// Habits are the ways in which a worker differs from a careful user of the library.
+type Habits struct {
+	Naive           bool          // no library: count, then insert; get, load, then set
+	Sloppy          bool          // forgets and repeats Releases, and cancels creates that landed
+	CallbackTimeout time.Duration // 0 for the default
+}
+
+// Config is a worker's setup.
+type Config struct {
+	Habits
+	ID       history.Worker
+	Redis    Redis
+	Postgres string
+}
+
+// Step is a point in a worker's work.
+type Step int
+
+// The steps at which a worker can be killed.
+const (
+	BeforeInsert Step = iota + 1
+	AfterInsert
+	InRecount
+)
+
+// Orders say what a worker does from now on.
+type Orders struct {
+	AllTenants bool // create for all tenants, not only the busy ones
+	NoDeletes  bool
+	Slow       bool // let a few creates take longer than their lease
+	DieAt      Step // by SIGKILL
+}
+
+// Report is one call; one field is set. The first, empty report says that the worker is ready.
+type Report struct {
+	Create       *history.Create
+	Read         *history.Read
+	Invalidation *history.Invalidation
+}
+
+// Process is the parent's handle on a worker.
+type Process struct {
+	*child.Process
+	ID history.Worker
+
+	input   io.Closer
+	orders  *gob.Encoder
+	drained chan struct{}
+}
+
+// Start starts a worker and waits until it is ready. It calls record with each report, in order.
+func Start(ctx context.Context, cfg Config, record func(Report)) (*Process, error) {
+	cmd, err := rig.Self(ctx, "-"+Flag)
+	if err != nil {
+		return nil, err
+	}
+	input, err := cmd.StdinPipe()
+	if err != nil {
+		return nil, err
+	}
+	// StdoutPipe would be closed when the worker ends, with its last reports unread.
+	output, childOutput, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	cmd.Stdout = childOutput
+	proc, err := child.Start(cmd)
+	if err := errors.Join(err, childOutput.Close()); err != nil {
+		return nil, errors.Join(err, output.Close())
+	}
+
+	p := &Process{Process: proc, ID: cfg.ID, input: input, orders: gob.NewEncoder(input), drained: make(chan struct{})}
+	reports := gob.NewDecoder(output)
+	if err := errors.Join(p.orders.Encode(cfg), reports.Decode(new(Report))); err != nil {
+		proc.Kill()
+		return nil, errors.Join(errors.New("a worker did not start"), err, output.Close())
+	}
+	go func() {
+		defer close(p.drained)
+		defer func() { _ = output.Close() }()
+		for {
+			var report Report
+			if reports.Decode(&report) != nil {
+				return
+			}
+			record(report)
+		}
+	}()
+	return p, nil
+}
+
+// Order replaces the worker's orders. It fails if the worker has crashed.
+func (p *Process) Order(orders Orders) error { return p.orders.Encode(orders) }
+
+// Stop lets the worker finish its calls, and returns once all its reports are recorded.
+func (p *Process) Stop() error {
+	_ = p.input.Close() // it is closed already if the worker was killed
+	select {
+	case <-p.drained:
+		return nil
+	case <-time.After(30 * time.Second):
+		p.Kill()
+		<-p.drained
+		return errors.New("a worker's calls did not return")
+	}
+}
