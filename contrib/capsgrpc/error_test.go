@@ -1,0 +1,47 @@
+package capsgrpc_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/contrib/capsgrpc"
+)
+
+func TestErrorGivesACodeAndKeepsTheCauseFromTheClient(t *testing.T) {
+	secret := errors.New("secret")
+	both := func(a, b error) error { return fmt.Errorf("%w: %w", a, b) }
+	for want, errs := range map[codes.Code][]error{
+		codes.Internal: {secret, both(rediscaps.ErrConfig, secret), rediscaps.WithStatus(secret, http.StatusBadGateway)},
+		codes.Unavailable: {
+			both(rediscaps.ErrUnavailable, status.Error(codes.NotFound, "secret")),
+			both(rediscaps.ErrUnavailable, context.DeadlineExceeded),
+			both(rediscaps.ErrUnavailable, &rediscaps.LimitError{}),
+		},
+		codes.ResourceExhausted:  {both(secret, &rediscaps.LimitError{}), both(secret, rediscaps.ErrTooLarge)},
+		codes.InvalidArgument:    {both(rediscaps.ErrInvalid, secret)},
+		codes.Canceled:           {both(secret, context.Canceled)},
+		codes.DeadlineExceeded:   {both(secret, context.DeadlineExceeded)},
+		codes.AlreadyExists:      {both(secret, status.Error(codes.AlreadyExists, "taken"))},
+		codes.Unauthenticated:    {rediscaps.WithStatus(secret, http.StatusUnauthorized)},
+		codes.NotFound:           {rediscaps.WithStatus(secret, http.StatusNotFound)},
+		codes.FailedPrecondition: {rediscaps.WithStatus(secret, http.StatusLocked)},
+	} {
+		for _, err := range errs {
+			mapped := capsgrpc.Error(err)
+			assert.ErrorIs(t, mapped, err)
+			for _, sent := range []error{mapped, capsgrpc.Error(mapped), fmt.Errorf("wrapped: %w", mapped)} {
+				assert.Equal(t, want, status.Code(sent), err)
+				assert.NotContains(t, status.Convert(sent).Message(), "secret")
+			}
+		}
+	}
+	assert.NoError(t, capsgrpc.Error(nil))
+}
