@@ -1,0 +1,31 @@
+// Package capsotel records what rediscaps stores do as OpenTelemetry metrics and
+// span events. Give the result of [NewObserver] to each store as its Observer.
+//
+// # Metrics
+//
+//	rediscaps.decisions           answers to Reserve, Do, Grow, Middleware and size checks
+//	rediscaps.operation.duration  how long operations took, in seconds
+//	rediscaps.failures            operations of any kind that failed
+//	rediscaps.fallbacks           operations that went on without Redis
+//	rediscaps.overruns            commits that may have passed a limit
+//	rediscaps.recounts            runs of Counter and MaxFunc, to store their results
+//	rediscaps.recount.drift       how far recounts were from what Redis expected
+//	rediscaps.cache.lookups       cache entries that were looked up
+//
+// Each has the attributes rediscaps.store, rediscaps.namespace, rediscaps.name
+// (of the limit or cache), rediscaps.op and rediscaps.outcome. A failure adds
+// error.type, a shadow limit rediscaps.shadow, and drift rediscaps.direction.
+//
+// A grant is counted and timed once for each limit charged, and a refusal once,
+// for the limit that refused. So select one rediscaps.name to count requests. A
+// fallback is neither timed nor a decision: the decision follows it.
+//
+// # Spans
+//
+// Each event is added to the span of its context, if that is recording, under a
+// name such as "rediscaps.reserve". Besides the attributes above it has the
+// tenant, the numbers and any error's text. The span's status is left alone.
+//
+// A tenant or an error's text that is not UTF-8, or begins with a double quote,
+// is recorded as a quoted Go string, since exporters accept only UTF-8.
+package capsotel
