@@ -1,0 +1,53 @@
+package echocaps_test
+
+import (
+	"errors"
+	"net/http"
+	"testing"
+
+	"github.com/labstack/echo/v5"
+	"github.com/labstack/echo/v5/middleware"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/examples/frameworks/echocaps"
+	"github.com/rediscaps/rediscaps/examples/frameworks/internal/recipetest"
+)
+
+func tenantOf(c *echo.Context) (rediscaps.Request, error) {
+	if tenant := c.Request().Header.Get(recipetest.TenantHeader); tenant != "" {
+		return rediscaps.For(tenant), nil
+	}
+	return rediscaps.Request{}, echo.ErrUnauthorized
+}
+
+func createIn(table *capstest.Table) echo.HandlerFunc {
+	return func(c *echo.Context) error {
+		table.Insert(rediscaps.For(c.Request().Header.Get(recipetest.TenantHeader)))
+		return c.NoContent(http.StatusCreated)
+	}
+}
+
+func ExampleLimit() {
+	recipetest.Demo(func(projects *rediscaps.CountLimiter, table *capstest.Table) http.Handler {
+		e := echo.New()
+		e.POST("/projects", createIn(table), echocaps.Limit(projects, tenantOf))
+		return e
+	})
+	// Output:
+	// 201
+	// 402
+}
+
+func TestLimit(t *testing.T) {
+	recipetest.Run(t, func(projects *rediscaps.CountLimiter, table *capstest.Table) http.Handler {
+		e := echo.New()
+		e.Use(middleware.Recover(), echocaps.Limit(projects, tenantOf))
+		e.POST("/projects", createIn(table))
+		e.POST("/written", func(c *echo.Context) error { return c.String(http.StatusConflict, "taken") })
+		e.POST("/returned", func(*echo.Context) error { return echo.ErrBadRequest })
+		e.POST("/error", func(*echo.Context) error { return errors.New("failed") })
+		e.POST("/panic", func(*echo.Context) error { panic("failed") })
+		return e
+	}, map[string]int{"/written": 409, "/returned": 400, "/error": 500, "/panic": 500})
+}

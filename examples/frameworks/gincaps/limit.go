@@ -1,0 +1,39 @@
+// Package gincaps is a recipe to copy: a rediscaps count limit as gin middleware.
+//
+// CountLimiter.Middleware does not fit gin, whose handlers write to the
+// context's own writer. Behind an adapter it takes every failure for a success.
+package gincaps
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"github.com/gin-gonic/gin"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+var errNotCreated = errors.New("the handler failed")
+
+// Limit runs the rest of the chain if the request fits the limiter. The slot
+// comes back if a handler sets a status of 400 or more, calls c.Error or panics.
+func Limit(limiter *rediscaps.CountLimiter, requestOf func(*gin.Context) (rediscaps.Request, error)) gin.HandlerFunc {
+	return func(c *gin.Context) {
+		req, err := requestOf(c)
+		if err == nil {
+			err = limiter.Do(c.Request.Context(), req, func(context.Context) error {
+				earlier := len(c.Errors)
+				c.Next()
+				if c.Writer.Status() >= http.StatusBadRequest || len(c.Errors) > earlier {
+					return errNotCreated
+				}
+				return nil
+			})
+		}
+		if err != nil && !errors.Is(err, errNotCreated) {
+			c.Abort() // Or gin would go on to the handler.
+			rediscaps.WriteError(c.Writer, c.Request, err)
+		}
+	}
+}

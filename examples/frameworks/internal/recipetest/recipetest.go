@@ -1,0 +1,96 @@
+// Package recipetest has the checks that every framework's recipe must pass.
+package recipetest
+
+import (
+	"errors"
+	"fmt"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/capstest"
+)
+
+// TenantHeader names the tenant. A router answers 401 if it is missing.
+const TenantHeader = "X-Tenant"
+
+// Router puts a recipe before the route POST /projects, which inserts into the
+// table and answers 201, and before routes that fail.
+type Router func(*rediscaps.CountLimiter, *capstest.Table) http.Handler
+
+func newLimiter(rdb *redis.Client, table *capstest.Table) (*rediscaps.CountLimiter, error) {
+	return rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
+		Limits:  []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: 1}},
+		Counter: table.Counter,
+	})
+}
+
+func post(h http.Handler, path, tenant string) *httptest.ResponseRecorder {
+	req, response := httptest.NewRequest(http.MethodPost, path, nil), httptest.NewRecorder()
+	req.Header.Set(TenantHeader, tenant)
+	h.ServeHTTP(response, req)
+	return response
+}
+
+// Demo prints the statuses of two creates under a limit of one.
+func Demo(router Router) {
+	embedded, err := miniredis.Run()
+	if err != nil {
+		log.Fatal(err)
+	}
+	table := capstest.NewTable()
+	limiter, err := newLimiter(redis.NewClient(&redis.Options{Addr: embedded.Addr()}), table)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer embedded.Close()
+	h := router(limiter, table)
+	for range 2 {
+		fmt.Println(post(h, "/projects", "acme").Code)
+	}
+}
+
+// Run checks a recipe. failures has the status of each route that fails.
+func Run(t *testing.T, router Router, failures map[string]int) {
+	start := func(t *testing.T) (http.Handler, *capstest.Table) {
+		table := capstest.NewTable()
+		limiter, err := newLimiter(capstest.NewRedis(t).Client, table)
+		require.NoError(t, err)
+		return router(limiter, table), table
+	}
+
+	for path, status := range failures {
+		t.Run("the slot comes back after "+path, func(t *testing.T) {
+			h, _ := start(t)
+			failure := post(h, path, "acme")
+			assert.Equal(t, status, failure.Code)
+			assert.NotContains(t, failure.Body.String(), "about:blank", "the response is the handler's alone")
+			assert.Equal(t, http.StatusCreated, post(h, "/projects", "acme").Code)
+		})
+	}
+
+	t.Run("a refusal never reaches the handler", func(t *testing.T) {
+		h, table := start(t)
+		require.Equal(t, http.StatusCreated, post(h, "/projects", "acme").Code)
+		refusal := post(h, "/projects", "acme")
+		assert.Equal(t, http.StatusPaymentRequired, refusal.Code)
+		assert.Equal(t, "application/problem+json", refusal.Header().Get("Content-Type"))
+		assert.EqualValues(t, 1, table.Total("acme"))
+		assert.Equal(t, 1, table.Calls(), "a success is committed, so the refusal needs no recount")
+	})
+
+	t.Run("without a decision nothing is created", func(t *testing.T) {
+		h, table := start(t)
+		assert.Equal(t, http.StatusUnauthorized, post(h, "/projects", "").Code)
+		table.SetError(errors.New("the database is down"))
+		assert.Equal(t, http.StatusServiceUnavailable, post(h, "/projects", "acme").Code)
+		assert.Zero(t, table.Total("")+table.Total("acme"))
+	})
+}

@@ -1,0 +1,162 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"database/sql"
+	"encoding/json"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps/capstest"
+)
+
+// envPostgres names a PostgreSQL database to test on, in place of SQLite.
+const envPostgres = "SAAS_TEST_POSTGRES_URL"
+
+// newSource returns an empty database: a file, or a PostgreSQL schema of its own.
+func newSource(t *testing.T) string {
+	t.Helper()
+	server := os.Getenv(envPostgres)
+	if server == "" {
+		return filepath.Join(t.TempDir(), "odd name?.db")
+	}
+	admin, err := sql.Open("pgx", server)
+	require.NoError(t, err)
+	name := "test_" + strings.ToLower(rand.Text())
+	_, err = admin.ExecContext(t.Context(), "CREATE SCHEMA "+name)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		_, err := admin.ExecContext(context.Background(), "DROP SCHEMA "+name+" CASCADE")
+		assert.NoError(t, err)
+		assert.NoError(t, admin.Close())
+	})
+
+	source, err := url.Parse(server)
+	require.NoError(t, err)
+	query := source.Query()
+	query.Set("search_path", name)
+	source.RawQuery = query.Encode()
+	return source.String()
+}
+
+// fixture is the service on a real database and capstest's Redis, with the
+// tenant acme on the free plan.
+type fixture struct {
+	client
+	db    database
+	redis *capstest.Redis
+}
+
+func newFixture(t *testing.T) *fixture {
+	t.Helper()
+	db, err := openDatabase(t.Context(), newSource(t))
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, db.Close()) })
+	f := &fixture{db: db, redis: capstest.NewRedis(t)}
+	f.client = f.startInstance(t)
+	f.setPlan("free")
+	return f
+}
+
+// startInstance starts a server with limiters of its own, as another process has.
+func (f *fixture) startInstance(t *testing.T) client {
+	t.Helper()
+	handler, err := newService(f.db, f.redis.Client, slog.New(slog.DiscardHandler))
+	require.NoError(t, err)
+	server := httptest.NewServer(handler)
+	t.Cleanup(server.Close)
+	return client{t: t, url: server.URL}
+}
+
+func (f *fixture) exec(statement string) {
+	f.t.Helper()
+	_, err := f.db.ExecContext(f.t.Context(), statement)
+	require.NoError(f.t, err)
+}
+
+func (f *fixture) rows(table string) (n int) {
+	f.t.Helper()
+	require.NoError(f.t, f.db.QueryRowContext(f.t.Context(), "SELECT count(*) FROM "+table).Scan(&n))
+	return n
+}
+
+type client struct {
+	t   *testing.T
+	url string
+}
+
+// send makes a request such as "GET /metrics". It is safe in any goroutine.
+func (c client) send(request string, body io.Reader) (status int, reply string) {
+	method, path, _ := strings.Cut(request, " ")
+	req, err := http.NewRequestWithContext(c.t.Context(), method, c.url+path, body)
+	if !assert.NoError(c.t, err) {
+		return 0, ""
+	}
+	response, err := http.DefaultClient.Do(req)
+	if !assert.NoError(c.t, err) {
+		return 0, ""
+	}
+	defer func() { _ = response.Body.Close() }()
+	content, err := io.ReadAll(response.Body)
+	assert.NoError(c.t, err)
+	return response.StatusCode, string(content)
+}
+
+func (c client) expect(want int, request, body string) string {
+	c.t.Helper()
+	status, reply := c.send(request, strings.NewReader(body))
+	require.Equal(c.t, want, status, "%s: %s", request, reply)
+	return reply
+}
+
+// create posts to a collection, and returns the path of the new entity.
+func (c client) create(collection, body string) string {
+	c.t.Helper()
+	var created struct{ ID string }
+	require.NoError(c.t, json.Unmarshal([]byte(c.expect(http.StatusCreated, "POST "+collection, body)), &created))
+	return collection + "/" + created.ID
+}
+
+// fill creates n entities, and expects a refusal of the next.
+func (c client) fill(collection, body string, n int) (last string) {
+	c.t.Helper()
+	for range n {
+		last = c.create(collection, body)
+	}
+	c.expect(http.StatusPaymentRequired, "POST "+collection, body)
+	return last
+}
+
+func (c client) setPlan(plan string) {
+	c.t.Helper()
+	c.expect(http.StatusOK, "PUT /tenants/acme", `{"plan": "`+plan+`"}`)
+}
+
+// race sends a request 20 times at once to each instance, and counts the statuses.
+func race(request, body string, instances ...client) map[int]int {
+	var mu sync.Mutex
+	var calls sync.WaitGroup
+	statuses := map[int]int{}
+	for i := range 20 * len(instances) {
+		calls.Go(func() {
+			status, _ := instances[i%len(instances)].send(request, strings.NewReader(body))
+			mu.Lock()
+			defer mu.Unlock()
+			statuses[status]++
+		})
+	}
+	calls.Wait()
+	return statuses
+}

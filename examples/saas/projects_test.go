@@ -1,0 +1,95 @@
+package main
+
+import (
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+const (
+	projects = "/tenants/acme/projects"
+	named    = `{"name": "site"}`
+)
+
+func TestRacingCreatesStopAtThePlanOnOneConnection(t *testing.T) {
+	f := newFixture(t)
+	f.db.SetMaxOpenConns(1) // A create that held it while waiting would starve Counter.
+	f.redis.Flush()
+	statuses := race("POST "+projects, named, f.client, f.startInstance(t))
+	assert.Equal(t, map[int]int{http.StatusCreated: 3, http.StatusPaymentRequired: 37}, statuses)
+	assert.Equal(t, 3, f.rows("projects"))
+	assert.Equal(t, 3, f.rows("audit_log"))
+}
+
+func TestRolledBackCreateCostsNothing(t *testing.T) {
+	f := newFixture(t)
+	f.exec(`ALTER TABLE audit_log RENAME TO moved`)
+	assert.NotContains(t, f.expect(http.StatusInternalServerError, "POST "+projects, named), "audit_log")
+	f.expect(http.StatusInternalServerError, "PUT "+projects+"/a", named)
+	assert.Zero(t, f.rows("projects"))
+
+	f.exec(`ALTER TABLE moved RENAME TO audit_log`)
+	f.fill(projects, named, 3)
+}
+
+func TestOnlyARealDeleteReleases(t *testing.T) {
+	f := newFixture(t)
+	last := f.fill(projects, named, 3)
+	assert.Equal(t, map[int]int{http.StatusNoContent: 1, http.StatusNotFound: 19}, race("DELETE "+last, "", f.client))
+	assert.Contains(t, f.expect(http.StatusOK, "GET /metrics", ""),
+		`rediscaps_operation_duration_seconds_count{rediscaps_name="projects",rediscaps_namespace="saas",`+
+			`rediscaps_op="release",rediscaps_outcome="ok",rediscaps_store="count"} 1`+"\n")
+	f.fill(projects, named, 1)
+}
+
+func TestPutIsIdempotentAtTheLimit(t *testing.T) {
+	f := newFixture(t)
+	f.expect(http.StatusCreated, "PUT "+projects+"/a", named)
+	f.fill(projects, named, 2)
+
+	f.expect(http.StatusOK, "PUT "+projects+"/a", named)
+	assert.JSONEq(t, `{"id": "a", "name": "blog"}`, f.expect(http.StatusOK, "PUT "+projects+"/a", `{"name": "blog"}`))
+	f.expect(http.StatusPaymentRequired, "PUT "+projects+"/b", named)
+}
+
+func TestRacingPutsOfOneProjectTakeOneSlot(t *testing.T) {
+	f := newFixture(t)
+	f.exec(`UPDATE plans SET projects = 20 WHERE name = 'pro'`)
+	f.setPlan("pro")
+	assert.Equal(t, map[int]int{http.StatusCreated: 1, http.StatusOK: 19}, race("PUT "+projects+"/a", named, f.client))
+	f.fill(projects, named, 19)
+}
+
+func TestReadsAreCachedUntilAWriteOrTheTTL(t *testing.T) {
+	f := newFixture(t)
+	path := projects + "/a"
+	get := func() string { return f.expect(http.StatusOK, "GET "+path, "") }
+	f.expect(http.StatusNotFound, "GET "+path, "")
+	f.expect(http.StatusCreated, "PUT "+path, named)
+	assert.Contains(t, get(), "site")
+
+	f.exec(`UPDATE projects SET name = 'behind its back'`)
+	assert.Contains(t, get(), "site")
+	f.redis.Advance(time.Minute)
+	assert.Contains(t, get(), "behind its back")
+
+	f.expect(http.StatusOK, "PUT "+path, `{"name": "blog"}`)
+	assert.Contains(t, get(), "blog")
+	f.expect(http.StatusNotFound, "GET /tenants/other/projects/a", "")
+	f.expect(http.StatusNoContent, "DELETE "+path, "")
+	f.expect(http.StatusNotFound, "GET "+path, "")
+}
+
+func TestDatabaseDecidesWhileRedisIsDown(t *testing.T) {
+	f := newFixture(t)
+	f.redis.SetDown(true)
+	last := f.fill(projects, named, 3)
+	f.expect(http.StatusOK, "GET "+last, "")
+	f.setPlan("pro")
+	f.create(projects, named)
+
+	f.exec(`ALTER TABLE projects RENAME TO moved`)
+	f.expect(http.StatusServiceUnavailable, "POST "+projects, named)
+}
