@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -23,13 +24,14 @@ type batch struct {
 	essential bool
 	sent      atomic.Pointer[time.Time]
 	watchdog  *time.Timer
+	waiting   sync.WaitGroup // its callers, until they have woken
 
-	failed  chan struct{} // closed when its callers should stop waiting
-	failure error
+	done    chan struct{} // closed when its callers should stop waiting
+	failure error         // nil if each has its result
 }
 
 func (ln *lane) newBatch() *batch {
-	b := &batch{calls: make([]*call, 0, ln.lastSize), failed: make(chan struct{})}
+	b := &batch{calls: make([]*call, 0, ln.lastSize), done: make(chan struct{})}
 	opened := time.Now()
 	b.watchdog = time.AfterFunc(ln.link.timeout, func() {
 		// A server that has answered others meanwhile is not to blame for the
@@ -39,19 +41,36 @@ func (ln *lane) newBatch() *batch {
 			ln.mu.Lock()
 			b.closed = true
 			ln.mu.Unlock()
-			b.fail(ErrBusy)
+			b.end(ErrBusy)
 			return
 		}
 		cause := ln.link.timedOut()
 		ln.breaker.trip(cause) // First, so that these callers' next calls don't wait.
-		b.fail(cause)
+		b.end(cause)
 	})
 	return b
 }
 
-func (b *batch) fail(cause error) {
-	b.failure = cause
-	close(b.failed)
+// end is for the watchdog, or for whoever has stopped it.
+func (b *batch) end(failure error) {
+	b.failure = failure
+	close(b.done)
+}
+
+// await returns nil once every call has its result, or else why it gave up.
+func (b *batch) await(ctx context.Context) error {
+	defer b.waiting.Done()
+	cancelled := ctx.Done()
+	if cancelled == nil {
+		<-b.done // As for every commit, and much cheaper than a select.
+		return b.failure
+	}
+	select {
+	case <-b.done:
+		return b.failure
+	case <-cancelled:
+		return ctx.Err()
+	}
 }
 
 // part is the calls that share one Redis command.
@@ -90,9 +109,9 @@ func hashTag(key string) string {
 }
 
 // send runs a batch in one round trip, or more if a part must be sent again,
-// and finishes every call.
+// and finishes every call. Its callers wake together after the last, which is
+// cheaper than waking each, and a part is seldom sent again.
 func (ln *lane) send(b *batch) {
-	defer b.watchdog.Stop()
 	b.sent.Store(new(time.Now()))
 	calls := slices.DeleteFunc(b.calls, func(c *call) bool { return c.claimed.Load() })
 	values := context.Background()
@@ -113,6 +132,9 @@ func (ln *lane) send(b *batch) {
 			again = append(again, ln.conclude(p)...)
 		}
 		parts = again
+	}
+	if b.watchdog.Stop() {
+		b.end(nil)
 	}
 }
 

@@ -7,3 +7,17 @@ func (l *Link) Queued() int {
 	defer ln.mu.Unlock()
 	return ln.queued
 }
+
+// Hold keeps an idle link's calls in the queue, so that they leave in one batch.
+func (l *Link) Hold() (release func()) {
+	ln := l.router.only
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.senders += maxSenders
+	return func() {
+		ln.mu.Lock()
+		defer ln.mu.Unlock()
+		ln.senders -= maxSenders - 1
+		go ln.drain(ln.outages, false)
+	}
+}

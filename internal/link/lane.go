@@ -29,9 +29,10 @@ const (
 	// Two senders keep both sides busy: Redis runs one batch while Go prepares
 	// the next. More would only make the batches smaller, unless replies are
 	// slow to come, which is when the others start.
-	eagerSenders = 2
-	maxSenders   = 8
-	slowReply    = 500 * time.Microsecond
+	eagerSenders  = 2
+	maxSenders    = 8
+	slowReply     = 500 * time.Microsecond
+	verySlowReply = 2 * time.Millisecond
 
 	// maxStuck bounds the senders that a dead server has kept, when the client
 	// has no read timeout to free them.
@@ -87,16 +88,27 @@ func (ln *lane) enqueue(c *call, essential bool) (*batch, error) {
 	}
 	b := ln.filling(c.command, essential)
 	b.calls = append(b.calls, c)
+	b.waiting.Add(1)
 	ln.queued++
 	ln.someKey = c.key
 
-	wanted := ln.senders < eagerSenders || ln.senders < maxSenders && time.Since(ln.lastSend) > slowReply
+	wanted := ln.senders < eagerSenders || ln.senders < maxSenders && ln.stalled()
 	if wanted && ln.stuck < maxStuck {
 		ln.senders++
 		ln.lastSend = time.Now()
 		go ln.drain(ln.outages, ln.lastSize > 1 || ln.senders > 1)
 	}
 	return b, nil
+}
+
+// stalled reports whether the queue needs another sender. One that has just been
+// answered is about to take a batch, so a fresh reply buys some more time.
+func (ln *lane) stalled() bool {
+	patience := slowReply
+	if replied := ln.lastReply.Load(); replied != nil && time.Since(*replied) < slowReply {
+		patience = verySlowReply
+	}
+	return time.Since(ln.lastSend) > patience
 }
 
 // filling returns the batch that the next call of cmd joins. Commands do not mix,
@@ -125,11 +137,11 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 	return b
 }
 
-// drain sends batches until the queue is empty.
+// drain sends batches until the queue is empty. Callers who were just answered
+// are about to call again: letting them run first is what fills a batch, and it
+// needs no timer.
 func (ln *lane) drain(outages int, crowded bool) {
 	for {
-		// Callers who were just answered are about to call again. Letting them
-		// run first is what fills a batch, and it needs no timer.
 		if crowded {
 			runtime.Gosched()
 		}
@@ -140,6 +152,7 @@ func (ln *lane) drain(outages int, crowded bool) {
 		crowded = len(b.calls) > 1
 		ln.send(b)
 		crowded = ln.landed() && crowded
+		b.waiting.Wait()
 	}
 }
 
@@ -179,7 +192,7 @@ func (ln *lane) writeOff(cause error) {
 	defer ln.mu.Unlock()
 	for _, b := range ln.queue {
 		if b.watchdog.Stop() {
-			b.fail(cause)
+			b.end(cause)
 		}
 	}
 	ln.queue, ln.queued = nil, 0

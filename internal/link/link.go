@@ -45,14 +45,13 @@ type call struct {
 	key     string
 	op      any
 
-	// claimed is won either by the sender, which then sets err and signals
-	// done, or by the caller, who then leaves.
+	// claimed is won either by the sender, which has set err, or by the caller,
+	// who then leaves.
 	claimed atomic.Bool
 	err     error
-	done    chan struct{}
 }
 
-var calls = sync.Pool{New: func() any { return &call{done: make(chan struct{}, 1)} }}
+var calls = sync.Pool{New: func() any { return new(call) }}
 
 // Do runs op as part of a cmd on the server that holds key. All of op's keys
 // must have key's hash tag.
@@ -76,18 +75,9 @@ func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T)
 		return err
 	}
 
-	select {
-	case <-c.done:
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-b.failed:
-		err = b.failure
-	}
-	if err != nil {
-		if c.claimed.CompareAndSwap(false, true) {
-			return err
-		}
-		<-c.done // The reply won the race.
+	// A result that is already there counts, whatever ended the wait.
+	if err := b.await(ctx); err != nil && c.claimed.CompareAndSwap(false, true) {
+		return err
 	}
 	err = c.err
 	c.recycle()
@@ -100,15 +90,14 @@ func (c *call) recycle() {
 	calls.Put(c)
 }
 
-// finish hands a sent call its result.
+// finish leaves a sent call its result. Once claimed, c may be another's.
 func (c *call) finish(err error) {
-	present := c.claimed.CompareAndSwap(false, true)
-	if !present || unanswered(err) {
+	c.err = err
+	if unanswered(err) {
 		c.command.orphan(c.op)
-	}
-	if present {
-		c.err = err
-		c.done <- struct{}{}
+		c.claimed.Store(true)
+	} else if !c.claimed.CompareAndSwap(false, true) {
+		c.command.orphan(c.op)
 	}
 }
 

@@ -220,6 +220,39 @@ func TestEachCallerKeepsItsOwnDeadline(t *testing.T) {
 	require.Eventually(t, hasty.orphaned.Load, patience, time.Millisecond)
 }
 
+func TestAReplyThatHasComeOutlastsANeighboursRetry(t *testing.T) {
+	client, p := newTap(t)
+	require.NoError(t, say(t.Context(), link.New(client, patience), "loads the script"))
+
+	// The two bad keys share a command, so each is sent again, alone.
+	retrying, resume := make(chan struct{}, 2), make(chan struct{})
+	p.seen = func(_ context.Context, cmd redis.Cmder) {
+		if args := cmd.Args(); len(args) == 4 && args[3] != "{good}" {
+			retrying <- struct{}{}
+			<-resume
+		}
+	}
+	l := link.New(struct{ redis.UniversalClient }{client}, patience)
+	release := l.Hold()
+	var neighbours sync.WaitGroup
+	defer neighbours.Wait()
+	defer close(resume)
+	for _, key := range []string{"{bad}1", "{bad}2"} {
+		neighbours.Go(func() { assert.ErrorContains(t, say(t.Context(), l, key), "bad key") })
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	good, result := &echo{key: "{good}"}, make(chan error)
+	go func() { result <- link.Do(ctx, l, echoCommand, good.key, good) }()
+	require.Eventually(t, func() bool { return l.Queued() == 3 }, patience, time.Millisecond)
+	release()
+
+	<-retrying
+	cancel()
+	require.NoError(t, <-result, "its command has run, and nobody else would undo it")
+	assert.Equal(t, good.key, good.reply)
+	assert.False(t, good.orphaned.Load())
+}
+
 func TestAFrozenServerIsWaitedForOnlyOnce(t *testing.T) {
 	for name, callerLeaves := range map[string]bool{"a caller times out": false, "every caller leaves first": true} {
 		t.Run(name, func(t *testing.T) {
