@@ -2,7 +2,6 @@ package rediscaps
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/link"
@@ -119,7 +118,7 @@ func (l *limiter) take(ctx context.Context, start time.Time, targets []target) (
 		return holds, nil
 	case isOutage(err):
 		return l.takeLocally(ctx, start, targets, err)
-	case errors.Is(err, context.Canceled) && ctx.Err() != nil:
+	case isCancellation(ctx, err):
 		return nil, err
 	}
 	return nil, optionalError(targets, err)

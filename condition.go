@@ -44,13 +44,24 @@ func OneOf(attr string, values ...string) Condition {
 // need the attribute, it makes the attribute optional.
 func Has(attr string) Condition { return Condition{attr: attr, op: opHas} }
 
-// holds also reports whether the request has what it takes to tell.
-func (c Condition) holds(req Request) (holds, known bool) {
-	value, present := req.Attr(c.attr)
-	if c.op == opHas {
-		return present, true
+// allHold checks conditions in order. undecided is the one that stopped it for
+// want of its attribute, or nil.
+func allHold(conditions []Condition, req Request) (hold bool, undecided *Condition) {
+	for i := range conditions {
+		c := &conditions[i]
+		value, present := req.Attr(c.attr)
+		switch {
+		case c.op == opHas:
+			if !present {
+				return false, nil
+			}
+		case !present:
+			return false, c
+		case slices.Contains(c.values, value) == (c.op == opNotEquals):
+			return false, nil
+		}
 	}
-	return slices.Contains(c.values, value) != (c.op == opNotEquals), present
+	return true, nil
 }
 
 func (c Condition) validate(field string) error {

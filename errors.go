@@ -196,6 +196,11 @@ func isVerdict(err error) bool {
 	return errors.Is(err, ErrConfig) || errors.Is(err, ErrInvalid)
 }
 
+// isCancellation reports whether err is the caller's own cancellation.
+func isCancellation(ctx context.Context, err error) bool {
+	return errors.Is(err, context.Canceled) && ctx.Err() != nil
+}
+
 // unavailable makes a failure an ErrUnavailable. Verdicts, refusals and the
 // caller's own cancellation pass through.
 func unavailable(ctx context.Context, err error) error {
@@ -203,8 +208,7 @@ func unavailable(ctx context.Context, err error) error {
 	case nil, *LimitError, *SizeError:
 		return err
 	}
-	cancelled := errors.Is(err, context.Canceled) && ctx.Err() != nil
-	if cancelled || isVerdict(err) || errors.Is(err, ErrUnavailable) {
+	if isCancellation(ctx, err) || isVerdict(err) || errors.Is(err, ErrUnavailable) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", ErrUnavailable, err)

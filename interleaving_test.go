@@ -56,8 +56,7 @@ func TestALateBeginAndFinishCannotRestoreAnOldCount(t *testing.T) {
 }
 
 func resetAcme(p *process) {
-	key := rediscaps.Key{Namespace: "shop", Limit: "projects", Tenant: "acme"}
-	require.NoError(p.shop.t, p.Reset(context.Background(), key))
+	require.NoError(p.shop.t, p.Reset(context.Background(), shopKey("projects", "acme")))
 }
 
 // restartable returns a server, and a function that takes a snapshot of it. That

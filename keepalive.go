@@ -20,8 +20,7 @@ type keepalive struct {
 	lease time.Duration
 
 	mu      sync.Mutex
-	running map[*Reservation]runningCreate
-	ticking bool
+	running map[*Reservation]runningCreate // nil while the timer is stopped
 }
 
 type runningCreate struct {
@@ -51,8 +50,8 @@ func (r *Reservation) run(ctx context.Context, create func() (created bool)) {
 func (k *keepalive) add(ctx context.Context, r *Reservation) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if !k.ticking {
-		k.ticking, k.running = true, make(map[*Reservation]runningCreate)
+	if k.running == nil {
+		k.running = make(map[*Reservation]runningCreate)
 		time.AfterFunc(k.lease/ticksPerLease, k.tick)
 	}
 	k.running[r] = runningCreate{ctx: ctx}
@@ -68,7 +67,7 @@ func (k *keepalive) tick() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if len(k.running) == 0 {
-		k.ticking, k.running = false, nil
+		k.running = nil
 		return
 	}
 	for r, create := range k.running {

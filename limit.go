@@ -78,16 +78,11 @@ type MaxFunc func(ctx context.Context, key Key, limit Limit) (int64, error)
 // Applies reports whether req meets all the limit's conditions. If one needs an
 // attribute that req lacks, the error is an [ErrConfig], as it is from a limiter.
 func (l Limit) Applies(req Request) (bool, error) {
-	for _, c := range l.Conditions {
-		holds, known := c.holds(req)
-		if !known {
-			return false, configErrorf("limit %q needs the attribute %q", l.Name, c.attr)
-		}
-		if !holds {
-			return false, nil
-		}
+	applies, undecided := allHold(l.Conditions, req)
+	if undecided != nil {
+		return false, configErrorf("limit %q needs the attribute %q", l.Name, undecided.attr)
 	}
-	return true, nil
+	return applies, nil
 }
 
 func (l Limit) clone() Limit {

@@ -52,14 +52,12 @@ func (t *target) event(op Op) Event {
 // match returns the rule's counter for req, if the rule applies. missing is the
 // attribute that req would need for anyone to tell.
 func (r *rule) match(req Request) (t target, applies bool, missing string, err error) {
-	for _, condition := range r.Conditions {
-		holds, known := condition.holds(req)
-		if !known {
-			return target{}, false, condition.attr, nil
-		}
-		if !holds {
-			return target{}, false, "", nil
-		}
+	applies, undecided := allHold(r.Conditions, req)
+	if undecided != nil {
+		return target{}, false, undecided.attr, nil
+	}
+	if !applies {
+		return target{}, false, "", nil
 	}
 	values := ""
 	for _, variable := range r.variables {

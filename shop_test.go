@@ -25,9 +25,7 @@ var (
 	errDatabase = errors.New("the database is on fire")
 )
 
-func projects(limit int64) rediscaps.Limit {
-	return rediscaps.Limit{Namespace: "shop", Name: "projects", Max: limit}
-}
+func projects(limit int64) rediscaps.Limit { return capNamed("projects", limit) }
 
 // shop is a service under test: a Redis, a table, and any number of processes.
 type shop struct {

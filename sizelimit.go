@@ -68,10 +68,7 @@ func (l *SizeLimiter) Max(ctx context.Context, req Request) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if least := strictest(readings); least != nil {
-		return least.Max, nil
-	}
-	return Unlimited, nil
+	return largestSize(readings), nil
 }
 
 // Check returns nil if size is allowed, and a [*SizeError] if it is too large.
@@ -135,6 +132,13 @@ func strictest(readings []reading) (least *reading) {
 		}
 	}
 	return least
+}
+
+func largestSize(readings []reading) int64 {
+	if least := strictest(readings); least != nil {
+		return least.Max
+	}
+	return Unlimited
 }
 
 // judge gives the verdict on a size, and tells the observer.

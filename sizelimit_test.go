@@ -15,9 +15,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-func uploadLimit(limit int64) rediscaps.Limit {
-	return rediscaps.Limit{Namespace: "shop", Name: "upload", Max: limit}
-}
+func uploadLimit(limit int64) rediscaps.Limit { return capNamed("upload", limit) }
 
 // sizeProcess is one SizeLimiter with its own client.
 type sizeProcess struct {

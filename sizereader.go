@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"sync/atomic"
-	"time"
 )
 
 // Reader returns a reader that counts the bytes really read from r, in constant
@@ -28,19 +27,16 @@ func (l *SizeLimiter) Reader(ctx context.Context, req Request, r io.Reader) (io.
 // newReader refuses at once a declared size that is too large. A negative one
 // is unknown.
 func (l *SizeLimiter) newReader(ctx context.Context, req Request, source io.Reader, declared int64) (*sizeReader, error) {
-	r := &sizeReader{source: source, start: l.core.observer.start()}
+	r, start := &sizeReader{source: source}, l.core.observer.start()
 	r.reload = func(size int64) error {
 		readings, err := l.limits(ctx, OpCheck, req, size)
 		if err != nil {
 			return err
 		}
-		r.readings, r.max = readings, Unlimited
-		if least := strictest(readings); least != nil {
-			r.max = least.Max
-		}
+		r.readings, r.max = readings, largestSize(readings)
 		return nil
 	}
-	r.judge = func(size int64) error { return l.judge(ctx, r.start, r.readings, size) }
+	r.judge = func(size int64) error { return l.judge(ctx, start, r.readings, size) }
 
 	if err := r.reload(max(0, declared)); err != nil {
 		return nil, err
@@ -56,7 +52,6 @@ type sizeReader struct {
 	source io.Reader
 	reload func(size int64) error
 	judge  func(size int64) error
-	start  time.Time
 
 	readings []reading
 	max      int64

@@ -20,6 +20,8 @@ const (
 // shard is a primary and its replica, if it has one, in their first roles.
 type shard struct{ primary, replica *redisproc.Server }
 
+func (s shard) counters() ([]string, error) { return s.primary.Do("KEYS", counterKeys).StringSlice() }
+
 // deployment is a running Redis of any shape.
 type deployment struct {
 	reach     worker.Redis
@@ -83,7 +85,7 @@ func (d *deployment) server() *redisproc.Server { return d.shards[0].primary }
 func (d *deployment) counters() string {
 	var dump strings.Builder
 	for _, s := range d.shards {
-		keys, _ := s.primary.Do("KEYS", counterKeys).StringSlice()
+		keys, _ := s.counters()
 		slices.Sort(keys)
 		for _, key := range keys {
 			fmt.Fprintf(&dump, "\n%s %q", key, s.primary.Do("HGETALL", key).Val())
@@ -95,7 +97,7 @@ func (d *deployment) counters() string {
 // busiest returns the shard with the most tenants, and those tenants.
 func (d *deployment) busiest() (victim shard, tenants []history.Tenant, err error) {
 	for _, s := range d.shards {
-		keys, err := s.primary.Do("KEYS", counterKeys).StringSlice()
+		keys, err := s.counters()
 		if err != nil {
 			return shard{}, nil, err
 		}

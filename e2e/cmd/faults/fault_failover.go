@@ -24,7 +24,7 @@ func failOverLosingWrites(_ context.Context, t *trial) error {
 	if err != nil {
 		return err
 	}
-	counter, err := victim.primary.Do("KEYS", counterKeys).StringSlice()
+	counter, err := victim.counters()
 	if err != nil {
 		return err
 	}
@@ -114,7 +114,7 @@ func reshard(_ context.Context, t *trial) error {
 		return err
 	}
 	target := t.shards[(slices.Index(t.shards, source)+1)%len(t.shards)]
-	keys, err := source.primary.Do("KEYS", counterKeys).StringSlice()
+	keys, err := source.counters()
 	if err != nil {
 		return err
 	}

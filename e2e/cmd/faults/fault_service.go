@@ -41,7 +41,7 @@ func outliveLeases(_ context.Context, t *trial) error {
 	if err := t.holdWith(t.length, worker.Orders{Slow: true}); err != nil {
 		return err
 	}
-	time.Sleep(history.Lease + history.Lease/4)
+	time.Sleep(worker.SlowCreate)
 	for _, renewing := range []bool{true, false} {
 		if err := t.require("create that took longer than a lease", func(c *history.Create) bool {
 			return c.Renewing == renewing && c.Landed.Sub(c.From) > history.Lease

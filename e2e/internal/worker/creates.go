@@ -32,7 +32,7 @@ func (w *worker) create(ctx context.Context) {
 		c.Outcome = history.Granted
 		if orders.Slow && oneIn(12) {
 			c.Renewing = renew
-			time.Sleep(history.Lease + history.Lease/4)
+			time.Sleep(SlowCreate)
 		}
 		return w.insert(ctx, c)
 	})

@@ -57,6 +57,9 @@ const (
 	InRecount
 )
 
+// SlowCreate is how long the slow creates of Orders.Slow take.
+const SlowCreate = history.Lease + history.Lease/4
+
 // Orders say what a worker does from now on.
 type Orders struct {
 	AllTenants bool // create for all tenants, not only the busy ones
