@@ -216,3 +216,13 @@ func TestVersion1OfTheFormatIsRead(t *testing.T) {
 	s.advance(lease)
 	stores.mustCreate(acme.N(6), 1)
 }
+
+func TestAnIdleCounterTakesAtMost400Bytes(t *testing.T) {
+	s := shopOn(ownServer(t), projects(100))
+	s.start().mustCreate(acme, 3)
+	keys := s.keys()
+	require.Len(t, keys, 1)
+	size, err := s.admin.MemoryUsage(t.Context(), keys[0]).Result()
+	require.NoError(t, err)
+	assert.LessOrEqual(t, size, int64(400))
+}

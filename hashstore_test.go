@@ -124,6 +124,21 @@ func TestACacheTTLIsExactBelowASecond(t *testing.T) {
 	assert.Empty(t, p.cached("ann"))
 }
 
+func TestACacheTTLKeepsItsFractionOfASecond(t *testing.T) {
+	const ttl = time.Hour + 750*time.Millisecond
+	s := newServer(t)
+	p := startCache(s)
+	began := time.Now()
+	require.NoError(t, p.SetTTL(t.Context(), "acme", "ann", "x", ttl))
+	keys := s.keys()
+	require.Len(t, keys, 2, "the entry and its generation")
+	for _, key := range keys {
+		left := s.admin.PTTL(t.Context(), key).Val()
+		assert.LessOrEqual(t, left, ttl)
+		assert.GreaterOrEqual(t, left, ttl-time.Since(began)-time.Millisecond)
+	}
+}
+
 // verbatimCodec stores a string's bytes as they are.
 type verbatimCodec struct{}
 

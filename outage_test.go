@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/internal/link"
 )
 
 func requireRedis(cfg *rediscaps.CountConfig) { cfg.RequireRedis = true }
@@ -234,6 +236,36 @@ func TestABareMiniredisThatStopsIsAnOutage(t *testing.T) {
 	require.NoError(t, mini.Restart())
 	eventually(t, "Redis is used again", func() bool { return limiter.Refresh(t.Context(), acme) == nil })
 	require.ErrorIs(t, create(), rediscaps.ErrLimitExceeded)
+}
+
+func TestAFullQueueIsUnavailableAndAsksNoCounter(t *testing.T) {
+	s := newShop(t, projects(10))
+	p := s.start(unobserved)
+	p.mustCreate(acme, 1)
+	calls := s.table.Calls()
+
+	const senders, largestBatch = 8, 1024
+	thaw := make(chan struct{})
+	defer close(thaw)
+	for range senders {
+		p.once("reserve", func(func() error) error {
+			<-thaw
+			return errSwitchedOff
+		})
+	}
+
+	var crowd sync.WaitGroup
+	defer crowd.Wait()
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	results := make(chan error, link.MaxQueue+senders*largestBatch+1)
+	for range cap(results) {
+		crowd.Go(func() { results <- p.Do(ctx, acme, s.table.Create(acme)) })
+	}
+	err := <-results
+	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
+	require.ErrorIs(t, err, link.ErrBusy)
+	assert.Equal(t, calls, s.table.Calls())
 }
 
 func TestAServerThatRefusesWritesIsAnOutage(t *testing.T) {

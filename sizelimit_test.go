@@ -176,6 +176,24 @@ func TestAnOldSizeLimitStaysInForceWhileMaxFuncFails(t *testing.T) {
 	assert.ErrorIs(t, p.Check(t.Context(), rediscaps.For("unknown"), 0), rediscaps.ErrUnavailable)
 }
 
+func TestASizeLimitIsCachedForEachVariableOrForAllTenants(t *testing.T) {
+	var calls atomic.Int64
+	maxOf := func(_ context.Context, key rediscaps.Key, limit rediscaps.Limit) (int64, error) {
+		calls.Add(1)
+		if key.Value("user") == "ann" {
+			return 100, nil
+		}
+		return limit.Max, nil
+	}
+	p := startSizes(newServer(t), maxOf, splitBy(uploadLimit(10), "user"), asGlobal(capNamed("any", 50)))
+	for range 2 {
+		assert.EqualValues(t, 50, p.largest(acme.With("user", "ann")))
+		assert.EqualValues(t, 10, p.largest(acme.With("user", "bob")))
+		assert.EqualValues(t, 50, p.largest(rediscaps.For("globex").With("user", "ann")))
+	}
+	assert.EqualValues(t, 4, calls.Load(), "three users, and the global limit once")
+}
+
 func TestTheLeastSizeLimitThatAppliesDecides(t *testing.T) {
 	avatars := rediscaps.Limit{
 		Namespace: "shop", Name: "avatar", Max: 5, Conditions: []rediscaps.Condition{rediscaps.Equals("kind", "avatar")},

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"os"
 	"strings"
 	"testing"
 
@@ -10,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rediscaps/rediscaps/internal/redisproc"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 const want = `CountLimiter: a tenant may have two notes.
@@ -50,19 +49,8 @@ func TestTheTourNeedsNoServer(t *testing.T) {
 	assert.Equal(t, want, output(t, ""))
 }
 
-func startRedis(t *testing.T) (addr string) {
-	binary := os.Getenv(redisproc.EnvBinary)
-	if binary == "" {
-		return miniredis.RunT(t).Addr()
-	}
-	server, err := redisproc.Start(binary)
-	require.NoError(t, err)
-	t.Cleanup(server.Stop)
-	return server.Addr
-}
-
 func TestTheTourRepeatsOnAServerAndLeavesItAlone(t *testing.T) {
-	addr, ctx := startRedis(t), t.Context()
+	addr, ctx := redistest.Start(t), t.Context()
 	rdb := redis.NewClient(&redis.Options{Addr: addr})
 	defer func() { _ = rdb.Close() }()
 	require.NoError(t, rdb.Set(ctx, "mine", "kept", 0).Err())

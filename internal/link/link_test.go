@@ -10,12 +10,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 const patience = 20 * time.Second
@@ -100,7 +100,7 @@ func (p *tap) pass(ctx context.Context, cmds ...redis.Cmder) {
 }
 
 func newTap(t *testing.T) (*redis.Client, *tap) {
-	client := redis.NewClient(&redis.Options{Addr: miniredis.RunT(t).Addr()})
+	client := redis.NewClient(&redis.Options{Addr: redistest.Start(t)})
 	t.Cleanup(func() { _ = client.Close() })
 	return client, newTapOn(client)
 }
