@@ -1,6 +1,7 @@
 package judge
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -23,18 +24,27 @@ func Answers(h *history.History) (breaches []error) {
 	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) }); err != nil {
 		breaches = append(breaches, fmt.Errorf("outside any outage, %w", err))
 	}
+	if err := spared(h); err != nil {
+		breaches = append(breaches, fmt.Errorf("of those whom the outage did not concern, %w", err))
+	}
 	for _, outage := range h.Outages {
-		during := slices.DeleteFunc(slices.Clone(h.Creates), func(c *history.Create) bool { return !outage.Overlaps(c.Span) })
-		if outage.Workers != nil || outage.Tenants != nil {
-			if err := servedByRedis(during, func(c *history.Create) bool { return !outage.Hits(c.Call) }); err != nil {
-				breaches = append(breaches, fmt.Errorf("of those whom the outage did not concern, %w", err))
-			}
-		}
-		if err := felt(outage, during); err != nil {
+		if err := felt(outage, h.Creates); err != nil {
 			breaches = append(breaches, err)
 		}
 	}
 	return breaches
+}
+
+// spared checks that outages of some workers or tenants left the others with Redis. They are judged
+// together, since one that stands for a mending may be too short for any call to fall into it.
+func spared(h *history.History) error {
+	partial := slices.DeleteFunc(slices.Clone(h.Outages), func(o history.Outage) bool { return o.Workers == nil && o.Tenants == nil })
+	if len(partial) == 0 {
+		return nil
+	}
+	return servedByRedis(h.Creates, func(c *history.Create) bool {
+		return slices.ContainsFunc(partial, func(o history.Outage) bool { return o.Overlaps(c.Span) && !o.Hits(c.Call) })
+	})
 }
 
 func wrongAnswer(h *history.History, c *history.Create) string {
@@ -63,9 +73,11 @@ func wrongAnswer(h *history.History, c *history.Create) string {
 }
 
 // felt also keeps a fault that never took hold from passing.
-func felt(outage history.Outage, during []*history.Create) error {
+func felt(outage history.Outage, creates []*history.Create) error {
 	some := func(match func(*history.Create) bool) bool {
-		return slices.ContainsFunc(during, func(c *history.Create) bool { return outage.Hits(c.Call) && match(c) })
+		return slices.ContainsFunc(creates, func(c *history.Create) bool {
+			return outage.Overlaps(c.Span) && outage.Hits(c.Call) && match(c)
+		})
 	}
 	if outage.Failure == history.RedisUnsteady || outage.Failure == history.WorkerFrozen {
 		return nil
@@ -104,7 +116,10 @@ func servedByRedis(creates []*history.Create, counts func(*history.Create) bool)
 			last = c
 		}
 	}
-	if all == 0 || float64(without) > maxDegraded*float64(all) {
+	if all == 0 {
+		return errors.New("no call was made")
+	}
+	if float64(without) > maxDegraded*float64(all) {
 		return fmt.Errorf("%d of %d calls were not decided by Redis, the last being %+v", without, all, last)
 	}
 	return nil
