@@ -8,7 +8,8 @@ var ScriptNames = func() map[string]string {
 	for name, script := range map[string]*link.Script{
 		"reserve": reserveScript, "read": readScript, "settle": settleScript, "extend": extendScript,
 		"release": releaseScript, "invalidate": invalidateScript, "sweep": sweepScript,
-		"begin": beginScript, "finish": finishScript, "set": setScript, "lease": leaseScript, "fill": fillScript,
+		"begin": beginScript, "prolong": prolongScript, "finish": finishScript,
+		"set": setScript, "lease": leaseScript, "fill": fillScript,
 	} {
 		names[script.SHA()] = name
 	}

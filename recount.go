@@ -123,7 +123,9 @@ func (l *limiter) runRecount(ctx context.Context, flight *recount, t *target, se
 		return Event{}, false
 	}
 
+	slow := time.AfterFunc(quickRecount/2, func() { l.prolongToken(ctx, t, serial) })
 	found, failure := l.callbacks.ask(ctx, t, mustCount)
+	slow.Stop()
 	args := []any{appendRule(nil, t.rule), serial}
 	if failure == nil {
 		if args = append(args, maxToScript(found.max)); found.count != noCount {
@@ -151,78 +153,4 @@ func (l *limiter) runRecount(ctx context.Context, flight *recount, t *target, se
 		event.Drift = reply[1]
 	}
 	return event, true
-}
-
-// The replies of lua/begin.lua.
-const (
-	beginStarted = iota + 1
-	beginNotNeeded
-	beginBusy
-	beginSweepFirst
-)
-
-var errTokenBusy = errors.New("other processes' recounts keep failing")
-
-// takeToken returns the serial of the recount that it has begun, or 0 if one
-// has finished elsewhere since the basis that the caller saw.
-func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCount bool) (int64, error) {
-	lifetime := l.cfg.CallbackTimeout + l.cfg.Timeout
-	giveUp := time.Now().Add(2 * lifetime)
-	owner := newToken()
-	var (
-		poll             poller
-		swept            bool
-		holder, overrule int64
-		holderEnds       time.Time
-	)
-	for {
-		attempt := fmt.Sprintf(`{"owner":%q,"seen":%d,"must_count":%t,"swept":%t,"overrule":%d,"lifetime":%d}`,
-			owner, seen, mustCount, swept, overrule, lifetime.Milliseconds())
-		call := &scriptCall{
-			script: beginScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), attempt},
-			orphan: func() { l.backlog.owe(t.redisKey, debt{stale: true}) },
-		}
-		reply, err := call.numbers(ctx, l.link, 3)
-		if err != nil {
-			return 0, err
-		}
-		switch code, serial := reply[0], reply[1]; code {
-		case beginStarted:
-			return serial, nil
-		case beginNotNeeded:
-			return 0, nil
-		case beginSweepFirst:
-			swept, err = true, l.sweep(ctx, t)
-		case beginBusy:
-			// The counter's clock can stand still, as it does in miniredis, so a
-			// holder's time is also up when it is on ours.
-			if serial != holder {
-				holder, holderEnds = serial, time.Now().Add(milliseconds(reply[2]))
-			} else if time.Now().After(holderEnds) {
-				overrule = holder
-			}
-			err = poll.wait(ctx)
-		}
-		if err == nil && time.Now().After(giveUp) {
-			err = errTokenBusy
-		}
-		if err != nil {
-			return 0, err
-		}
-	}
-}
-
-// sweep drops the counter's expired reservations.
-func (l *limiter) sweep(ctx context.Context, t *target) error {
-	cursor, earliest := int64(0), MaxAmount
-	for {
-		call := &scriptCall{script: sweepScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), cursor, earliest}}
-		reply, err := call.numbers(ctx, l.link, 2)
-		if err != nil {
-			return err
-		}
-		if cursor, earliest = reply[0], reply[1]; cursor == 0 {
-			return nil
-		}
-	}
 }

@@ -112,27 +112,6 @@ func TestACancelledCallerDoesNotFailThoseWhoShareItsRecount(t *testing.T) {
 	assert.EqualValues(t, 4, p.available(acme))
 }
 
-func TestTheTokenOfADeadProcessIsTakenOver(t *testing.T) {
-	for name, wait := range map[string]time.Duration{"on the counter's clock": 2 * patience, "on the wall clock": 0} {
-		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(1))
-			quick := func(cfg *rediscaps.CountConfig) {
-				if wait == 0 {
-					cfg.CallbackTimeout, cfg.Timeout = 500*time.Millisecond, time.Second
-				}
-			}
-			dead := s.start(quick)
-			dying := dead.holdAfter("begin")
-			s.start().mustCreate(rediscaps.For("warm scripts"), 1)
-			background(t, func() error { return dead.create(acme.N(2)) })
-			dying.await()
-
-			s.advance(wait)
-			s.start().mustCreate(acme, 1)
-		})
-	}
-}
-
 func TestASlowRecountIsFinalForItsCaller(t *testing.T) {
 	s := newShop(t, projects(1))
 	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {

@@ -27,6 +27,7 @@ var (
 	invalidateScript = joinScript("invalidate")
 	sweepScript      = joinScript("number", "counter", "reservation", "sweep")
 	beginScript      = joinScript("number", "counter", "token", "begin")
+	prolongScript    = joinScript("number", "counter", "token", "prolong")
 	finishScript     = joinScript("number", "counter", "token", "finish")
 
 	setScript   = joinScript("entry", "set")

@@ -6,6 +6,7 @@
 --          the caller found wanting; must_count, true if it needs a count even
 --          without a limit; swept, true if it has just run sweep.lua; overrule,
 --          the serial of a recount that it has outwaited; lifetime, the token's
+--          unless prolong.lua follows
 -- Reply    one of the codes below, a serial, and the time left on the token
 
 local STARTED, NOT_NEEDED, BUSY, SWEEP_FIRST = 1, 2, 3, 4
@@ -24,7 +25,7 @@ if exists(counter) then
     return { NOT_NEEDED, counter.serial, 0 }
   end
   if token and token.deadline > counter.now and counter.serial ~= attempt.overrule then
-    return { BUSY, counter.serial, math.min(token.deadline - counter.now, attempt.lifetime) }
+    return { BUSY, counter.serial, math.min(token.deadline - counter.now, rule.keep) } -- It may be garbled.
   end
   -- due assumes one length of lease. An old count is swept regardless, in case
   -- another process uses a shorter one.
@@ -38,8 +39,11 @@ end
 -- lost. So a Begin that arrives again cannot make room for its old Finish.
 local serial = math.max(counter.serial + 1, server_microseconds())
 local due = in_flight and counter.due or counter.now + rule.lease
+local token = {
+  began = counter.now, deadline = counter.now + attempt.lifetime, settled = counter.settled, freed = counter.freed,
+}
 
 keep_for(counter, rule.keep)
 redis.call('HSET', counter.key, 'serial', digits(serial), 'owner', attempt.owner, 'due', digits(due),
-  'recount', format_token(counter, counter.now + attempt.lifetime))
+  'recount', format_token(token))
 return { STARTED, serial, 0 }

@@ -12,7 +12,7 @@ local max = tonumber(ARGV[3])
 local count = tonumber(ARGV[4])
 
 local counter = load_ledger(load(KEYS[1], rule))
-local token = exists(counter) and counter.serial == serial and load_token(counter)
+local token = held_token(counter, serial)
 if not token then
   return { 0, 0, counter.now }
 end

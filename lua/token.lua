@@ -14,6 +14,11 @@ local function load_token(counter)
   }
 end
 
-local function format_token(counter, deadline)
-  return string.format('%s %d %d %d %d', server_identity(), counter.now, deadline, counter.settled, counter.freed)
+-- held_token returns the token only if the recount with that serial still has it.
+local function held_token(counter, serial)
+  return exists(counter) and counter.serial == serial and load_token(counter)
+end
+
+local function format_token(token)
+  return string.format('%s %d %d %d %d', server_identity(), token.began, token.deadline, token.settled, token.freed)
 end

@@ -52,8 +52,7 @@ func (r *result) judge(t *trial) {
 		r.breaches = append(r.breaches, errors.New("the counters at the end:"+t.counters()))
 	}
 	r.expect(r.outcomes[history.Refused] > 0, "the load never reached a limit")
-	// Where a fault orphans a recount, callers wait until its time is up.
-	allowed := history.Recovery + t.habits.CallbackTimeout
+	allowed := t.allowedRecovery()
 	r.expect(r.recovered && r.recovery <= allowed, fmt.Sprintf("service did not return within %v", allowed))
 }
 

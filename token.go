@@ -1,0 +1,105 @@
+package rediscaps
+
+// A counter's token lets one process at a time recount it.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// quickRecount is how long a token covers the callbacks at first, so that a
+// process that dies or loses Redis holds the others up only briefly. Halfway
+// through, it is prolonged once. Steady renewals would turn a hung database
+// into a flood of calls to Redis.
+const quickRecount = time.Second
+
+func (l *limiter) tokenLifetimes() (first, longest time.Duration) {
+	return min(quickRecount, l.cfg.CallbackTimeout) + l.cfg.Timeout, l.cfg.CallbackTimeout + l.cfg.Timeout
+}
+
+// The replies of lua/begin.lua.
+const (
+	beginStarted = iota + 1
+	beginNotNeeded
+	beginBusy
+	beginSweepFirst
+)
+
+var errTokenBusy = errors.New("other processes' recounts keep failing")
+
+// takeToken returns the serial of the recount that it has begun, or 0 if one
+// has finished elsewhere since the basis that the caller saw.
+func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCount bool) (int64, error) {
+	first, longest := l.tokenLifetimes()
+	giveUp := time.Now().Add(2 * longest)
+	owner := newToken()
+	var (
+		poll             poller
+		swept            bool
+		holder, overrule int64
+		holderLeft       int64
+		holderEnds       time.Time
+	)
+	for {
+		attempt := fmt.Sprintf(`{"owner":%q,"seen":%d,"must_count":%t,"swept":%t,"overrule":%d,"lifetime":%d}`,
+			owner, seen, mustCount, swept, overrule, first.Milliseconds())
+		call := &scriptCall{
+			script: beginScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), attempt},
+			orphan: func() { l.backlog.owe(t.redisKey, debt{stale: true}) },
+		}
+		reply, err := call.numbers(ctx, l.link, 3)
+		if err != nil {
+			return 0, err
+		}
+		switch code, serial := reply[0], reply[1]; code {
+		case beginStarted:
+			return serial, nil
+		case beginNotNeeded:
+			return 0, nil
+		case beginSweepFirst:
+			swept, err = true, l.sweep(ctx, t)
+		case beginBusy:
+			// The counter's clock can stand still, as it does in miniredis, so a
+			// holder's time is also up when it is on ours.
+			left := reply[2]
+			if prolonged := left > holderLeft; prolonged || serial != holder {
+				holderEnds = time.Now().Add(min(milliseconds(left), longest))
+			} else if time.Now().After(holderEnds) {
+				overrule = holder
+			}
+			holder, holderLeft = serial, left
+			err = poll.wait(ctx)
+		}
+		if err == nil && time.Now().After(giveUp) {
+			err = errTokenBusy
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+}
+
+// prolongToken gives a slow recount its full time. If that fails, the worst is
+// that another process takes over.
+func (l *limiter) prolongToken(ctx context.Context, t *target, serial int64) {
+	_, longest := l.tokenLifetimes()
+	call := &scriptCall{script: prolongScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), serial, longest.Milliseconds()}}
+	_, _ = call.numbers(ctx, l.link, 0)
+}
+
+// sweep drops the counter's expired reservations.
+func (l *limiter) sweep(ctx context.Context, t *target) error {
+	cursor, earliest := int64(0), MaxAmount
+	for {
+		call := &scriptCall{script: sweepScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), cursor, earliest}}
+		reply, err := call.numbers(ctx, l.link, 2)
+		if err != nil {
+			return err
+		}
+		if cursor, earliest = reply[0], reply[1]; cursor == 0 {
+			return nil
+		}
+	}
+}
