@@ -123,9 +123,9 @@ func (l *limiter) runRecount(ctx context.Context, flight *recount, t *target, se
 		return Event{}, false
 	}
 
-	slow := time.AfterFunc(quickRecount/2, func() { l.prolongToken(ctx, t, serial) })
+	stopProlonging := l.prolongIfSlow(ctx, t, serial)
 	found, failure := l.callbacks.ask(ctx, t, mustCount)
-	slow.Stop()
+	stopProlonging()
 	args := []any{appendRule(nil, t.rule), serial}
 	if failure == nil {
 		if args = append(args, maxToScript(found.max)); found.count != noCount {

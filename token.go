@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 )
 
@@ -81,12 +82,23 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 	}
 }
 
-// prolongToken gives a slow recount its full time. If that fails, the worst is
-// that another process takes over.
-func (l *limiter) prolongToken(ctx context.Context, t *target, serial int64) {
-	_, longest := l.tokenLifetimes()
-	call := &scriptCall{script: prolongScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), serial, longest.Milliseconds()}}
-	_, _ = call.numbers(ctx, l.link, 0)
+// prolongIfSlow gives the token its longest life, unless stop comes soon.
+func (l *limiter) prolongIfSlow(ctx context.Context, t *target, serial int64) (stop func()) {
+	var stopped atomic.Bool
+	timer := time.AfterFunc(quickRecount/2, func() {
+		_, longest := l.tokenLifetimes()
+		for !stopped.Load() {
+			call := &scriptCall{script: prolongScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), serial, longest.Milliseconds()}}
+			if _, err := call.numbers(ctx, l.link, 0); err == nil {
+				return
+			}
+			time.Sleep(quickRecount / 5)
+		}
+	})
+	return func() {
+		stopped.Store(true)
+		timer.Stop()
+	}
 }
 
 // sweep drops the counter's expired reservations.

@@ -97,6 +97,16 @@ func TestASlowRecountKeepsItsToken(t *testing.T) {
 	assert.Empty(t, slow.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
+func TestAFailedProlongIsTriedAgain(t *testing.T) {
+	s := newShop(t, projects(5))
+	p, counting := s.start(hourToCount), s.holdCount()
+	p.once("prolong", func(func() error) error { return errSwitchedOff })
+	done := background(t, func() error { return p.create(acme) })
+	s.awaitProlongedToken()
+	counting.open()
+	require.NoError(t, done())
+}
+
 func TestAWaitingProcessSeesThatTheTokenWasProlonged(t *testing.T) {
 	s := newShop(t, projects(5))
 	if s.mini == nil {

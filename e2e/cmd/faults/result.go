@@ -52,7 +52,8 @@ func (r *result) judge(t *trial) {
 		r.breaches = append(r.breaches, errors.New("the counters at the end:"+t.counters()))
 	}
 	r.expect(r.outcomes[history.Refused] > 0, "the load never reached a limit")
-	allowed := t.allowedRecovery()
+	// Where a fault orphans a recount, callers wait until its time is up.
+	allowed := history.Recovery + t.habits.CallbackTimeout
 	r.expect(r.recovered && r.recovery <= allowed, fmt.Sprintf("service did not return within %v", allowed))
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/rediscaps/rediscaps/e2e/internal/history"
 	"github.com/rediscaps/rediscaps/e2e/internal/proxy"
 	"github.com/rediscaps/rediscaps/e2e/internal/worker"
 )
@@ -17,7 +16,6 @@ type scenario struct {
 	fault   func(context.Context, *trial) error
 	habits  worker.Habits
 	proxied bool // each worker reaches Redis through a proxy of its own
-	orphans bool // it leaves recounts that cannot finish: their worker is gone, or their token is garbled
 	long    bool // left out by -short
 }
 
@@ -26,10 +24,10 @@ var scenarios = []scenario{
 	{name: "no-fault", deploy: standalone(), fault: noFault},
 	{name: "no-fault-cluster", deploy: cluster(), fault: noFault, long: true},
 	{name: "sloppy-releases", deploy: standalone(), fault: noFault, habits: worker.Habits{Sloppy: true}},
-	{name: "killed-mid-create", deploy: standalone(), fault: killAt(worker.BeforeInsert, worker.AfterInsert), orphans: true},
-	{name: "killed-mid-recount", deploy: standalone(), fault: killAt(worker.InRecount), orphans: true},
+	{name: "killed-mid-create", deploy: standalone(), fault: killAt(worker.BeforeInsert, worker.AfterInsert), habits: impatient},
+	{name: "killed-mid-recount", deploy: standalone(), fault: killAt(worker.InRecount), habits: impatient},
 	{name: "lease-outlived", deploy: standalone(), fault: outliveLeases, long: true},
-	{name: "worker-frozen", deploy: standalone(), fault: freezeWorker, orphans: true, long: true},
+	{name: "worker-frozen", deploy: standalone(), fault: freezeWorker, habits: impatient, long: true},
 	{name: "limit-lowered", deploy: standalone(), fault: lowerLimit},
 	{name: "limit-introduced", deploy: standalone(), fault: introduceLimit, long: true},
 
@@ -45,7 +43,7 @@ var scenarios = []scenario{
 	{name: "script-flush", deploy: standalone(), fault: flushScripts},
 	{name: "eviction", deploy: standalone(), fault: evict},
 	{name: "wrong-type", deploy: standalone(), fault: changeTypes},
-	{name: "garbled-fields", deploy: standalone(), fault: garble, orphans: true},
+	{name: "garbled-fields", deploy: standalone(), fault: garble, habits: impatient},
 	{name: "acl-without-info", deploy: restricted, fault: flushWithoutInfo, long: true},
 	{name: "out-of-memory", deploy: standalone(), fault: exhaustMemory, long: true},
 	{name: "read-only", deploy: standalone(), fault: makeReadOnly, long: true},
@@ -62,12 +60,7 @@ var scenarios = []scenario{
 	{name: "cluster-dead-shard", deploy: cluster("--cluster-require-full-coverage", "no"), fault: killShard, long: true},
 }
 
-// allowedRecovery is how soon after the fault service must be back.
-func (sc scenario) allowedRecovery() time.Duration {
-	if sc.orphans {
-		return history.Recovery + history.TokenLife
-	}
-	return history.Recovery
-}
+// impatient shortens the wait for a recount that cannot finish: its worker is gone, or its token is garbled.
+var impatient = worker.Habits{CallbackTimeout: 1500 * time.Millisecond}
 
 func noFault(_ context.Context, t *trial) error { return t.hold() }

@@ -172,7 +172,7 @@ func (t *trial) fill(ctx context.Context) error {
 
 	// Whatever is still empty at the deadline is the judge's to report.
 	var fullSince time.Time
-	_ = child.Await(history.Lease+history.RecheckAfter+t.allowedRecovery(), func() error {
+	_ = child.Await(history.Lease+history.RecheckAfter+history.Recovery+t.habits.CallbackTimeout, func() error {
 		if withRoom, err := t.db.TenantsWithRoom(ctx); err != nil || withRoom > 0 || fullSince.IsZero() {
 			fullSince = time.Now()
 		}

@@ -13,8 +13,7 @@ const (
 	Lease        = 2 * time.Second
 	RecheckAfter = time.Second
 	Timeout      = 500 * time.Millisecond
-	TokenLife    = time.Second + Timeout // of a recount that is orphaned while still young
-	Recovery     = 2 * time.Second       // from the return of Redis to the return of service
+	Recovery     = 2 * time.Second // from the return of Redis to the return of service
 )
 
 // Tenant is one of Tenants tenants. The first BusyTenants create and delete all the time. The others

@@ -42,7 +42,7 @@ func observe(ctx context.Context, e rediscaps.Event) {
 type libraryLimiter struct{ strict, lenient *rediscaps.CountLimiter }
 
 // newLimiter calls counted between a Counter's query and its return.
-func newLimiter(client redis.UniversalClient, db truth.DB, counted func()) (libraryLimiter, error) {
+func newLimiter(client redis.UniversalClient, db truth.DB, habits Habits, counted func()) (libraryLimiter, error) {
 	cfg := rediscaps.CountConfig{
 		Limits: []rediscaps.Limit{{Namespace: namespace, Name: "projects"}},
 		Counter: func(ctx context.Context, key rediscaps.Key) (int64, error) {
@@ -52,7 +52,7 @@ func newLimiter(client redis.UniversalClient, db truth.DB, counted func()) (libr
 		MaxFunc: func(ctx context.Context, key rediscaps.Key, _ rediscaps.Limit) (int64, error) {
 			return ask(ctx, key, db.Max)
 		},
-		Lease: history.Lease, RecheckAfter: history.RecheckAfter, Timeout: history.Timeout,
+		Lease: history.Lease, RecheckAfter: history.RecheckAfter, Timeout: history.Timeout, CallbackTimeout: habits.CallbackTimeout,
 		RefreshEvery: time.Hour, // so that age mends nothing
 		Observer:     observe,
 	}
@@ -110,7 +110,7 @@ func (l libraryLimiter) release(ctx context.Context, tenant history.Tenant, n in
 func Refresh(ctx context.Context, reach Redis, db truth.DB) error {
 	client := reach.Connect()
 	defer func() { _ = client.Close() }()
-	l, err := newLimiter(client, db, func() {})
+	l, err := newLimiter(client, db, Habits{}, func() {})
 	for tenant := history.Tenant(0); tenant < history.Tenants && err == nil; tenant++ {
 		limits, request := l.of(tenant)
 		err = limits.Refresh(ctx, request)
@@ -137,7 +137,7 @@ func (c libraryCache) invalidate(ctx context.Context, tenant history.Tenant) err
 
 // openLibrary leaves every tenant with a counter, so that a fault has one to make stale.
 func (w *worker) openLibrary(ctx context.Context, client redis.UniversalClient) (limiter, cache, error) {
-	l, err := newLimiter(client, w.db, func() {
+	l, err := newLimiter(client, w.db, w.Habits, func() {
 		w.reach(InRecount)
 		if oneIn(4) {
 			time.Sleep(20 * time.Millisecond) // time for creates to land behind the count's back
@@ -149,7 +149,7 @@ func (w *worker) openLibrary(ctx context.Context, client redis.UniversalClient) 
 	}
 	store, storeErr := rediscaps.NewHashStore[history.Doc](client, rediscaps.HashConfig{
 		Namespace: namespace, Name: "docs", TTL: time.Hour,
-		Timeout: history.Timeout, Observer: observe,
+		Timeout: history.Timeout, CallbackTimeout: w.CallbackTimeout, Observer: observe,
 	})
 	return l, libraryCache{store}, errors.Join(err, storeErr)
 }

@@ -34,8 +34,9 @@ func (r Redis) Connect() redis.UniversalClient {
 
 // Habits are the ways in which a worker differs from a careful user of the library.
 type Habits struct {
-	Naive  bool // no library: count, then insert; get, load, then set
-	Sloppy bool // forgets and repeats Releases, and cancels creates that landed
+	Naive           bool          // no library: count, then insert; get, load, then set
+	Sloppy          bool          // forgets and repeats Releases, and cancels creates that landed
+	CallbackTimeout time.Duration // 0 for the default
 }
 
 // Config is a worker's setup.
