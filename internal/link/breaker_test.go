@@ -39,14 +39,19 @@ func TestTimeInTheQueueIsNoOutage(t *testing.T) {
 	l := link.New(client, timeout)
 	require.NoError(t, say(t.Context(), l, "warm"))
 
-	// Every sender's round trip takes most of the timeout, and so does the next.
+	// Every sender's round trip takes most of the timeout, and the next takes the rest.
 	var sent atomic.Int32
+	answered := make(chan struct{})
 	p.seen = func(context.Context, redis.Cmder) {
-		sent.Add(1)
-		<-time.After(timeout * 6 / 10)
+		if sent.Add(1) > 8 {
+			<-answered
+		} else {
+			<-time.After(timeout * 6 / 10)
+		}
 	}
 	var first sync.WaitGroup
 	defer first.Wait()
+	defer close(answered)
 	require.Eventually(t, func() bool {
 		if l.Queued() == 0 && sent.Load() < 8 {
 			first.Go(func() { _ = say(t.Context(), l, "first") })

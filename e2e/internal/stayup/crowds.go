@@ -16,13 +16,14 @@ import (
 	"github.com/rediscaps/rediscaps/internal/redisproc/child"
 )
 
-// stampede has every tenant need its Counter at once, after a flush and in an outage.
+// stampede has every tenant need its Counter at once, after a flush and in an outage. Its Timeout is
+// long, or a machine that stalls would fail the queued calls, as it should, and with them the check.
 func stampede(ctx context.Context, server *redisproc.Server, client *redis.Client) (figures []Figure, err error) {
 	const tenants, callers, maxCallbacks = 10_000, 1000, 24
 	var running, calls atomic.Int64
 	var busiest peak[int64]
 	limiter, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
-		Limits: limits("projects"), MaxCallbacks: maxCallbacks,
+		Limits: limits("projects"), MaxCallbacks: maxCallbacks, Timeout: 20 * time.Second,
 		Counter: func(ctx context.Context, key rediscaps.Key) (int64, error) {
 			calls.Add(1)
 			busiest.observe(running.Add(1))
