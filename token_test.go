@@ -46,6 +46,13 @@ func (r slowRecount) prolong() {
 	r.shop.awaitProlongedToken()
 }
 
+// mustFinish lets Counter return, and checks that the token still stood.
+func (r slowRecount) mustFinish() {
+	r.counting.open()
+	require.NoError(r.shop.t, r.done())
+	assert.Empty(r.shop.t, r.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
+}
+
 func (s *shop) awaitProlongedToken() {
 	eventually(s.t, "a token is prolonged", func() bool {
 		for _, fields := range s.hashes() {
@@ -91,10 +98,8 @@ func TestASlowRecountKeepsItsToken(t *testing.T) {
 	other := s.start(hourToCount)
 	otherDone := background(t, func() error { return other.create(acme) })
 	other.poll(3)
-	slow.counting.open()
-	require.NoError(t, slow.done())
+	slow.mustFinish()
 	require.NoError(t, otherDone())
-	assert.Empty(t, slow.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
 func TestAFailedProlongIsTriedAgain(t *testing.T) {
@@ -123,10 +128,8 @@ func TestAWaitingProcessSeesThatTheTokenWasProlonged(t *testing.T) {
 	toldOneMillisecond.open()
 	other.poll(4)
 
-	slow.counting.open()
-	require.NoError(t, slow.done())
+	slow.mustFinish()
 	require.NoError(t, otherDone())
-	assert.Empty(t, slow.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
 func TestALateProlongChangesNothing(t *testing.T) {
@@ -142,8 +145,7 @@ func TestALateProlongChangesNothing(t *testing.T) {
 
 	s.advance(time.Second)
 	changesNothing("while its recount runs")
-	slow.counting.open()
-	require.NoError(t, slow.done())
+	slow.mustFinish()
 	changesNothing("after it")
 	s.flush()
 	changesNothing("without the counter")
