@@ -157,7 +157,7 @@ func encodeRule(r *rule, cfg *CountConfig) string {
 	lease, refresh := cfg.Lease.Milliseconds(), cfg.RefreshEvery.Milliseconds()
 	// A counter outlives its count, so that an old count is there to go on with
 	// when the database fails.
-	keep := 10*refresh + 2*lease + (cfg.CallbackTimeout + cfg.Timeout).Milliseconds()
+	keep := 10*refresh + 2*lease + cfg.longestTokenLife().Milliseconds()
 	text := fmt.Sprintf(`{"lease":%d,"refresh":%d,"recheck":%d,"keep":%d`,
 		lease, refresh, cfg.RecheckAfter.Milliseconds(), keep)
 	if r.dynamic {

@@ -16,6 +16,18 @@ const (
 	defaultMaxCallbacks    = 32
 )
 
+// quickRecount is how long a recount's token covers the callbacks at first, so
+// that a process that dies or loses Redis holds the others up only briefly.
+// Halfway through, it is prolonged once. Steady renewals would turn a hung
+// database into a flood of calls to Redis.
+const quickRecount = time.Second
+
+func (cfg *CountConfig) firstTokenLife() time.Duration {
+	return min(quickRecount, cfg.CallbackTimeout) + cfg.Timeout
+}
+
+func (cfg *CountConfig) longestTokenLife() time.Duration { return cfg.CallbackTimeout + cfg.Timeout }
+
 // defaultDuration gives a zero setting its default, and checks any other.
 func defaultDuration(field string, d *time.Duration, fallback time.Duration) error {
 	if *d == 0 {

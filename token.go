@@ -10,16 +10,6 @@ import (
 	"time"
 )
 
-// quickRecount is how long a token covers the callbacks at first, so that a
-// process that dies or loses Redis holds the others up only briefly. Halfway
-// through, it is prolonged once. Steady renewals would turn a hung database
-// into a flood of calls to Redis.
-const quickRecount = time.Second
-
-func (l *limiter) tokenLifetimes() (first, longest time.Duration) {
-	return min(quickRecount, l.cfg.CallbackTimeout) + l.cfg.Timeout, l.cfg.CallbackTimeout + l.cfg.Timeout
-}
-
 // The replies of lua/begin.lua.
 const (
 	beginStarted = iota + 1
@@ -33,7 +23,7 @@ var errTokenBusy = errors.New("other processes' recounts keep failing")
 // takeToken returns the serial of the recount that it has begun, or 0 if one
 // has finished elsewhere since the basis that the caller saw.
 func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCount bool) (int64, error) {
-	first, longest := l.tokenLifetimes()
+	longest := l.cfg.longestTokenLife()
 	giveUp := time.Now().Add(2 * longest)
 	owner := newToken()
 	var (
@@ -45,7 +35,7 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 	)
 	for {
 		attempt := fmt.Sprintf(`{"owner":%q,"seen":%d,"must_count":%t,"swept":%t,"overrule":%d,"lifetime":%d}`,
-			owner, seen, mustCount, swept, overrule, first.Milliseconds())
+			owner, seen, mustCount, swept, overrule, l.cfg.firstTokenLife().Milliseconds())
 		call := &scriptCall{
 			script: beginScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), attempt},
 			orphan: func() { l.backlog.owe(t.redisKey, debt{stale: true}) },
@@ -86,7 +76,7 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 func (l *limiter) prolongIfSlow(ctx context.Context, t *target, serial int64) (stop func()) {
 	var stopped atomic.Bool
 	timer := time.AfterFunc(quickRecount/2, func() {
-		_, longest := l.tokenLifetimes()
+		longest := l.cfg.longestTokenLife()
 		for !stopped.Load() {
 			call := &scriptCall{script: prolongScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), serial, longest.Milliseconds()}}
 			if _, err := call.numbers(ctx, l.link, 0); err == nil {
