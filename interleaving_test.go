@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/alicebob/miniredis/v2"
 	miniserver "github.com/alicebob/miniredis/v2/server"
@@ -19,9 +20,9 @@ import (
 // startHeldRecount has p recount acme's warm counter, and stops it once Counter
 // has read the table. Grants go on meanwhile, since the count is not old enough
 // to stop them.
-func startHeldRecount(p *process) (finish func()) {
+func startHeldRecount(p *process, itsRecheckAfter time.Duration) (finish func()) {
 	counting := p.shop.holdCount()
-	p.shop.advance(recheckAfter)
+	p.shop.advance(itsRecheckAfter)
 	refused := background(p.shop.t, func() error { return p.create(acme.N(1000)) })
 	counting.await()
 	return func() {
@@ -41,7 +42,7 @@ func TestALateBeginAndFinishCannotRestoreAnOldCount(t *testing.T) {
 			recounter, a := s.start(), s.start()
 			require.EqualValues(t, 1, recounter.available(acme))
 
-			finish := startHeldRecount(recounter) // Begin; read 0
+			finish := startHeldRecount(recounter, recheckAfter) // Begin; read 0
 			a.mustCreate(acme, 1)
 			finish()
 			beginAgain, finishAgain := recounter.last("begin"), recounter.last("finish")
@@ -102,7 +103,7 @@ func TestAFinishAfterARestartIsDiscarded(t *testing.T) {
 	recounter, a := s.start(), s.start()
 	require.EqualValues(t, 1, recounter.available(acme))
 
-	finish := startHeldRecount(recounter) // Begin; read 0
+	finish := startHeldRecount(recounter, recheckAfter) // Begin; read 0
 	restart := snapshot()
 	a.mustCreate(acme, 1)
 	restart()
@@ -127,7 +128,7 @@ func TestRefreshKillsARecountThatReadTheOldPlan(t *testing.T) {
 	recounter, billing := s.start(s.withPlans), s.start(s.withPlans)
 	billing.mustCreate(acme, 1)
 
-	finish := startHeldRecount(recounter) // It has read the limit 2.
+	finish := startHeldRecount(recounter, recheckAfter) // It has read the limit 2.
 	s.setPlan("acme", 1)
 	require.NoError(t, billing.Refresh(t.Context(), acme))
 	finish()

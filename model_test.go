@@ -163,13 +163,10 @@ func (m *model) toggleRecount() {
 		m.endRecount()
 		return
 	}
-	recounter, counting := m.start(modelTimes), m.holdCount()
-	m.advance(time.Minute)
-	refused := background(m.t, func() error { return recounter.create(acme.N(1000)) })
-	counting.await()
+	recounter := m.start(modelTimes)
+	endHeld := startHeldRecount(recounter, time.Minute)
 	m.recount = func() {
-		counting.open()
-		require.ErrorIs(m.t, refused(), rediscaps.ErrLimitExceeded)
+		endHeld()
 		begin, finish := recounter.last("begin"), recounter.last("finish")
 		m.delayed = append(m.delayed, finish, func() {
 			begin()
