@@ -40,7 +40,8 @@ type Event struct {
 	// includes reading the stream.
 	Duration time.Duration
 
-	// Err is the refusal or failure, or for a fallback what was wrong with Redis.
+	// Err is the refusal or failure, or for a fallback what was wrong with Redis,
+	// or for a notice which protection is off.
 	Err error
 }
 
@@ -95,6 +96,11 @@ const (
 	OpClear  Op = "clear"
 )
 
+// OpNotice says that a protection is off in this deployment, such as the
+// detection of restarts where scripts can't read INFO. Its Outcome is OutcomeOK
+// and its Err says what is off. It is neither a failure nor a fallback.
+const OpNotice Op = "notice"
+
 // Outcome is how the operation of an [Event] ended.
 type Outcome string
 
@@ -135,7 +141,7 @@ func (o observer) emit(ctx context.Context, start time.Time, e Event) {
 	e.Store, e.Duration = o.store, time.Since(start)
 	if e.Outcome == "" {
 		e.Outcome = OutcomeOK
-		if e.Err != nil {
+		if e.Err != nil && e.Op != OpNotice {
 			e.Outcome = OutcomeFailed
 		}
 	}

@@ -12,7 +12,7 @@ import (
 //
 //	Error  overruns, values too large to Set, and failures other than bad
 //	       requests and cancelled callers
-//	Warn   fallbacks while Redis is down, and recounts that found drift
+//	Warn   fallbacks while Redis is down, recounts that found drift, and notices
 //	Info   shadow refusals
 //	Debug  discarded recounts and cache fills
 //
@@ -43,6 +43,8 @@ func Observers(observers ...func(context.Context, Event)) func(context.Context, 
 // describe returns no message for an event that is routine.
 func describe(e Event) (slog.Level, string) {
 	switch {
+	case e.Op == OpNotice:
+		return slog.LevelWarn, "a protection is off"
 	case e.Outcome == OutcomeOverrun:
 		return slog.LevelError, "a tenant may be over its limit"
 	case e.Outcome == OutcomeFailed && needsAttention(e):

@@ -38,6 +38,7 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrNotFound},
 		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
 		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
+		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errDatabase},
 		`INFO msg="rediscaps: a shadow limit`:        {Outcome: rediscaps.OutcomeShadowRefused},
 		`DEBUG msg="rediscaps: fill discarded"`:      {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded},
 	} {

@@ -18,7 +18,8 @@
 //
 // A grant is counted and timed once for each limit charged, and a refusal once,
 // for the limit that refused. So select one rediscaps.name to count requests. A
-// fallback is neither timed nor a decision: the decision follows it.
+// fallback is neither timed nor a decision: the decision follows it. A notice
+// ([rediscaps.OpNotice]) is in no metric, so log it with [rediscaps.SlogObserver].
 //
 // # Spans
 //

@@ -38,7 +38,9 @@ func NewObserver(cfg Config) (func(context.Context, rediscaps.Event), error) {
 		return nil, fmt.Errorf("capsotel: making instruments: %w", err)
 	}
 	return func(ctx context.Context, e rediscaps.Event) {
-		metrics.record(ctx, e, attributesOf(e, cfg.TenantAttribute))
+		if e.Op != rediscaps.OpNotice {
+			metrics.record(ctx, e, attributesOf(e, cfg.TenantAttribute))
+		}
 		if span := trace.SpanFromContext(ctx); span.IsRecording() {
 			span.AddEvent("rediscaps."+string(e.Op), trace.WithAttributes(spanAttributesOf(e)...))
 		}

@@ -68,6 +68,14 @@ func TestFallbackIsNotASecondDecision(t *testing.T) {
 	assert.Subset(t, s.scrape("rediscaps_fallbacks_total", op), sums{"reserve": 1})
 }
 
+func TestNoticeIsInNoMetric(t *testing.T) {
+	s := newShop(t, capsotel.Config{}, projects)
+	s.observer(t.Context(), rediscaps.Event{Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errors.New("no INFO")})
+	for _, metric := range []string{decisions, durations, "rediscaps_failures_total", "rediscaps_fallbacks_total"} {
+		assert.Empty(t, s.scrape(metric), metric)
+	}
+}
+
 func TestFailuresSayWhoMustAct(t *testing.T) {
 	s := newShop(t, capsotel.Config{}, projects)
 	require.ErrorIs(t, s.create(t.Context(), ""), rediscaps.ErrInvalid)
