@@ -18,6 +18,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
 	"github.com/rediscaps/rediscaps/contrib/capsgrpc"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 const (
@@ -28,7 +29,7 @@ const (
 // shop is a real gRPC server and its client. UnaryCall creates an entity.
 type shop struct {
 	pb.UnimplementedTestServiceServer
-	redis  *capstest.Redis
+	redis  *redistest.Redis
 	table  capstest.Table
 	counts *rediscaps.CountLimiter
 	sizes  *rediscaps.SizeLimiter
@@ -38,7 +39,11 @@ type shop struct {
 // newShop enforces limit, and payloads of at most 8 bytes.
 func newShop(t *testing.T, limit rediscaps.Limit) *shop {
 	t.Helper()
-	s := &shop{redis: capstest.NewRedis(t)}
+	newRedis := redistest.New
+	if limit.Window > 0 {
+		newRedis = redistest.NewMini // The tests compare retry delays exactly.
+	}
+	s := &shop{redis: newRedis(t)}
 	limit.Namespace, limit.Name = "shop", "projects"
 	var err error
 	s.counts, err = rediscaps.NewCountLimiter(s.redis.Client, rediscaps.CountConfig{

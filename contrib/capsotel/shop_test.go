@@ -13,6 +13,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
 	"github.com/rediscaps/rediscaps/contrib/capsotel"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 var projects = rediscaps.Limit{Namespace: "shop", Name: "projects", Max: 2}
@@ -21,7 +22,7 @@ var projects = rediscaps.Limit{Namespace: "shop", Name: "projects", Max: 2}
 type shop struct {
 	*rediscaps.CountLimiter
 	t        *testing.T
-	redis    *capstest.Redis
+	redis    *redistest.Redis
 	table    capstest.Table
 	observer func(context.Context, rediscaps.Event)
 	registry *prometheus.Registry
@@ -29,7 +30,7 @@ type shop struct {
 
 func newShop(t *testing.T, cfg capsotel.Config, limits ...rediscaps.Limit) *shop {
 	t.Helper()
-	s := &shop{t: t, redis: capstest.NewRedis(t), registry: prometheus.NewRegistry()}
+	s := &shop{t: t, redis: redistest.New(t), registry: prometheus.NewRegistry()}
 	reader, err := exporter.New(exporter.WithRegisterer(s.registry))
 	require.NoError(t, err)
 	cfg.MeterProvider = sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))

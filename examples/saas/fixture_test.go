@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 // envPostgres names a PostgreSQL database to test on, in place of SQLite.
@@ -51,12 +51,12 @@ func newSource(t *testing.T) string {
 	return source.String()
 }
 
-// fixture is the service on a real database and capstest's Redis, with the
+// fixture is the service on a real database and a Redis of its own, with the
 // tenant acme on the free plan.
 type fixture struct {
 	client
 	db    database
-	redis *capstest.Redis
+	redis *redistest.Redis
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -64,7 +64,7 @@ func newFixture(t *testing.T) *fixture {
 	db, err := openDatabase(t.Context(), newSource(t))
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, db.Close()) })
-	f := &fixture{db: db, redis: capstest.NewRedis(t)}
+	f := &fixture{db: db, redis: redistest.New(t)}
 	f.client = f.startInstance(t)
 	f.setPlan("free")
 	return f

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 // whileRunning runs the program for as long as use takes.
@@ -45,10 +45,10 @@ func TestLimitsSurviveARestartOnAnotherRedis(t *testing.T) {
 		c.setPlan("free")
 		c.create(projects, named)
 	})
-	external := capstest.NewRedis(t).Server
-	opts.redis = "redis://" + external.Addr()
+	external := redistest.New(t)
+	opts.redis = "redis://" + external.Addr
 	whileRunning(t, opts, func(c client) { c.fill(projects, named, 2) })
-	assert.NotEmpty(t, external.Keys())
+	assert.NotEmpty(t, external.Client.Keys(t.Context(), "*").Val())
 }
 
 func TestBadURLsAreNamed(t *testing.T) {

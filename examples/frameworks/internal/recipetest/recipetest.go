@@ -16,6 +16,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 // TenantHeader names the tenant. A router answers 401 if it is missing.
@@ -61,7 +62,7 @@ func Demo(router Router) {
 func Run(t *testing.T, router Router, failures map[string]int) {
 	start := func(t *testing.T) (http.Handler, *capstest.Table) {
 		table := capstest.NewTable()
-		limiter, err := newLimiter(capstest.NewRedis(t).Client, table)
+		limiter, err := newLimiter(redistest.New(t).Client, table)
 		require.NoError(t, err)
 		return router(limiter, table), table
 	}
