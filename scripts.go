@@ -6,46 +6,35 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/script"
 )
 
 //go:embed lua/*.lua
 var luaFiles embed.FS
 
-// Each script is its preludes and then its own file.
 var (
-	reserveScript    = joinScript("number", "counter", "reservation", "reserve")
-	readScript       = joinScript("number", "counter", "read")
-	settleScript     = joinScript("number", "reservation", "settle")
-	extendScript     = joinScript("number", "counter", "reservation", "extend")
-	releaseScript    = joinScript("number", "release")
-	invalidateScript = joinScript("invalidate")
-	sweepScript      = joinScript("number", "counter", "reservation", "sweep")
-	beginScript      = joinScript("number", "counter", "token", "begin")
-	prolongScript    = joinScript("number", "counter", "token", "prolong")
-	finishScript     = joinScript("number", "counter", "token", "finish")
+	reserveScript    = loadScript("reserve")
+	readScript       = loadScript("read")
+	settleScript     = loadScript("settle")
+	extendScript     = loadScript("extend")
+	releaseScript    = loadScript("release")
+	invalidateScript = loadScript("invalidate")
+	sweepScript      = loadScript("sweep")
+	beginScript      = loadScript("begin")
+	prolongScript    = loadScript("prolong")
+	finishScript     = loadScript("finish")
 
-	setScript   = joinScript("entry", "set")
-	leaseScript = joinScript("entry", "lease")
-	fillScript  = joinScript("entry", "fill")
+	setScript   = loadScript("set")
+	leaseScript = loadScript("lease")
+	fillScript  = loadScript("fill")
 )
 
-func joinScript(names ...string) *link.Script {
-	var source strings.Builder
-	for _, name := range names {
-		text, err := luaFiles.ReadFile("lua/" + name + ".lua")
-		if err != nil {
-			panic(err) // The files are embedded, so only a typo above gets here.
-		}
-		source.Write(text)
-	}
-	return link.NewScript(source.String())
-}
+func loadScript(name string) *link.Script { return link.NewScript(script.Source(luaFiles, name)) }
 
 // scriptCall is one run of a script that is not merged with others.
 type scriptCall struct {

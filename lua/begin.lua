@@ -8,6 +8,8 @@
 --          the serial of a recount that it has outwaited; lifetime, the token's
 --          unless prolong.lua follows
 -- Reply    one of the codes below, a serial, and the time left on the token
+--
+-- include: token
 
 local STARTED, NOT_NEEDED, BUSY, SWEEP_FIRST = 1, 2, 3, 4
 

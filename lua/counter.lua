@@ -12,6 +12,8 @@
 --   certain  true if it can decide without a recount
 --   since    microseconds since the limit was added, while that is recent
 --   lease, refresh, recheck, keep   durations
+--
+-- include: number
 
 local UNLIMITED = -1
 local NONE = {}

@@ -4,6 +4,8 @@
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the id and seat; those of the later one, if any
 -- Reply    1 if the reservation is held, else 0
+--
+-- include: counter, reservation
 
 local rule = cjson.decode(ARGV[1])
 local id, seat, later_id, later_seat = ARGV[2], ARGV[3], ARGV[4], ARGV[5]

@@ -5,6 +5,8 @@
 -- ARGV   the lease; what to put in its place, which is a kind and a value, the
 --        lease again to renew it, or '' to give it up; the TTL
 -- Reply  1 if the lease stood, else 0
+--
+-- include: entry
 
 local lease = ARGV[1]
 local generation = string.sub(lease, 1, TOKEN_SIZE)

@@ -5,6 +5,8 @@
 -- ARGV     the rule as JSON; the recount's serial; then, unless a callback
 --          failed, the limit; then, if it was read, the count
 -- Reply    1 if the token stood, else 0; the drift; the time on the counter
+--
+-- include: token
 
 local rule = cjson.decode(ARGV[1])
 local serial = tonumber(ARGV[2])

@@ -6,6 +6,8 @@
 -- ARGV   the caller's id; the lease's TTL; the SHA-1 of an entry to replace
 --        whatever it holds, or ''
 -- Reply  the entry, which is the caller's lease if it won
+--
+-- include: entry
 
 local id = ARGV[1]
 local ttl = ARGV[2]

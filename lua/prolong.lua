@@ -3,6 +3,8 @@
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the recount's serial; the token's whole lifetime
 -- Reply    nothing
+--
+-- include: token
 
 local counter = load_ledger(load(KEYS[1], cjson.decode(ARGV[1])))
 local token = held_token(counter, tonumber(ARGV[2]))

@@ -4,6 +4,8 @@
 -- ARGV[1]  JSON: the rules
 -- ARGV[2]  JSON: each counter's rule, by number
 -- Reply    a snapshot of each
+--
+-- include: counter
 
 local rules = cjson.decode(ARGV[1])
 local reply = {}

@@ -4,6 +4,8 @@
 -- KEYS  the counters
 -- ARGV  the amount for each
 -- Reply nothing
+--
+-- include: number
 
 for index, key in ipairs(KEYS) do
   local fields = redis.pcall('HMGET', key, 'bound', 'freed')

@@ -11,6 +11,8 @@
 --          the amount, and the serial above which a recount is fresh at any age
 -- Reply    for each group: how many were granted, and a snapshot of each counter;
 --          or just ALL_HELD, if there is no more to say and it wants no more
+--
+-- include: counter, reservation
 
 local ALL_HELD = -1
 local SEATS = 'abcdefghijklmnopqrstuvwxyzABCDEF'

@@ -3,6 +3,8 @@
 -- KEYS   the generation; the entry
 -- ARGV   a random id; the kind and value; the TTL
 -- Reply  nothing
+--
+-- include: entry
 
 store(current_generation() or nonce(ARGV[1]), ARGV[2], ARGV[3])
 return {}

@@ -7,6 +7,8 @@
 --          and forget take more than one seat
 -- Reply    for each entry, the seats that Redis did not hold to the end, as a
 --          bit for each position in its seats
+--
+-- include: number, reservation
 
 local HELD, LOST = 0, 1
 

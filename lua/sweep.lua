@@ -4,6 +4,8 @@
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the cursor; the earliest deadline on earlier pages
 -- Reply    the next cursor, 0 after the last page; the earliest deadline so far
+--
+-- include: counter, reservation
 
 local PAGE = 256
 

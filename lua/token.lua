@@ -1,5 +1,7 @@
 -- The prelude of the scripts around a recount. The token is the field that says
 -- a recount is running, and what it noted when it began.
+--
+-- include: counter
 
 -- load_token returns nil if there is none, or if it was taken on another server:
 -- what that recount has read may be older than the writes that were lost.

@@ -1,0 +1,120 @@
+// Package keys names what the stores keep. This is version 1 of the format,
+// which docs/storage.md specifies:
+//
+//	rc1:{namespace:tenant}:kind:name...
+//
+// Every part is escaped, so none holds a brace, a colon or a glob character.
+// The braces are a Redis hash tag: a tenant's keys share a Cluster slot, so one
+// script can change several of them.
+package keys
+
+import (
+	"maps"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+// Prefix begins every key.
+const Prefix = "rc1:{"
+
+// Kind keeps apart the keys of stores that have the same name.
+type Kind string
+
+// The kinds of key.
+const (
+	Count      Kind = "c"
+	Size       Kind = "s"
+	Generation Kind = "g"
+	Entry      Kind = "e"
+)
+
+// Escape makes any text safe as one part of a key.
+func Escape(text string) string { return url.QueryEscape(text) }
+
+// unescape returns "" for malformed text, which callers find by encoding again.
+func unescape(text string) string {
+	plain, _ := url.QueryUnescape(text)
+	return plain
+}
+
+// Space is the keys of one limit or cache, for any tenant.
+type Space struct{ beforeTenant, afterTenant string }
+
+// NewSpace returns the space of a name. The suffix follows it as it is.
+func NewSpace(namespace string, kind Kind, name, suffix string) Space {
+	return Space{
+		beforeTenant: Prefix + Escape(namespace) + ":",
+		afterTenant:  "}:" + string(kind) + ":" + Escape(name) + suffix,
+	}
+}
+
+// Key returns a tenant's key. rest is already escaped.
+func (s Space) Key(tenant, rest string) string {
+	return s.beforeTenant + Escape(tenant) + s.afterTenant + rest
+}
+
+// TenantPrefix begins every key of a tenant, and no other key.
+func TenantPrefix(namespace, tenant string) string {
+	return Prefix + Escape(namespace) + ":" + Escape(tenant) + "}:"
+}
+
+// TenantPattern is a glob for a tenant's keys of one kind.
+func TenantPattern(namespace, tenant string, kind Kind) string {
+	return TenantPrefix(namespace, tenant) + string(kind) + ":*"
+}
+
+// Pattern is a glob for all tenants' keys of one kind.
+func Pattern(namespace string, kind Kind) string {
+	return Prefix + Escape(namespace) + ":*}:" + string(kind) + ":*"
+}
+
+// EncodeValue is one variable's part of a key. The parts go in order of name.
+func EncodeValue(variable, value string) string {
+	return ":" + Escape(variable) + "=" + Escape(value)
+}
+
+// EncodeValues is the part of a key for all its variables.
+func EncodeValues(values map[string]string) string {
+	var text strings.Builder
+	for _, variable := range slices.Sorted(maps.Keys(values)) {
+		text.WriteString(EncodeValue(variable, values[variable]))
+	}
+	return text.String()
+}
+
+// DecodeValues also reports whether text is just what EncodeValues would write.
+func DecodeValues(text string) (map[string]string, bool) {
+	values := make(map[string]string)
+	for _, part := range strings.Split(text, ":")[1:] {
+		variable, value, _ := strings.Cut(part, "=")
+		values[unescape(variable)] = unescape(value)
+	}
+	return values, EncodeValues(values) == text
+}
+
+// Counter is what a counter's key says of it.
+type Counter struct {
+	Namespace, Limit, Tenant string
+	Values                   string // as EncodeValues writes them
+}
+
+// DecodeCounter reads a counter's key. It does not check the kind or the limit's
+// meaning: for that, encode the result and compare.
+func DecodeCounter(key string) (Counter, bool) {
+	rest, ok := strings.CutPrefix(key, Prefix)
+	tag, rest, closed := strings.Cut(rest, "}:")
+	namespace, tenant, _ := strings.Cut(tag, ":")
+	parts := strings.SplitN(rest, ":", 4) // kind, name, meaning, values
+	if !ok || !closed || len(parts) < 3 {
+		return Counter{}, false
+	}
+	c := Counter{Namespace: unescape(namespace), Limit: unescape(parts[1]), Tenant: unescape(tenant)}
+	if len(parts) == 4 {
+		c.Values = ":" + parts[3]
+	}
+	if _, ok := DecodeValues(c.Values); !ok {
+		return Counter{}, false
+	}
+	return c, true
+}
