@@ -13,7 +13,18 @@ import (
 type Condition struct {
 	attr   string
 	op     operator
-	values []string
+	values []string // as given, for the JSON form
+	sorted []string // the same without repeats, for lookups and the key's digest
+}
+
+// newCondition keeps values.
+func newCondition(attr string, op operator, values ...string) Condition {
+	return Condition{attr: attr, op: op, values: values, sorted: slices.Compact(slices.Sorted(slices.Values(values)))}
+}
+
+func (c *Condition) lists(value string) bool {
+	_, found := slices.BinarySearch(c.sorted, value)
+	return found
 }
 
 type operator string
@@ -27,17 +38,17 @@ const (
 
 // Equals holds if the attribute has the given value.
 func Equals(attr, value string) Condition {
-	return Condition{attr: attr, op: opEquals, values: []string{value}}
+	return newCondition(attr, opEquals, value)
 }
 
 // NotEquals holds if the attribute has any other value.
 func NotEquals(attr, value string) Condition {
-	return Condition{attr: attr, op: opNotEquals, values: []string{value}}
+	return newCondition(attr, opNotEquals, value)
 }
 
 // OneOf holds if the attribute has one of the given values.
 func OneOf(attr string, values ...string) Condition {
-	return Condition{attr: attr, op: opOneOf, values: slices.Clone(values)}
+	return newCondition(attr, opOneOf, slices.Clone(values)...)
 }
 
 // Has holds if the request has the attribute. Put before the conditions that
@@ -57,7 +68,7 @@ func allHold(conditions []Condition, req Request) (hold bool, undecided *Conditi
 			}
 		case !present:
 			return false, c
-		case slices.Contains(c.values, value) == (c.op == opNotEquals):
+		case c.lists(value) == (c.op == opNotEquals):
 			return false, nil
 		}
 	}

@@ -60,11 +60,11 @@ func meaning(limit Limit) string {
 		lines = append(lines, "variable "+escape(variable))
 	}
 	for _, condition := range limit.Conditions {
-		line := string(condition.op) + " " + escape(condition.attr)
-		for _, value := range slices.Compact(slices.Sorted(slices.Values(condition.values))) {
-			line += " " + escape(value)
+		words := []string{string(condition.op), escape(condition.attr)}
+		for _, value := range condition.sorted {
+			words = append(words, escape(value))
 		}
-		lines = append(lines, line)
+		lines = append(lines, strings.Join(words, " "))
 	}
 	lines = append(lines, fmt.Sprintf("window %d", limit.Window.Milliseconds()))
 	slices.Sort(lines)

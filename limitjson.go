@@ -186,6 +186,6 @@ func (c *conditionJSON) UnmarshalJSON(data []byte) error {
 	default:
 		return fmt.Errorf("unknown operator %q (the operators are %s, %s, %s, %s)", read.op, opEquals, opNotEquals, opOneOf, opHas)
 	}
-	*c = read
+	*c = conditionJSON(newCondition(read.attr, read.op, read.values...))
 	return nil
 }

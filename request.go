@@ -1,6 +1,9 @@
 package rediscaps
 
-import "slices"
+import (
+	"hash/maphash"
+	"slices"
+)
 
 // Request says who asks, for how much, and with which attributes. It is an
 // immutable value: each method returns a changed copy, so a Request can be
@@ -64,16 +67,38 @@ func checkAmount(amount int64) error {
 	return nil
 }
 
-// pairs is a small immutable map.
-type pairs[V any] []pair[V]
+// pairs is an immutable map. Nearly always it is one short list. Past maxListed
+// entries it splits by hash into a tree of such lists, so that with copies one
+// path and not the whole map.
+type pairs[V any] struct {
+	list     []pair[V]
+	branches *[branchCount]pairs[V] // in place of list
+}
 
 type pair[V any] struct {
 	name  string
 	value V
 }
 
+const (
+	maxListed   = 8
+	branchCount = 4
+)
+
+var branchSeed = maphash.MakeSeed()
+
+// branchOf hashes the depth too, so that names which share a branch part below it.
+func branchOf(name string, depth int) uint64 {
+	return maphash.Comparable(branchSeed, pair[int]{name, depth}) % branchCount
+}
+
+func (p pairs[V]) empty() bool { return len(p.list) == 0 && p.branches == nil }
+
 func (p pairs[V]) get(name string) (value V, ok bool) {
-	for _, entry := range p {
+	for depth := 0; p.branches != nil; depth++ {
+		p = p.branches[branchOf(name, depth)]
+	}
+	for _, entry := range p.list {
 		if entry.name == name {
 			return entry.value, true
 		}
@@ -81,8 +106,36 @@ func (p pairs[V]) get(name string) (value V, ok bool) {
 	return value, false
 }
 
-func (p pairs[V]) with(name string, value V) pairs[V] {
-	others := append(make(pairs[V], 0, len(p)+1), p...)
-	others = slices.DeleteFunc(others, func(entry pair[V]) bool { return entry.name == name })
-	return append(others, pair[V]{name, value})
+func (p pairs[V]) with(name string, value V) pairs[V] { return p.insert(pair[V]{name, value}, 0) }
+
+func (p pairs[V]) insert(added pair[V], depth int) pairs[V] {
+	if p.branches == nil && len(p.list) < maxListed {
+		others := append(make([]pair[V], 0, len(p.list)+1), p.list...)
+		others = slices.DeleteFunc(others, func(entry pair[V]) bool { return entry.name == added.name })
+		return pairs[V]{list: append(others, added)}
+	}
+	branches := new([branchCount]pairs[V])
+	if p.branches != nil {
+		*branches = *p.branches
+	}
+	for _, entry := range append(slices.Clip(p.list), added) {
+		branch := &branches[branchOf(entry.name, depth)]
+		*branch = branch.insert(entry, depth+1)
+	}
+	return pairs[V]{branches: branches}
+}
+
+// check returns the first error that f gives for an entry.
+func (p pairs[V]) check(f func(name string, value V) error) error {
+	for _, entry := range p.list {
+		if err := f(entry.name, entry.value); err != nil {
+			return err
+		}
+	}
+	for i := 0; p.branches != nil && i < branchCount; i++ {
+		if err := p.branches[i].check(f); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -1,9 +1,12 @@
 package rediscaps_test
 
 import (
+	"runtime"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
 )
@@ -32,4 +35,65 @@ func TestRequestsMadeFromOneDoNotChangeItOrEachOther(t *testing.T) {
 
 	assert.Equal(t, fresh(), base)
 	assert.Equal(t, fresh().With("c", "first").NFor("y", 3), first)
+}
+
+// allocated returns the bytes that f allocates. Its callers must not be parallel tests.
+func allocated(f func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
+}
+
+func TestALongChainOfWithAndNForStaysSmallAndUnchanged(t *testing.T) {
+	const n = 10_000
+	chain := append(make([]rediscaps.Request, 0, n+1), acme)
+	assert.Less(t, allocated(func() {
+		for i := range n {
+			name := strconv.Itoa(i)
+			chain = append(chain, chain[i].With(name, name).NFor(name, int64(i)))
+		}
+	}), uint64(40<<20))
+
+	for i := range n {
+		name := strconv.Itoa(i)
+		changed, _ := chain[n].With(name, "changed").Attr(name)
+		value, _ := chain[n].Attr(name)
+		_, early := chain[i].Attr(name)
+		require.Equal(t, []any{"changed", name, false, int64(i)}, []any{changed, value, early, chain[n].AmountFor(name)})
+	}
+}
+
+func TestEveryAmountOfALargeRequestIsChecked(t *testing.T) {
+	var limits []rediscaps.Limit
+	req := acme
+	for i := range 50 {
+		limits = append(limits, capNamed(strconv.Itoa(i), 1))
+		req = req.NFor(strconv.Itoa(i), -1).NFor(strconv.Itoa(i), 0)
+	}
+	p := newShop(t, limits...).start()
+	p.mustReserve(req)
+	for _, limit := range limits {
+		_, err := p.Reserve(t.Context(), req.NFor(limit.Name, -1))
+		require.ErrorIs(t, err, rediscaps.ErrInvalid)
+	}
+}
+
+func TestOneOfWithManyValuesStaysSmall(t *testing.T) {
+	values := make([]string, 40_000)
+	for i := range values {
+		values[i] = strconv.Itoa(len(values) - i)
+	}
+	p, limit := newShop(t, projects(1)).start(), projects(0)
+	assert.Less(t, allocated(func() {
+		limit.Conditions = []rediscaps.Condition{rediscaps.OneOf("user", values...)}
+		require.NoError(t, p.SetLimits([]rediscaps.Limit{limit}))
+	}), uint64(20<<20))
+
+	for _, value := range append(values, "0") {
+		applies, err := limit.Applies(acme.With("user", value))
+		require.NoError(t, err)
+		require.Equal(t, value != "0", applies)
+	}
 }

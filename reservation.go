@@ -116,7 +116,7 @@ func (r *Reservation) checkKept(limit string, n int64) error {
 // soleAmount checks that the reservation has one amount. It returns the limit
 // that has it through NFor, or "" if it is the request's N.
 func (r *Reservation) soleAmount(method, instead string, windowsToo bool) (limit string, err error) {
-	if len(r.req.amounts) == 0 {
+	if r.req.amounts.empty() {
 		return "", nil
 	}
 	targets, err := r.limiter.rules.Load().targets(r.req, known, func(*rule, error) {})

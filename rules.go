@@ -166,13 +166,14 @@ func (s *ruleSet) targets(req Request, which selection, skipped func(*rule, erro
 }
 
 func (s *ruleSet) checkAmounts(req Request) error {
-	for _, own := range req.amounts {
-		if s.named(own.name) == nil {
-			return configErrorf("NFor names %q, which is not one of the limiter's limits", own.name)
+	err := req.amounts.check(func(limit string, amount int64) error {
+		if s.named(limit) == nil {
+			return configErrorf("NFor names %q, which is not one of the limiter's limits", limit)
 		}
-		if err := checkAmount(own.value); err != nil {
-			return err
-		}
+		return checkAmount(amount)
+	})
+	if err != nil {
+		return err
 	}
 	return checkAmount(req.amount)
 }
