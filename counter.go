@@ -41,13 +41,13 @@ func (k Key) With(variable, value string) Key {
 // String describes the key on one line, with users' text quoted.
 func (k Key) String() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "%q in %q", k.Limit, k.Namespace)
+	fmt.Fprintf(&text, "%q in %q", clip(k.Limit), clip(string(k.Namespace)))
 	if k.Tenant != "" {
-		fmt.Fprintf(&text, " for tenant %q", k.Tenant)
+		fmt.Fprintf(&text, " for tenant %q", clip(k.Tenant))
 	}
 	values := k.Values()
 	for _, variable := range slices.Sorted(maps.Keys(values)) {
-		fmt.Fprintf(&text, ", %q=%q", variable, values[variable])
+		fmt.Fprintf(&text, ", %q=%q", clip(variable), clip(values[variable]))
 	}
 	return text.String()
 }

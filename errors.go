@@ -42,7 +42,8 @@ var (
 
 	// ErrNotFound is for a loader to return, wrapped or not, when the entity
 	// does not exist. A [HashStore] can cache that answer, and then returns it
-	// unwrapped.
+	// unwrapped. From a [MaxFunc] or a [CounterFunc] it says that the tenant does
+	// not exist, and the limiter's caller gets it.
 	ErrNotFound = errors.New("rediscaps: not found")
 
 	// ErrDecode means that a cached entry does not decode into the store's type.
@@ -70,14 +71,18 @@ func (e *LimitError) Error() string {
 
 func (e *LimitError) numbers() string {
 	c := e.Counter
-	text := fmt.Sprintf("%d of %d used", c.Used, c.Max)
-	if c.Window > 0 {
-		text += " per " + formatDuration(c.Window)
-	}
+	text := fmt.Sprintf("%d of %d used%s", c.Used, c.Max, e.perWindow())
 	if c.Reserved > 0 {
 		text += fmt.Sprintf(", %d reserved", c.Reserved)
 	}
 	return text + fmt.Sprintf(", %d requested", e.Requested)
+}
+
+func (e *LimitError) perWindow() string {
+	if e.Counter.Window <= 0 {
+		return ""
+	}
+	return " per " + formatDuration(e.Counter.Window)
 }
 
 // Is matches [ErrLimitExceeded].
@@ -122,6 +127,9 @@ type statusError struct {
 func (e *statusError) Unwrap() error   { return e.error }
 func (e *statusError) HTTPStatus() int { return e.code }
 
+// statusClientClosedRequest is nginx's, and net/http has no name for it.
+const statusClientClosedRequest = 499
+
 // StatusCode returns the HTTP status for err:
 //
 //	nil               200
@@ -130,6 +138,7 @@ func (e *statusError) HTTPStatus() int { return e.code }
 //	ErrTooLarge       413
 //	ErrInvalid        400
 //	ErrNotFound       404
+//	context.Canceled  499, the usual status for a client that hung up
 //	any other         500
 //
 // An error in the chain with a method HTTPStatus() int overrides the table, if
@@ -154,6 +163,8 @@ func StatusCode(err error) int {
 		return http.StatusBadRequest
 	case errors.Is(err, ErrNotFound):
 		return http.StatusNotFound
+	case errors.Is(err, context.Canceled):
+		return statusClientClosedRequest
 	}
 	return http.StatusInternalServerError
 }
@@ -174,11 +185,37 @@ func (e *invalidError) Error() string        { return ErrInvalid.Error() + ": " 
 func (e *invalidError) Is(target error) bool { return target == ErrInvalid }
 
 func invalidErrorf(format string, args ...any) error {
+	clipAll(args)
 	return &invalidError{cause: fmt.Sprintf(format, args...)}
 }
 
 func configErrorf(format string, args ...any) error {
+	clipAll(args)
 	return fmt.Errorf("%w: %w", ErrConfig, fmt.Errorf(format, args...))
+}
+
+// clip shortens text that is longer than any valid name or id, so that an error
+// or a log line never repeats a huge input.
+func clip(text string) string {
+	const shown = 64 // characters
+	if len(text) <= MaxIDLength {
+		return text
+	}
+	return fmt.Sprintf("%.*s... (%d bytes)", shown, text, len(text))
+}
+
+// clipAll clips the arguments of a format that may hold a caller's text.
+func clipAll(args []any) {
+	for i, arg := range args {
+		switch arg := arg.(type) {
+		case string:
+			args[i] = clip(arg)
+		case Namespace:
+			args[i] = clip(string(arg))
+		case Key:
+			args[i] = clip(arg.String())
+		}
+	}
 }
 
 // isOutage reports whether err, fresh from the link, says that Redis is down.
@@ -193,7 +230,8 @@ func isVerdict(err error) bool {
 	if code, ok := ownStatus(err); ok {
 		return code < http.StatusInternalServerError
 	}
-	return errors.Is(err, ErrConfig) || errors.Is(err, ErrInvalid)
+	return errors.Is(err, ErrConfig) || errors.Is(err, ErrInvalid) ||
+		errors.Is(err, ErrNotFound) && !errors.Is(err, ErrUnavailable)
 }
 
 // isCancellation reports whether err is the caller's own cancellation.

@@ -2,14 +2,18 @@ package rediscaps
 
 import (
 	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"runtime/debug"
 	"time"
 )
 
 // Event is one thing that a store did, as told to its Observer.
 //
 // An observer is called synchronously and outside locks, possibly from several
-// goroutines at once, so it should be quick. Some are the library's own, where a
-// panic ends the process.
+// goroutines at once, so it should be quick. If it panics, the panic is logged
+// with its stack to [slog.Default], and the operation goes on.
 //
 // Besides what callers see, it gets what they don't: recounts, fallbacks,
 // overruns, shadow refusals and discarded cache fills. Later versions may add
@@ -145,5 +149,26 @@ func (o observer) emit(ctx context.Context, start time.Time, e Event) {
 			e.Outcome = OutcomeFailed
 		}
 	}
-	o.notify(ctx, e)
+	callObserver(ctx, o.notify, e)
+}
+
+// callObserver contains a panic. On a goroutine of ours it would end the process,
+// and on the caller's it would lose a grant that nobody could then cancel.
+func callObserver(ctx context.Context, observe func(context.Context, Event), e Event) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			logObserverPanic(ctx, e.Op, cause, debug.Stack())
+		}
+	}()
+	observe(ctx, e)
+}
+
+func logObserverPanic(ctx context.Context, op Op, cause any, stack []byte) {
+	const message = "rediscaps: an observer panicked"
+	defer func() {
+		if recover() != nil { // The default logger may be what panicked in the observer.
+			fmt.Fprintf(os.Stderr, "%s: %v\n%s", message, cause, stack)
+		}
+	}()
+	slog.ErrorContext(ctx, message, "op", string(op), "panic", fmt.Sprint(cause), "stack", string(stack))
 }

@@ -70,9 +70,9 @@ type Limit struct {
 // It is called for every limit of its limiter; to keep a default, return
 // limit.Max. The result is cached in Redis.
 //
-// It runs under the same rules as a [CounterFunc]. An error with a status below
-// 500 (see [WithStatus]) is an answer and not a failure: it goes to the caller
-// as it is, even if an earlier limit is cached.
+// It runs under the same rules as a [CounterFunc]. [ErrNotFound], or an error
+// with a status below 500 (see [WithStatus]), is an answer and not a failure: it
+// goes to the caller as it is, even if an earlier limit is cached.
 type MaxFunc func(ctx context.Context, key Key, limit Limit) (int64, error)
 
 // Applies reports whether req meets all the limit's conditions. If one needs an

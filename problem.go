@@ -51,9 +51,8 @@ func (p *problem) explain(err error) (retryAfter time.Duration) {
 	}
 	if refusal, ok := errors.AsType[*LimitError](err); ok {
 		c := refusal.Counter
-		p.Limit, p.Detail = c.Key.Limit, fmt.Sprintf("The limit %q is reached.", c.Key.Limit)
+		p.Limit, p.Detail = c.Key.Limit, refusal.sentence()
 		if c.Key.Tenant != "" {
-			p.Detail = fmt.Sprintf("The limit %q is reached: %s.", c.Key.Limit, refusal.numbers())
 			p.Max, p.Used, p.Requested = &c.Max, &c.Used, &refusal.Requested
 		}
 		return refusal.RetryAfter
@@ -67,8 +66,25 @@ func (p *problem) explain(err error) (retryAfter time.Duration) {
 	return 0
 }
 
+// sentence has no numbers for a Global limit, since they are other tenants' too.
+func (e *LimitError) sentence() string {
+	c := e.Counter
+	text, numbers := fmt.Sprintf("The limit %q is reached", c.Key.Limit), e.numbers()
+	if e.Requested > c.Max {
+		text = fmt.Sprintf("The request is larger than the limit %q allows", c.Key.Limit)
+		numbers = fmt.Sprintf("%d requested, and the most is %d%s", e.Requested, c.Max, e.perWindow())
+	}
+	if c.Key.Tenant == "" {
+		return text + "."
+	}
+	return text + ": " + numbers + "."
+}
+
 func (p *problem) write(w http.ResponseWriter) {
 	p.Title = http.StatusText(p.Status)
+	if p.Status == statusClientClosedRequest {
+		p.Title = "Client Closed Request"
+	}
 	writeJSON(w, p.Status, "application/problem+json", p)
 }
 

@@ -4,12 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
 )
@@ -24,7 +28,7 @@ func problemFor(err error) *httptest.ResponseRecorder {
 func problemRefusal(tenant string, window, retryAfter time.Duration) *rediscaps.LimitError {
 	key := rediscaps.Key{Namespace: "secret", Limit: "projects", Tenant: tenant}
 	return &rediscaps.LimitError{
-		Counter: rediscaps.Counter{Key: key, Max: 3, Used: 2, Window: window}, Requested: 4, RetryAfter: retryAfter,
+		Counter: rediscaps.Counter{Key: key, Max: 3, Used: 2, Window: window}, Requested: 2, RetryAfter: retryAfter,
 	}
 }
 
@@ -45,7 +49,8 @@ func TestEachErrorHasItsHTTPStatus(t *testing.T) {
 		413: {&rediscaps.SizeError{}, rediscaps.ErrTooLarge},
 		418: {teapotError{}, errors.Join(rediscaps.ErrUnavailable, teapotError{})},
 		429: {problemRefusal("acme", time.Minute, 0)},
-		500: {errDatabase, rediscaps.ErrConfig, rediscaps.ErrOverrun, context.Canceled},
+		499: {context.Canceled},
+		500: {errDatabase, rediscaps.ErrConfig, rediscaps.ErrOverrun},
 		503: {rediscaps.ErrUnavailable, errors.Join(refusal, rediscaps.ErrUnavailable), errors.Join(rediscaps.ErrNotFound, rediscaps.ErrUnavailable)},
 	} {
 		for _, err := range errs {
@@ -69,8 +74,8 @@ func TestWriteErrorExplainsARefusal(t *testing.T) {
 		"Content-Type": {"application/problem+json"}, "X-Content-Type-Options": {"nosniff"}, "Cache-Control": {"no-store"},
 	}, w.Header())
 	assert.JSONEq(t, `{"type": "about:blank", "title": "Payment Required", "status": 402,
-		"detail": "The limit \"projects\" is reached: 2 of 3 used, 4 requested.",
-		"limit": "projects", "max": 3, "used": 2, "requested": 4}`, w.Body.String())
+		"detail": "The limit \"projects\" is reached: 2 of 3 used, 2 requested.",
+		"limit": "projects", "max": 3, "used": 2, "requested": 2}`, w.Body.String())
 }
 
 func TestWriteErrorHidesTheUsageOfAGlobalLimit(t *testing.T) {
@@ -102,4 +107,74 @@ func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
 	w := problemFor(errors.Join(rediscaps.ErrUnavailable, problemRefusal("other", time.Minute, time.Minute)))
 	assert.JSONEq(t, `{"type": "about:blank", "title": "Service Unavailable", "status": 503}`, w.Body.String())
 	assert.Empty(t, w.Header().Get("Retry-After"))
+}
+
+func TestARequestLargerThanTheWholeLimitIsToldSo(t *testing.T) {
+	for want, limit := range map[string]rediscaps.Limit{
+		`The request is larger than the limit "projects" allows: 2 requested, and the most is 1.`:          projects(1),
+		`The request is larger than the limit "per 1h0m0s" allows: 2 requested, and the most is 0 per 1h.`: windowOverHTTP(0, time.Hour),
+		`The request is larger than the limit "projects" allows.`:                                          asGlobal(projects(1)),
+	} {
+		assert.Equal(t, want, rediscaps.Explain(newShop(t, limit).start().mustRefuse(acme.N(2))))
+	}
+}
+
+func TestAHangUpHasATitle(t *testing.T) {
+	assert.JSONEq(t, `{"type": "about:blank", "title": "Client Closed Request", "status": 499}`, problemFor(context.Canceled).Body.String())
+}
+
+func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
+	for _, callback := range []string{"MaxFunc", "Counter"} {
+		for _, state := range []string{"new", "cached", "Redis is down"} {
+			t.Run(callback+"/"+state, func(t *testing.T) {
+				s := newShop(t, projects(5))
+				var deleted atomic.Bool
+				answer := func(from string, n int64) (int64, error) {
+					if deleted.Load() && from == callback {
+						return 0, fmt.Errorf("tenant: %w", rediscaps.ErrNotFound)
+					}
+					return n, nil
+				}
+				p := s.start(func(cfg *rediscaps.CountConfig) {
+					cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return answer("MaxFunc", 5) }
+					cfg.Counter = func(context.Context, rediscaps.Key) (int64, error) { return answer("Counter", 0) }
+				})
+				if state == "cached" {
+					p.mustCreate(acme, 1)
+					s.advance(refreshEvery)
+				}
+				p.setDown(state == "Redis is down")
+				deleted.Store(true)
+				for range 3 {
+					assert.Equal(t, http.StatusNotFound, rediscaps.StatusCode(p.create(acme)))
+				}
+			})
+		}
+	}
+}
+
+func TestNoErrorRepeatsAHugeInput(t *testing.T) {
+	huge := strings.Repeat("é", 1<<19)
+	p := newShop(t, projects(1)).start()
+	key := shopKey("projects", "acme")
+	_, noAttribute := rediscaps.Limit{Name: huge, Conditions: []rediscaps.Condition{rediscaps.Equals(huge, "")}}.Applies(acme)
+	admin := httptest.NewRecorder()
+	p.AdminHandler().ServeHTTP(admin, httptest.NewRequest(http.MethodGet, "/nearest?"+strings.Repeat("x", 1<<20), nil))
+	for name, err := range map[string]error{
+		"NFor":      p.create(acme.NFor(huge, 1)),
+		"CommitFor": p.mustReserve(acme).CommitFor(t.Context(), map[string]int64{huge: 1}),
+		"limit":     p.Reset(t.Context(), shopKey(huge, "acme")),
+		"namespace": p.Reset(t.Context(), rediscaps.Key{Namespace: rediscaps.Namespace(huge)}),
+		"variable":  p.Reset(t.Context(), key.With(huge, huge)),
+		"value": p.SetLimits([]rediscaps.Limit{
+			{Namespace: "shop", Name: "x", Conditions: []rediscaps.Condition{rediscaps.Equals("kind", huge+"\xff")}},
+		}),
+		"Applies": noAttribute,
+		"admin":   errors.New(admin.Body.String()),
+		"log":     errors.New(slogged(slog.LevelWarn, rediscaps.Event{Outcome: rediscaps.OutcomeFallback, Counter: rediscaps.Counter{Key: shopKey("x", huge)}})),
+	} {
+		require.Error(t, err, name)
+		require.Less(t, len(err.Error()), 1000, name)
+		assert.Regexp(t, `\.\.\. \(104857[67] bytes\)`, err.Error(), name)
+	}
 }

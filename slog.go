@@ -11,7 +11,7 @@ import (
 // SlogObserver returns an observer that logs the rare events:
 //
 //	Error  overruns, values too large to Set, and failures other than bad
-//	       requests and cancelled callers
+//	       requests, ErrNotFound and cancelled callers
 //	Warn   fallbacks while Redis is down, recounts that found drift, and notices
 //	Info   shadow refusals
 //	Debug  discarded recounts and cache fills
@@ -30,12 +30,12 @@ func SlogObserver(logger *slog.Logger) func(context.Context, Event) {
 }
 
 // Observers returns an observer that calls each of the given ones in turn,
-// passing over any that are nil.
+// passing over any that are nil. A panic in one does not skip the others.
 func Observers(observers ...func(context.Context, Event)) func(context.Context, Event) {
 	observers = slices.DeleteFunc(slices.Clone(observers), func(o func(context.Context, Event)) bool { return o == nil })
 	return func(ctx context.Context, e Event) {
 		for _, observe := range observers {
-			observe(ctx, e)
+			callObserver(ctx, observe, e)
 		}
 	}
 }
@@ -63,11 +63,8 @@ func describe(e Event) (slog.Level, string) {
 
 // needsAttention reports whether a failure is the service's and not its client's.
 func needsAttention(e Event) bool {
-	switch {
-	case e.Op == OpSet && errors.Is(e.Err, ErrTooLarge):
-		return true // The old entry stays, and may be stale.
-	case errors.Is(e.Err, ErrNotFound) && !isVerdict(e.Err):
-		return true // A loader's is no failure, so this is a limiter's callback.
+	if e.Op == OpSet && errors.Is(e.Err, ErrTooLarge) {
+		return true // Nothing is cached, so every read goes to the database.
 	}
 	return StatusCode(e.Err) >= 500 && !errors.Is(e.Err, context.Canceled)
 }
@@ -79,7 +76,7 @@ func logAttrs(e Event) []slog.Attr {
 		slog.String("op", string(e.Op)),
 		slog.String("namespace", string(key.Namespace)),
 		slog.String("name", key.Limit),
-		slog.String("tenant", key.Tenant),
+		slog.String("tenant", clip(key.Tenant)),
 	}
 	values := key.Values()
 	var variables []slog.Attr

@@ -35,7 +35,7 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 	for start, e := range map[string]rediscaps.Event{
 		`ERROR msg="rediscaps: a tenant may be over`: {Outcome: rediscaps.OutcomeOverrun},
 		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: errDatabase},
-		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrNotFound},
+		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrConfig},
 		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
 		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
 		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errDatabase},
@@ -108,4 +108,48 @@ func TestObserversCallsEachInTurn(t *testing.T) {
 	rediscaps.Observers()(t.Context(), rediscaps.Event{})
 	assert.Equal(t, []string{"first set", "second set"}, calls)
 	assert.Nil(t, given[0], "the caller's slice is left alone")
+}
+
+// logLines receives what the default logger writes.
+type logLines chan string
+
+func (l logLines) Write(p []byte) (int, error) {
+	l <- string(p)
+	return len(p), nil
+}
+
+func TestAnObserversPanicIsLoggedAndChangesNothingElse(t *testing.T) {
+	lines := make(logLines, 100)
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(lines)
+	broken := func(context.Context, rediscaps.Event) { panic("boom") }
+
+	// The recount's event comes on a goroutine of the limiter's, the others on ours.
+	p := newShop(t, projects(2)).start(func(cfg *rediscaps.CountConfig) { cfg.Observer = broken })
+	p.mustCreate(acme, 2)
+	p.mustRefuse(acme)
+	assert.Zero(t, p.counter(acme, "projects").Reserved)
+	for line := ""; !strings.Contains(line, "op=recount"); {
+		line = receive(t, lines)
+		assert.Regexp(t, `ERROR rediscaps: an observer panicked op=\w+ panic=boom stack=.*slog_test.go`, line)
+	}
+
+	reached := false
+	rediscaps.Observers(broken, func(context.Context, rediscaps.Event) { reached = true })(t.Context(), rediscaps.Event{})
+	assert.True(t, reached)
+}
+
+type brokenLog struct{ writes int }
+
+func (l *brokenLog) Write([]byte) (int, error) {
+	l.writes++
+	panic("this panic is part of a test")
+}
+
+func TestAPanicOfTheDefaultLoggerIsContainedToo(t *testing.T) {
+	broken := new(brokenLog)
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(broken)
+	rediscaps.Observers(rediscaps.SlogObserver(nil))(t.Context(), rediscaps.Event{Outcome: rediscaps.OutcomeFallback})
+	assert.Equal(t, 2, broken.writes)
 }

@@ -52,6 +52,9 @@ func (e *statusError) Error() string              { return e.status.String() }
 func (e *statusError) GRPCStatus() *status.Status { return e.status }
 func (e *statusError) Unwrap() error              { return e.cause }
 
+// statusClientClosedRequest is the status of a caller that hung up.
+const statusClientClosedRequest = 499
+
 var codeByHTTPStatus = map[int]codes.Code{
 	http.StatusBadRequest:            codes.InvalidArgument,
 	http.StatusUnauthorized:          codes.Unauthenticated,
@@ -69,8 +72,8 @@ var codeByHTTPStatus = map[int]codes.Code{
 
 func statusOf(err error) *status.Status {
 	httpStatus := rediscaps.StatusCode(err)
-	if httpStatus == http.StatusInternalServerError {
-		return foreignStatus(err)
+	if httpStatus == http.StatusInternalServerError || httpStatus == statusClientClosedRequest {
+		return foreignStatus(err, httpStatus)
 	}
 	code, known := codeByHTTPStatus[httpStatus]
 	switch {
@@ -93,12 +96,12 @@ func statusOf(err error) *status.Status {
 }
 
 // foreignStatus is for errors that rediscaps has no answer to.
-func foreignStatus(err error) *status.Status {
+func foreignStatus(err error, httpStatus int) *status.Status {
 	var own interface{ GRPCStatus() *status.Status }
 	switch {
 	case errors.As(err, &own) && own.GRPCStatus().Code() != codes.OK:
 		return own.GRPCStatus()
-	case errors.Is(err, context.Canceled):
+	case httpStatus == statusClientClosedRequest || errors.Is(err, context.Canceled):
 		return status.FromContextError(context.Canceled)
 	case errors.Is(err, context.DeadlineExceeded):
 		return status.FromContextError(context.DeadlineExceeded)

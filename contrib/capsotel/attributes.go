@@ -1,7 +1,6 @@
 package capsotel
 
 import (
-	"context"
 	"errors"
 	"net/http"
 	"strconv"
@@ -14,6 +13,9 @@ import (
 )
 
 const directionKey attribute.Key = "rediscaps.direction"
+
+// statusClientClosedRequest is the status of a caller that hung up.
+const statusClientClosedRequest = 499
 
 // attributesOf returns the attributes that have few values, but for the tenant.
 func attributesOf(e rediscaps.Event, withTenant bool) []attribute.KeyValue {
@@ -58,15 +60,15 @@ func spanAttributesOf(e rediscaps.Event) []attribute.KeyValue {
 
 // errorType sorts errors by who has to act on them.
 func errorType(err error) string {
-	switch {
-	case rediscaps.StatusCode(err) < http.StatusInternalServerError:
+	switch status := rediscaps.StatusCode(err); {
+	case status == statusClientClosedRequest:
+		return "canceled"
+	case status < http.StatusInternalServerError:
 		return "invalid"
 	case errors.Is(err, rediscaps.ErrUnavailable):
 		return "unavailable"
 	case errors.Is(err, rediscaps.ErrConfig):
 		return "config"
-	case errors.Is(err, context.Canceled):
-		return "canceled"
 	}
 	return "other"
 }
