@@ -5,6 +5,9 @@ import (
 	"maps"
 	"net/http"
 	"strconv"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/httpwatch"
 )
 
 // RequestFunc says whose request an HTTP request is, and for how much. Its error
@@ -30,16 +33,25 @@ func (l *limiter) middleware(
 // [http.TimeoutHandler] returns while the handler still runs, which gives back
 // the slot of a create that may yet land.
 //
+// A handler that returns with nothing written after its request's context has
+// ended, as when the client hangs up, counts as failed. That is safe even if it
+// did create something, since only a recount frees the slot.
+//
 // A request that is refused or cannot be decided goes to the ErrorHandler, and
 // the handler never runs. If windowed limits apply, a grant or a 429 has the
 // headers RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, for the
-// window with the least left. Flush, Hijack and [http.ResponseController] work
-// as they do without the middleware.
+// window with the least left, also among stacked middlewares. They never
+// describe a Global limit.
+//
+// Flush, Hijack, Push, CloseNotify and [http.ResponseController] work as they do
+// without the middleware. [http.MaxBytesReader] cannot reach the server through
+// any wrapper, so the middleware closes an HTTP/1 connection in its place: after
+// a 413, and after any other error status if the body was read only in part.
 func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
 	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
 		reservation, err := l.Reserve(r.Context(), req)
 		if err != nil {
-			if refusal, ok := errors.AsType[*LimitError](err); ok && refusal.Counter.Window > 0 {
+			if refusal, ok := errors.AsType[*LimitError](err); ok && fitsRateLimitHeaders(&refusal.Counter) {
 				setRateLimitHeaders(w.Header(), &refusal.Counter)
 			}
 			l.core.cfg.ErrorHandler(w, r, err)
@@ -49,28 +61,44 @@ func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http
 			setRateLimitHeaders(w.Header(), window)
 		}
 		reservation.run(r.Context(), func() bool {
-			watched := &watchedWriter{ResponseWriter: w}
-			next.ServeHTTP(watched, r)
-			return watched.status < http.StatusBadRequest
+			status := httpwatch.Serve(r.Context(), next, w, r, httpwatch.Options{})
+			if status == 0 {
+				return r.Context().Err() == nil
+			}
+			return status < http.StatusBadRequest
 		})
 	})
 }
 
+// fitsRateLimitHeaders is false for a Global limit, whose usage is other tenants' too.
+func fitsRateLimitHeaders(c *Counter) bool {
+	return c.Window > 0 && c.Max != Unlimited && c.Key.Tenant != ""
+}
+
+// tighter reports whether a has less left than b, or as much for longer.
+func tighter(a, b *Counter) bool {
+	return a.Available() < b.Available() || a.Available() == b.Available() && a.ResetsIn > b.ResetsIn
+}
+
 func tightestWindow(holds []hold) (tightest *Counter) {
 	for _, h := range holds {
-		c := h.state
-		if c == nil || c.Window == 0 || c.Max == Unlimited || h.rule.Shadow {
-			continue
-		}
-		if tightest == nil || c.Available() < tightest.Available() ||
-			c.Available() == tightest.Available() && c.ResetsIn > tightest.ResetsIn {
+		if c := h.state; c != nil && !h.rule.Shadow && fitsRateLimitHeaders(c) && (tightest == nil || tighter(c, tightest)) {
 			tightest = c
 		}
 	}
 	return tightest
 }
 
+// setRateLimitHeaders keeps those of an outer middleware if its window is tighter.
 func setRateLimitHeaders(header http.Header, c *Counter) {
+	if remaining := header.Get("RateLimit-Remaining"); remaining != "" {
+		left, err := strconv.ParseInt(remaining, 10, 64)
+		reset, _ := time.ParseDuration(header.Get("RateLimit-Reset") + "s") // or 0
+		// The header was rounded up, which must not decide a tie.
+		if err == nil && tighter(&Counter{Max: left, ResetsIn: reset - time.Second}, c) {
+			return
+		}
+	}
 	header.Set("RateLimit-Limit", strconv.FormatInt(c.Max, 10))
 	header.Set("RateLimit-Remaining", strconv.FormatInt(c.Available(), 10))
 	header.Set("RateLimit-Reset", wholeSeconds(c.ResetsIn))
@@ -100,21 +128,8 @@ func (l *SizeLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.
 }
 
 func (l *SizeLimiter) serveLimited(w http.ResponseWriter, r *http.Request, body *sizeReader, next http.Handler) {
-	limited := *r
-	limited.Body = limitedBody{sizeReader: body, Closer: r.Body}
-	defer func() {
-		// A ServeMux sets it on the copy, and outer middleware reads it from r.
-		if limited.Pattern != r.Pattern {
-			r.Pattern = limited.Pattern
-		}
-		// The server cleans up only the request that it made.
-		if form := limited.MultipartForm; form != nil && form != r.MultipartForm {
-			_ = form.RemoveAll()
-		}
-	}()
-
 	headerBefore := w.Header().Clone()
-	watched := &watchedWriter{ResponseWriter: w, replace: func() bool {
+	replace := func() bool {
 		err := body.refusal()
 		if err != nil {
 			clear(w.Header()) // They describe the response that is dropped.
@@ -126,7 +141,6 @@ func (l *SizeLimiter) serveLimited(w http.ResponseWriter, r *http.Request, body 
 			l.core.cfg.ErrorHandler(w, r, err)
 		}
 		return err != nil
-	}}
-	next.ServeHTTP(watched, &limited)
-	watched.begin(http.StatusOK)
+	}
+	httpwatch.Serve(r.Context(), next, w, r, httpwatch.Options{Body: limitedBody{sizeReader: body, Closer: r.Body}, Replace: replace})
 }

@@ -259,3 +259,50 @@ func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
 	assert.Equal(t, http.StatusPaymentRequired, reply.status)
 	assert.Regexp(t, `^[1-9]\d*$`, reply.header.Get("Retry-After"), "the create in flight may fail")
 }
+
+func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
+	for _, created := range []bool{false, true} {
+		s := newShop(t, projects(1))
+		p := s.start()
+		var web *site
+		web = siteOf(p, func(_ http.ResponseWriter, r *http.Request) {
+			if created {
+				s.table.Insert(acme)
+			}
+			web.CloseClientConnections()
+			<-r.Context().Done()
+		})
+		assert.Zero(t, web.post().status)
+		if !created {
+			p.mustCreate(acme, 1)
+		}
+		p.mustRefuse(acme)
+	}
+}
+
+func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
+	for _, other := range []rediscaps.Limit{windowOverHTTP(100, time.Hour), windowOverHTTP(2, time.Hour)} {
+		for _, tightFirst := range []bool{true, false} {
+			s := newShop(t, windowOverHTTP(2, 5*time.Hour))
+			outer, inner := s.start(), shopOn(s.server, other).start()
+			if !tightFirst {
+				outer, inner = inner, outer
+			}
+			web := siteOf(outer, inner.Middleware(alwaysAcme)(createsOverHTTP(s)).ServeHTTP)
+			assertRateLimit(t, web.post(), http.StatusCreated, "2", "1", 5*time.Hour)
+		}
+	}
+}
+
+func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
+	s := newShop(t, asGlobal(windowOverHTTP(1, time.Hour)), windowOverHTTP(10, 5*time.Hour))
+	web := siteOf(s.start(), createsOverHTTP(s))
+	assertRateLimit(t, web.post(), http.StatusCreated, "10", "9", 5*time.Hour)
+
+	refused := web.post()
+	assert.Equal(t, http.StatusTooManyRequests, refused.status)
+	assert.NotEmpty(t, refused.header.Get("Retry-After"))
+	for _, name := range []string{"RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"} {
+		assert.Empty(t, refused.header.Get(name))
+	}
+}

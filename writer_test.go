@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -88,4 +89,61 @@ func TestWhatSendsNothingLeavesTheStatusOpen(t *testing.T) {
 	reply := newSite(t, http.TimeoutHandler(handler, time.Hour, "")).upload("x")
 	assert.Equal(t, http.StatusBadGateway, reply.status)
 	assertEndedOverHTTP(p, false)
+}
+
+func TestMaxBytesReaderStillClosesTheConnection(t *testing.T) {
+	for _, status := range []int{http.StatusBadRequest, http.StatusRequestEntityTooLarge} {
+		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.ReadAll(http.MaxBytesReader(w, r.Body, 3))
+			w.WriteHeader(status)
+		})
+		// A server that kept the connection would wait for the other 45 bytes.
+		assert.Contains(t, newSite(t, handler).firstLine("Content-Length: 50\r\n\r\n12345"), http.StatusText(status))
+	}
+}
+
+func TestOtherFailuresKeepTheConnection(t *testing.T) {
+	for _, read := range []int64{0, 100} {
+		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.CopyN(io.Discard, r.Body, read)
+			w.WriteHeader(http.StatusConflict)
+		})
+		web := newSite(t, handler)
+		response, err := web.Client().Do(web.request(strings.NewReader("12345")))
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+		assert.False(t, response.Close)
+		receive(t, web.served)
+	}
+}
+
+func TestCloseNotifyTellsOfAHangUp(t *testing.T) {
+	for _, hidden := range []bool{false, true} {
+		var web *site
+		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
+			if notifier, ok := w.(interface{ CloseNotify() <-chan bool }); assert.True(t, ok) {
+				gone := notifier.CloseNotify()
+				web.CloseClientConnections()
+				assert.True(t, <-gone)
+			}
+		})
+		web = newSite(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if hidden {
+				w = struct{ http.ResponseWriter }{w}
+			}
+			handler.ServeHTTP(w, r)
+		}))
+		assert.Zero(t, web.post().status)
+	}
+}
+
+func TestOuterMiddlewareSeesTheRouteAndTheForm(t *testing.T) {
+	mux := http.NewServeMux()
+	mux.HandleFunc("POST /{owner}/{path...}", func(_ http.ResponseWriter, r *http.Request) { assert.NoError(t, r.ParseForm()) })
+	_, handler := behindBothMiddlewares(t, mux.ServeHTTP)
+	r := httptest.NewRequest(http.MethodPost, "/ann/a/b", strings.NewReader("title=plan"))
+	r.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+	handler.ServeHTTP(httptest.NewRecorder(), r)
+	assert.Equal(t, []string{"POST /{owner}/{path...}", "ann", "a/b", "plan"},
+		[]string{r.Pattern, r.PathValue("owner"), r.PathValue("path"), r.PostForm.Get("title")})
 }
