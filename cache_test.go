@@ -49,6 +49,7 @@ func cacheOf[T any](s *server, options ...func(*rediscaps.HashConfig)) *rediscap
 func startCache(s *server, options ...func(*rediscaps.HashConfig)) *cacheProcess {
 	s.t.Helper()
 	p := &cacheProcess{wire: s.connect(), t: s.t, events: new(events)}
+	s.t.Cleanup(func() { p.setDown(false) }) // Pending deletes end once they see that the client is closed.
 	cfg := cacheConfig(options...)
 	cfg.Observer = func(ctx context.Context, e rediscaps.Event) {
 		p.events.observe(ctx, e)

@@ -1,9 +1,12 @@
 package rediscaps
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/redis/go-redis/v9"
 
@@ -87,15 +90,44 @@ func readEntries(cmd *redis.Cmd, ops []*keysOp) error {
 	return nil
 }
 
+// keysPerCommand keeps an MGET or an UNLINK under the 3,999 arguments that some
+// managed services allow.
+const keysPerCommand = 3900
+
+// inChunks calls send for each range of up to size among n items, and returns the
+// first error. The calls run at once, so that none waits for another's reply.
+func inChunks(n, size int, send func(from, to int) error) error {
+	if 0 < n && n <= size {
+		return send(0, n)
+	}
+	errs := make([]error, (n+size-1)/size)
+	var all sync.WaitGroup
+	for i := range errs {
+		all.Go(func() { errs[i] = send(i*size, min((i+1)*size, n)) })
+	}
+	all.Wait()
+	return cmp.Or(errs...)
+}
+
 // fetch reads entries, given their generation's key and then theirs.
 func fetch(ctx context.Context, l *link.Link, keys []string) ([]entry, error) {
-	op := &keysOp{keys: keys}
-	if err := link.Do(ctx, l, mgetCommand, keys[0], op); err != nil {
-		return nil, err
+	if len(keys) <= 1+keysPerCommand {
+		op := &keysOp{keys: keys}
+		if err := link.Do(ctx, l, mgetCommand, keys[0], op); err != nil {
+			return nil, err
+		}
+		return op.entries, nil
 	}
-	return op.entries, nil
+	entries := make([]entry, len(keys)-1)
+	return entries, inChunks(len(entries), keysPerCommand, func(from, to int) error {
+		some, err := fetch(ctx, l, slices.Concat(keys[:1], keys[1+from:1+to]))
+		copy(entries[from:], some)
+		return err
+	})
 }
 
 func unlink(ctx context.Context, l *link.Link, keys []string) error {
-	return link.Do(ctx, l, unlinkCommand, keys[0], &keysOp{keys: keys})
+	return inChunks(len(keys), keysPerCommand, func(from, to int) error {
+		return link.Do(ctx, l, unlinkCommand, keys[0], &keysOp{keys: keys[from:to]})
+	})
 }

@@ -2,6 +2,7 @@ package rediscaps
 
 import (
 	"context"
+	"fmt"
 	"time"
 )
 
@@ -25,8 +26,11 @@ const leasesToWaitFor = 2
 // A load that began before a Set, Delete or Clear never stores its value, and a
 // caller who arrives afterwards never gets it. While Redis is down GetOrLoad
 // loads, one load for each id and process at a time, and then knows only of this
-// process's writes. A write that failed does not stop a load that took its lease
-// before the outage, which may still store its value.
+// process's writes.
+//
+// load may call GetOrLoad with its context, on any store. A call that would wait
+// for its own loader, directly or through others in this process, is an
+// [ErrConfig] that names the cycle.
 //
 // A Redis that refuses the client or has too many calls waiting is an
 // [ErrUnavailable], and so is a deadline of ctx that ends a wait.
@@ -39,7 +43,7 @@ func (s *HashStore[T]) GetOrLoad(ctx context.Context, tenant, id string, load fu
 	if err != nil {
 		return value, c.report(ctx, start, OpGet, tenant, 1, err)
 	}
-	entries, err := fetch(ctx, c.link, keys)
+	entries, err := c.read(ctx, keys)
 	if err != nil {
 		return s.loadWithoutRedis(ctx, start, s.newLookup(tenant, id, keys, load), err)
 	}
@@ -92,7 +96,7 @@ func (s *HashStore[T]) miss(ctx context.Context, start time.Time, look *lookup, 
 			// The lease stood after this caller arrived, so nothing has revoked
 			// its load for this caller.
 			if running := c.loads.holding(look, seen.holder()); running != nil {
-				if err := await(ctx, running.done); err != nil {
+				if err := running.wait(ctx, s.describe(look)); err != nil {
 					return value, unavailable(ctx, err)
 				}
 				if running.lease == seen {
@@ -144,10 +148,14 @@ func (s *HashStore[T]) loadWithoutRedis(ctx context.Context, start time.Time, lo
 }
 
 func (s *HashStore[T]) await(ctx context.Context, look *lookup, running *load) (value T, err error) {
-	if err := await(ctx, running.done); err != nil {
+	if err := running.wait(ctx, s.describe(look)); err != nil {
 		return value, unavailable(ctx, err)
 	}
 	return s.share(look, running)
+}
+
+func (s *HashStore[T]) describe(look *lookup) string {
+	return fmt.Sprintf("id %q in store %q", look.id, s.cache.cfg.Name)
 }
 
 // share gives one caller its own copy of a finished load's value.

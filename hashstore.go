@@ -74,8 +74,8 @@ type HashConfig struct {
 // Delete of many ids. Concurrent calls share theirs.
 //
 // An entry can be stale until its TTL only after Sets that race or that the
-// network delays, after a Set, Delete or Clear that returned an error or that
-// Redis lost in a failover, or on a client set up to read from replicas or a
+// network delays, after a write that Redis lost in a failover, after one that
+// failed and that its process did not live to retry or had no room for, or on a client set up to read from replicas or a
 // client-side cache, or a Ring whose shards come and go.
 //
 // A HashStore is safe for concurrent use. It borrows its client, needs no Close,
@@ -92,6 +92,7 @@ type cache struct {
 	generations keyspace
 	entries     keyspace
 	loads       loads
+	pending     *pendingDeletes
 }
 
 // NewHashStore checks cfg and returns a store. It does no I/O. The error is an
@@ -124,6 +125,7 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 		entries:     newKeyspace(cfg.Namespace, kindEntry, cfg.Name),
 	}
 	c.entries.afterTenant += ":"
+	c.pending = newPendingDeletes(c.link)
 	return &HashStore[T]{cache: c}, nil
 }
 
@@ -190,7 +192,8 @@ func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string
 // Set caches a value for the store's TTL, and revokes any load in flight. Of two
 // Sets that race either may win, so prefer Delete after a write to the database.
 //
-// A value over MaxValueSize is a [*SizeError], and leaves the entry as it was.
+// A value over MaxValueSize is a [*SizeError]. A Set that fails for that reason, or
+// because of the Codec, Redis or ctx, deletes the old entry as Delete would.
 func (s *HashStore[T]) Set(ctx context.Context, tenant, id string, value T) error {
 	return s.SetTTL(ctx, tenant, id, value, s.cache.cfg.TTL)
 }
@@ -211,24 +214,36 @@ func (s *HashStore[T]) SetTTL(ctx context.Context, tenant, id string, value T, t
 		if err == nil {
 			err = c.checkSize(tenant, body)
 		}
+		c.loads.revoke(keys[0], keys[1:])
 		if err != nil {
+			if failure := c.unlink(ctx, tenant, keys[0], keys[1:]); failure != nil {
+				c.emit(ctx, start, OpDelete, OutcomeFailed, tenant, 1, failure)
+			}
 			return err
 		}
-		c.loads.revoke(keys[0], keys[1:])
 		call := &scriptCall{script: setScript, keys: keys, args: []any{newToken(), string(entryValue) + body, ttl.Milliseconds()}}
-		return unavailable(ctx, link.Do(ctx, c.link, scriptCommand, keys[0], call))
+		if err = c.pending.flush(ctx, keys); err == nil {
+			err = link.Do(ctx, c.link, scriptCommand, keys[0], call)
+		}
+		if err != nil {
+			return c.deleteLater(ctx, tenant, keys[0], keys[1:], unavailable(ctx, err))
+		}
+		return nil
 	}())
 }
 
 // Delete removes up to [MaxIDs] entries, and revokes their loads in flight. It
-// does its work even when ctx is cancelled. After an error the entries may be
-// stale until their TTL.
+// does its work even when ctx is cancelled.
+//
+// After an [ErrUnavailable] this process no longer serves the entries, and it
+// deletes them once Redis is back. It remembers 10,000 entries, then 10,000 whole
+// tenants to clear; past that the Observer gets an OpDelete with OutcomeDiscarded.
 func (s *HashStore[T]) Delete(ctx context.Context, tenant string, ids ...string) error {
 	c, start := s.cache, s.cache.observer.start()
 	keys, err := c.keys(tenant, ids...)
 	if err == nil && len(ids) > 0 {
 		c.loads.revoke(keys[0], keys[1:])
-		err = c.unlink(ctx, keys[1:])
+		err = c.unlink(ctx, tenant, keys[0], keys[1:])
 	}
 	return c.report(ctx, start, OpDelete, tenant, len(ids), err)
 }
@@ -241,7 +256,7 @@ func (s *HashStore[T]) Clear(ctx context.Context, tenant string) error {
 	keys, err := c.keys(tenant)
 	if err == nil {
 		c.loads.revokeAll(keys[0])
-		err = c.unlink(ctx, keys)
+		err = c.unlink(ctx, tenant, keys[0], keys)
 	}
 	return c.report(ctx, start, OpClear, tenant, 1, err)
 }
@@ -291,15 +306,36 @@ func (c *cache) fetch(ctx context.Context, tenant string, ids ...string) ([]entr
 	if err != nil || len(ids) == 0 {
 		return nil, err
 	}
+	return c.read(ctx, keys)
+}
+
+func (c *cache) read(ctx context.Context, keys []string) ([]entry, error) {
+	if err := c.pending.flush(ctx, keys); err != nil {
+		return nil, err
+	}
 	return fetch(ctx, c.link, keys)
 }
 
 var errUnlinkLate = fmt.Errorf("%w: %w", ErrUnavailable, context.DeadlineExceeded)
 
-func (c *cache) unlink(ctx context.Context, keys []string) error {
-	return finishing(ctx, c.cfg.Timeout, errUnlinkLate, func(ctx context.Context) error {
+func (c *cache) unlink(ctx context.Context, tenant, generation string, keys []string) error {
+	err := finishing(ctx, c.cfg.Timeout, errUnlinkLate, func(ctx context.Context) error {
 		return unavailable(ctx, unlink(ctx, c.link, keys))
 	})
+	if err != nil {
+		return c.deleteLater(ctx, tenant, generation, keys, err)
+	}
+	return nil
+}
+
+// deleteLater queues the keys of a write that failed with err, and returns the
+// error for its caller.
+func (c *cache) deleteLater(ctx context.Context, tenant, generation string, keys []string, err error) error {
+	if !c.pending.add(generation, keys) {
+		err = fmt.Errorf("%w; %w", err, errTooManyPending)
+		c.emit(ctx, c.observer.start(), OpDelete, OutcomeDiscarded, tenant, len(keys), err)
+	}
+	return err
 }
 
 func (c *cache) checkSize(tenant, body string) error {

@@ -36,22 +36,22 @@ func TestCacheReturnsWhatWasSetUntilItIsDeleted(t *testing.T) {
 
 func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 	p, ctx := startCache(newServer(t)), t.Context()
-	ids := make([]string, 6000) // More than Lua's unpack takes.
+	ids := make([]string, 3900) // The most that one command takes.
 	for i := range ids {
 		ids[i] = strconv.Itoa(i)
 	}
 	p.mustSet("0", "first")
 
-	assert.Equal(t, [][]string{{"set"}}, p.during(func() { p.mustSet("5999", "last") }))
+	assert.Equal(t, [][]string{{"set"}}, p.during(func() { p.mustSet("3899", "last") }))
 	assert.Equal(t, [][]string{{"mget"}}, p.during(func() { assert.Equal(t, "first", p.cached("0")) }))
 	assert.Equal(t, [][]string{{"mget"}}, p.during(func() { assert.Equal(t, "first", p.through("0", "loaded")) }))
 	assert.Equal(t, [][]string{{"mget"}}, p.during(func() {
 		values, err := p.GetMany(ctx, "acme", ids...)
 		assert.NoError(t, err)
-		assert.Equal(t, map[string]string{"0": "first", "5999": "last"}, values)
+		assert.Equal(t, map[string]string{"0": "first", "3899": "last"}, values)
 	}))
 	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { assert.NoError(t, p.Delete(ctx, "acme", ids...)) }))
-	assert.Empty(t, p.cached("5999"))
+	assert.Empty(t, p.cached("3899"))
 	assert.Empty(t, p.during(func() {
 		values, err := p.GetMany(ctx, "acme")
 		assert.NoError(t, err)
@@ -198,7 +198,7 @@ func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
 	most := strings.Repeat("x", 1<<20)
 
 	var refusal *rediscaps.SizeError
-	assert.Empty(t, p.during(func() { require.ErrorAs(t, p.Set(t.Context(), "acme", "ann", most+"x"), &refusal) }))
+	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { require.ErrorAs(t, p.Set(t.Context(), "acme", "ann", most+"x"), &refusal) }))
 	assert.Equal(t, [2]int64{1 << 20, 1<<20 + 1}, [2]int64{refusal.Max, refusal.Size})
 
 	assert.Len(t, p.through("ann", most+"x"), 1<<20+1)
@@ -307,7 +307,7 @@ func TestCacheCallsWithoutALoaderFailWhileRedisIsDown(t *testing.T) {
 	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 
 	p.setDown(false)
-	assert.Equal(t, "Ann", p.cached("ann"))
+	assert.Empty(t, p.cached("ann"))
 }
 
 func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {

@@ -33,6 +33,8 @@ type load struct {
 	lease  entry // empty if it had none
 	body   string
 	err    error
+
+	waitsFor []*loadWait // of its loader
 }
 
 // loads are a process's running loads.
@@ -161,6 +163,9 @@ func (c *cache) takeLease(ctx context.Context, look *lookup, holder, replace str
 
 // fill puts body in the lease's place, and reports whether the lease stood.
 func (c *cache) fill(ctx context.Context, look *lookup, lease entry, body string, ttl time.Duration) (bool, error) {
+	if err := c.pending.flush(ctx, look.keys); err != nil {
+		return false, err
+	}
 	call := &scriptCall{script: fillScript, keys: look.keys, args: []any{string(lease), body, ttl.Milliseconds()}}
 	reply, err := call.numbers(ctx, c.link, 1)
 	return err == nil && reply[0] == 1, err
@@ -232,7 +237,7 @@ func (c *cache) runLoader(ctx context.Context, look *lookup, l *load) {
 	start := c.observer.start()
 	limited, cancel := context.WithTimeout(ctx, c.cfg.CallbackTimeout)
 	defer cancel()
-	l.body, l.err = guarded(limited, look.load)
+	l.body, l.err = guarded(insideLoad(limited, l), look.load)
 	if errors.Is(l.err, ErrNotFound) {
 		c.emit(ctx, start, OpLoad, OutcomeOK, look.tenant, 1, l.err)
 	} else {
