@@ -1,5 +1,5 @@
 // Package stayup measures that a process which uses the library stays responsive and small, whatever
-// Redis does. The callbacks count nothing, since no limit is reached here.
+// Redis does, and stays exact when the process itself is overloaded.
 package stayup
 
 import (
@@ -25,12 +25,13 @@ type Check struct {
 // Checks returns all of them, or only quick ones if short is set.
 func Checks(short bool) []Check {
 	if short {
-		return []Check{{"frozen-redis", frozenFor(3 * time.Second)}, {"stampede", stampede}}
+		return []Check{{"frozen-redis", frozenFor(3 * time.Second)}, {"stampede", stampede}, {"burst", burst}}
 	}
 	return []Check{
 		{"come-and-go", comeAndGo},                    // first, since what the others leave to be collected would hide a leak
 		{"frozen-redis", frozenFor(25 * time.Second)}, // longer than all of go-redis's own timeouts and retries
 		{"stampede", stampede},
+		{"burst", burst},
 	}
 }
 
