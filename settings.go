@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/internal/link"
 )
 
 const (
@@ -54,8 +56,7 @@ func checkClient(client redis.UniversalClient) error {
 
 // checkLimiterClient refuses clients that can show a counter's old state again.
 func checkLimiterClient(client redis.UniversalClient) error {
-	switch client.(type) {
-	case *redis.Ring, *redis.MultiDBClient:
+	if link.MovesKeys(client) {
 		return configErrorf("a %T moves keys to another server without their data: "+
 			"use a Client, a failover client or a ClusterClient", client)
 	}

@@ -2,28 +2,24 @@ package link
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 )
 
 const (
 	probeEvery = 25 * time.Millisecond
-	maxProbes  = 32 // left behind on a server that does not answer
 
 	// forgetAfter ends an outage that nobody asks about, and with it the
 	// probing. The next call finds out for itself.
 	forgetAfter = 5 * time.Second
 )
 
-// breaker remembers that a server does not answer, so that only probes wait
+// breaker remembers that a server is down, so that only probes wait
 // for it.
 type breaker struct {
-	timeout time.Duration
-	probe   func(context.Context) error
-	onTrip  func(cause error)
+	timeout   time.Duration
+	recovered func(context.Context) bool
+	onTrip    func(cause error)
 
 	outage atomic.Pointer[outage]
 	probes atomic.Int32
@@ -52,25 +48,27 @@ func (b *breaker) trip(cause error) {
 	if b.onTrip != nil {
 		b.onTrip(cause)
 	}
-	go b.watch(o)
+	go b.awaitRecovery(o)
 }
 
-// watch probes until the server answers or the outage is forgotten.
-func (b *breaker) watch(o *outage) {
+// awaitRecovery probes until the server answers or the outage is forgotten.
+func (b *breaker) awaitRecovery(o *outage) {
 	defer b.outage.Store(nil)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
 
 	// A probe that is answered late still counts: a frozen server answers all
 	// of them the moment it resumes.
-	results := make(chan error, maxProbes+1)
+	results := make(chan bool)
 	next := time.NewTimer(0)
 	defer next.Stop()
 	for lastAsked := time.Now(); time.Since(lastAsked) < forgetAfter; {
 		select {
 		case <-next.C:
-			b.launch(results)
+			b.launch(ctx, results)
 			next.Reset(min(b.timeout, time.Second/2))
-		case err := <-results:
-			if !unanswered(err) && !takesNoWrites(err) || errors.Is(err, redis.ErrClosed) {
+		case recovered := <-results:
+			if recovered {
 				return
 			}
 			next.Reset(probeEvery)
@@ -81,15 +79,16 @@ func (b *breaker) watch(o *outage) {
 	}
 }
 
-func (b *breaker) launch(results chan<- error) {
+func (b *breaker) launch(ctx context.Context, results chan<- bool) {
 	if b.probes.Load() >= maxProbes {
 		return
 	}
 	b.probes.Add(1)
 	go func() {
-		ctx, cancel := context.WithTimeout(context.Background(), b.timeout)
-		defer cancel()
-		results <- b.probe(ctx)
-		b.probes.Add(-1)
+		defer b.probes.Add(-1)
+		select {
+		case results <- b.recovered(ctx):
+		case <-ctx.Done():
+		}
 	}()
 }

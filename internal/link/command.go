@@ -38,7 +38,8 @@ func (a *Args) Add(words ...any) { a.words = append(a.words, words...) }
 // goes back to them. Its functions run on the link's goroutines.
 type Command[T any] struct {
 	// Script returns the script to run for op and any ops merged with it. It
-	// is nil for a plain command, which has a Name.
+	// is nil for a plain command, which has a Name. While a Cluster moves a slot,
+	// a plain command that has only keys, such as MGET, is sent key by key.
 	Script func(op *T) *Script
 	Name   string
 
@@ -62,6 +63,7 @@ type Command[T any] struct {
 
 // command is a Command of any type.
 type command interface {
+	plain() bool
 	weight(op any) (n int, merges bool)
 	prepare(calls []*call) request
 	orphan(op any)
@@ -70,6 +72,8 @@ type command interface {
 func (c *Command[T]) typed(op any) *T {
 	return op.(*T) //nolint:forcetypeassert // Do pairs each op with its Command
 }
+
+func (c *Command[T]) plain() bool { return c.Script == nil }
 
 func (c *Command[T]) weight(op any) (int, bool) {
 	if c.Weight == nil {
@@ -87,6 +91,7 @@ func (c *Command[T]) orphan(op any) {
 // request is one command, ready to send any number of times.
 type request struct {
 	words  []any
+	keys   int
 	script *Script // or nil
 	read   func(*redis.Cmd) error
 }
@@ -108,7 +113,7 @@ func (c *Command[T]) prepare(calls []*call) request {
 		c.Write(&args, ops)
 		args.words[2] = args.keys
 	}
-	r.words = args.words
+	r.words, r.keys = args.words, args.keys
 	return r
 }
 
@@ -118,3 +123,6 @@ func (r *request) sendSource() {
 	r.words = append([]any{"eval", r.script.source}, r.words[2:]...)
 	r.script = nil
 }
+
+// onlyKeys reports whether it is a plain command with no argument but keys.
+func (r *request) onlyKeys() bool { return r.keys == len(r.words)-1 }

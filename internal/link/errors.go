@@ -1,69 +1,168 @@
 package link
 
 import (
-	"crypto/tls"
+	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/redis/go-redis/v9"
 )
 
 var (
-	// ErrDown means that Redis gave no answer in time, or could not do the work.
+	// ErrDown means that Redis is out of reach, silent, or unable to do any work.
 	ErrDown = errors.New("redis is down")
 
-	// ErrBusy means that too many calls are already waiting for Redis.
-	ErrBusy = errors.New("too many calls are waiting for redis")
+	// ErrBusy means that a call was given up although Redis may be well: the
+	// queue was full, the reply was slow, or the process was overloaded.
+	ErrBusy = errors.New("the call could not wait for redis")
+
+	errQueueFull = fmt.Errorf("%w: %d calls are already waiting", ErrBusy, MaxQueue)
 )
 
-// misconfigured are the replies that only an operator can cure. They are not
-// ErrDown, so that no caller works around them quietly for ever. An error
-// raised inside a script loses its type, which leaves the text to go by.
-var misconfigured = []string{
-	"NOAUTH", "WRONGPASS", "NOPERM", "invalid password", "DENIED", "DB index", "SELECT is not allowed",
-	"ACL failure", "The user executing the script", "unknown command",
-}
+// fault is what an error from go-redis says about Redis.
+type fault int
 
-func (l *Link) classify(err error) error {
+const (
+	// faultNone is no error.
+	faultNone fault = iota
+
+	// faultOther is every error that is not listed below. It is never an outage,
+	// so that no caller quietly works around a mistake for ever.
+	faultOther
+
+	// faultRefusal is a reply by which the server says that it cannot work now.
+	faultRefusal
+
+	// faultUnreachable is a failure to open a new connection.
+	faultUnreachable
+
+	// faultBroken is the loss of one connection, which a healthy server can cause.
+	faultBroken
+
+	// faultTimeout is a wait in go-redis that ran out. The cause may be the
+	// server, the client's pool or this process.
+	faultTimeout
+)
+
+var (
+	// refusals are how the replies of an outage begin. The last two are Envoy's.
+	refusals = []string{
+		"LOADING ", "READONLY ", "CLUSTERDOWN ", "NOREPLICAS ", "MASTERDOWN ", "OOM ", "MISCONF ", "BUSY ",
+		"upstream failure", "no upstream host",
+	}
+
+	// lastingRefusals are those that a probe gets too, so a breaker can tell
+	// when they end.
+	lastingRefusals = refusals[:4]
+
+	// noServer are go-redis's errors for a key whose server it knows to have
+	// failed. Not all of its versions export them.
+	noServer = []string{"cluster topology contains a node that is not online", "all ring shards are down"}
+
+	// localDialErrors are failures to connect whose cause is on this machine.
+	localDialErrors = []error{
+		syscall.EMFILE, syscall.ENFILE, syscall.ENOBUFS, syscall.ENOMEM, syscall.EADDRNOTAVAIL, syscall.EADDRINUSE,
+		syscall.EACCES, syscall.EPERM, syscall.EAGAIN,
+	}
+
+	brokenConnection = []error{io.EOF, io.ErrUnexpectedEOF, io.ErrClosedPipe, net.ErrClosed, syscall.ECONNRESET, syscall.EPIPE}
+	ranOutOfTime     = []error{context.DeadlineExceeded, context.Canceled, redis.ErrPoolTimeout, redis.ErrPoolExhausted}
+)
+
+func (l *Link) faultOf(err error) fault {
 	if err == nil {
-		return nil
+		return faultNone
 	}
-	var certificate *tls.CertificateVerificationError
-	says := func(text string) bool { return strings.Contains(err.Error(), text) }
+	var (
+		is         = func(target error) bool { return errors.Is(err, target) }
+		op, isOp   = errors.AsType[*net.OpError](err)
+		dns, isDNS = errors.AsType[*net.DNSError](err)
+		_, badAddr = errors.AsType[*net.AddrError](err)
+	)
 	switch {
-	case isReply(err) && slices.ContainsFunc(misconfigured, says), errors.As(err, &certificate):
-		return fmt.Errorf("redis and its client are not set up for each other: %w", err)
-	case l.router.cluster == nil && redis.HasErrorPrefix(err, "MOVED"):
-		return fmt.Errorf("redis is a cluster, which needs a ClusterClient: %w", err)
+	case repliesWith(err, refusals):
+		return faultRefusal
+	case isReply(err), badAddr, slices.ContainsFunc(localDialErrors, is):
+		return faultOther
+	case isTimeout(err), slices.ContainsFunc(ranOutOfTime, is):
+		return faultTimeout
+	case isDNS && dns.IsNotFound && !l.reached.Load():
+		// A name that has worked goes away with its container. Any other may be a typo.
+		return faultOther
+	case isOp && op.Op == "dial", isDNS, is(syscall.ECONNREFUSED), knownToHaveFailed(err):
+		return faultUnreachable
+	case isOp && (op.Op == "read" || op.Op == "write"), slices.ContainsFunc(brokenConnection, is):
+		return faultBroken
 	}
-	return fmt.Errorf("%w: %w", ErrDown, err)
+	return faultOther
 }
 
-func (l *Link) timedOut() error {
-	return fmt.Errorf("%w: no reply in %v", ErrDown, l.timeout)
+// explain turns an error from go-redis into one for a caller. Only an error
+// that proves an outage by itself becomes an ErrDown.
+func (l *Link) explain(err error) error {
+	switch l.faultOf(err) {
+	case faultNone:
+		return nil
+	case faultRefusal, faultUnreachable:
+		return down(err)
+	case faultBroken:
+		return fmt.Errorf("the connection to redis broke: %w", err)
+	case faultTimeout:
+		return fmt.Errorf("%w: %w", ErrBusy, err)
+	case faultOther:
+	}
+	switch {
+	case errors.Is(err, redis.Nil) && strings.Contains(err.Error(), "sentinel"):
+		// go-redis calls such sentinels unreachable, and its Nil would read as a cache miss.
+		return errors.New("the sentinels know no master by the client's MasterName")
+	case isReply(err) && strings.Contains(err.Error(), "cluster support disabled"):
+		return fmt.Errorf("redis is not a cluster, so it needs a Client and not a ClusterClient: %w", err)
+	case l.plainClient && redis.HasErrorPrefix(err, "MOVED"):
+		return fmt.Errorf("redis is a cluster, which needs a ClusterClient: %w", err)
+	case isReply(err):
+		return fmt.Errorf("redis refused the command: %w", err)
+	}
+	return fmt.Errorf("the redis client failed: %w", err)
 }
 
-// isReply reports whether err came from a server, which is therefore alive.
+func down(cause error) error { return fmt.Errorf("%w: %w", ErrDown, cause) }
+
+func knownToHaveFailed(err error) bool {
+	return err != nil && slices.ContainsFunc(noServer, func(text string) bool { return strings.Contains(err.Error(), text) })
+}
+
+func isTimeout(err error) bool {
+	network, ok := errors.AsType[net.Error](err)
+	return ok && network.Timeout()
+}
+
+// isReply reports whether err came from a server.
 func isReply(err error) bool {
-	var reply redis.Error
-	return errors.As(err, &reply)
+	_, ok := errors.AsType[redis.Error](err)
+	return ok
 }
 
-// unanswered reports whether a command that failed with err may have run.
-func unanswered(err error) bool {
-	return err != nil && !isReply(err)
+// repliesWith reports whether err is a reply that begins with one of the codes.
+func repliesWith(err error, codes []string) bool {
+	reply, ok := errors.AsType[redis.Error](err)
+	if !ok {
+		return false
+	}
+	text := strings.TrimPrefix(reply.Error(), "ERR ")
+	if strings.HasPrefix(text, "Error running script") {
+		// Redis 6.2 puts the script's name and line before the error of a command.
+		_, text, _ = strings.Cut(text, ": -")
+	}
+	return slices.ContainsFunc(codes, func(code string) bool { return strings.HasPrefix(text+" ", code) })
 }
 
-// serverWide reports whether a reply would be the same for any key.
-func serverWide(err error) bool {
-	return takesNoWrites(err) || redis.IsMasterDownError(err)
-}
-
-// takesNoWrites reports whether a reply is from a server that answers, but is of
-// no use for now.
-func takesNoWrites(err error) bool {
-	return redis.IsLoadingError(err) || redis.IsReadOnlyError(err) ||
-		redis.IsClusterDownError(err) || redis.IsNoReplicasError(err)
+// isRedirect reports whether err is a Cluster's reply for keys that have moved,
+// or are moving, to another node. The command has not run.
+func isRedirect(err error) bool {
+	return repliesWith(err, []string{"TRYAGAIN ", "MOVED ", "ASK "})
 }

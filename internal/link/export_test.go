@@ -18,6 +18,6 @@ func (l *Link) Hold() (release func()) {
 		ln.mu.Lock()
 		defer ln.mu.Unlock()
 		ln.senders -= maxSenders - 1
-		go ln.drain(ln.outages, false)
+		go ln.drain(false)
 	}
 }

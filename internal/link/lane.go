@@ -1,7 +1,6 @@
 package link
 
 import (
-	"context"
 	"errors"
 	"runtime"
 	"slices"
@@ -41,14 +40,13 @@ const (
 
 // lane is the queue for one server, so that a slow shard delays no other.
 type lane struct {
-	link    *Link
-	node    *redis.Client // nil if the link's client is not sharded
-	breaker breaker
+	link     *Link
+	node     *redis.Client // nil if the link's client is not sharded, or hides its nodes
+	watchdog watchdog
+	breaker  breaker
 
 	// detour is a promoted replica that the cluster client has not heard of.
 	detour atomic.Pointer[redis.Client]
-
-	lastReply atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	refusing struct{ since, last time.Time }
@@ -56,24 +54,20 @@ type lane struct {
 	queued   int    // calls
 	someKey  string // a key that the server holds, for probes
 	senders  int
-	inFlight int // batches
-	stuck    int // senders written off by an outage
-	outages  int
+	inFlight []*batch
+	stuck    int // senders whose batch was given up, and who no longer count
 	lastSend time.Time
 	lastSize int
 }
 
 func newLane(l *Link, node *redis.Client) *lane {
 	ln := &lane{link: l, node: node}
-	ln.breaker = breaker{timeout: l.timeout, probe: ln.probe, onTrip: ln.writeOff}
-	return ln
-}
-
-func (ln *lane) client() redis.UniversalClient {
-	if detour := ln.detour.Load(); detour != nil {
-		return detour
+	ln.watchdog = watchdog{link: l, probe: ln.probe}
+	if node != nil || l.options != nil {
+		ln.watchdog.probeDirectly = ln.probeDirectly
 	}
-	return ln.link.client
+	ln.breaker = breaker{timeout: l.timeout, recovered: ln.recovered, onTrip: ln.abandonAll}
+	return ln
 }
 
 // enqueue adds c to the batch that is filling, and returns that.
@@ -84,40 +78,44 @@ func (ln *lane) enqueue(c *call, essential bool) (*batch, error) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	if ln.queued >= MaxQueue && !essential {
-		return nil, ErrBusy
+		return nil, errQueueFull
 	}
 	b := ln.filling(c.command, essential)
 	b.calls = append(b.calls, c)
 	b.waiting.Add(1)
 	ln.queued++
 	ln.someKey = c.key
+	ln.addSender()
+	return b, nil
+}
 
+// addSender starts a sender if the queue needs one. ln.mu must be held.
+func (ln *lane) addSender() {
 	wanted := ln.senders < eagerSenders || ln.senders < maxSenders && ln.stalled()
 	if wanted && ln.stuck < maxStuck {
 		ln.senders++
 		ln.lastSend = time.Now()
-		go ln.drain(ln.outages, ln.lastSize > 1 || ln.senders > 1)
+		go ln.drain(ln.lastSize > 1 || ln.senders > 1)
 	}
-	return b, nil
 }
 
 // stalled reports whether the queue needs another sender. One that has just been
 // answered is about to take a batch, so a fresh reply buys some more time.
 func (ln *lane) stalled() bool {
-	patience := slowReply
-	if replied := ln.lastReply.Load(); replied != nil && time.Since(*replied) < slowReply {
-		patience = verySlowReply
+	wait := slowReply
+	if replied := ln.watchdog.lastReply.Load(); replied != nil && time.Since(*replied) < slowReply {
+		wait = verySlowReply
 	}
-	return time.Since(ln.lastSend) > patience
+	return time.Since(ln.lastSend) > wait
 }
 
 // filling returns the batch that the next call of cmd joins. Commands do not mix,
 // since each script call has a fixed cost that a larger batch spreads further.
 func (ln *lane) filling(cmd command, essential bool) *batch {
 	limit := usualBatch
-	if len(ln.queue) == 1 && ln.inFlight == 0 {
+	if len(ln.queue) == 1 && len(ln.inFlight) == 0 {
 		limit = ampleBatch
-	} else if ln.inFlight >= maxSenders {
+	} else if len(ln.inFlight) >= maxSenders {
 		limit = maxBatch
 	}
 	for _, b := range ln.queue {
@@ -128,9 +126,9 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 		}
 	}
 	// Work that has begun does not wait behind a flood of new work.
-	b, at := ln.newBatch(), len(ln.queue)
+	b, at := ln.newBatch(cmd), len(ln.queue)
 	b.essential = essential
-	for essential && ln.inFlight >= maxSenders && at > 0 && !ln.queue[at-1].essential {
+	for essential && len(ln.inFlight) >= maxSenders && at > 0 && !ln.queue[at-1].essential {
 		at--
 	}
 	ln.queue = slices.Insert(ln.queue, at, b)
@@ -140,39 +138,47 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 // drain sends batches until the queue is empty. Callers who were just answered
 // are about to call again: letting them run first is what fills a batch, and it
 // needs no timer.
-func (ln *lane) drain(outages int, crowded bool) {
+func (ln *lane) drain(crowded bool) {
 	for {
 		if crowded {
 			runtime.Gosched()
 		}
-		b := ln.take(outages)
+		b := ln.take()
 		if b == nil {
 			return
 		}
 		crowded = len(b.calls) > 1
 		ln.send(b)
-		crowded = ln.landed() && crowded
+		counted, thin := ln.sent(b)
+		if !counted {
+			return
+		}
+		crowded = crowded && thin
 		b.waiting.Wait()
 	}
 }
 
-// landed notes the end of a round trip, and reports whether the next batch is
-// worth waiting for.
-func (ln *lane) landed() bool {
+// sent notes that b's sender is free. It reports whether that sender still
+// counts, and whether the next batch is so thin that it is worth waiting for.
+func (ln *lane) sent(b *batch) (counted, thin bool) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.inFlight--
-	return len(ln.queue) == 0 || len(ln.queue[0].calls) < ampleBatch/2
+	i := slices.Index(ln.inFlight, b)
+	if i < 0 {
+		ln.stuck--
+		if len(ln.queue) > 0 {
+			ln.addSender()
+		}
+		return false, false
+	}
+	ln.inFlight = slices.Delete(ln.inFlight, i, i+1)
+	return true, len(ln.queue) == 0 || len(ln.queue[0].calls) < ampleBatch/2
 }
 
 // take returns the next batch. If there is none, the sender has retired.
-func (ln *lane) take(outages int) *batch {
+func (ln *lane) take() *batch {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if outages != ln.outages {
-		ln.stuck--
-		return nil
-	}
 	if len(ln.queue) == 0 {
 		ln.senders--
 		return nil
@@ -180,41 +186,61 @@ func (ln *lane) take(outages int) *batch {
 	b := ln.queue[0]
 	ln.queue = slices.Delete(ln.queue, 0, 1)
 	ln.queued -= len(b.calls)
-	ln.inFlight++
+	ln.inFlight = append(ln.inFlight, b)
 	ln.lastSize, ln.lastSend = len(b.calls), time.Now()
 	return b
 }
 
-// writeOff fails the calls that were never sent, and stops counting on the
-// senders, which may sit on dead connections long after the server is back.
-func (ln *lane) writeOff(cause error) {
+// giveUp ends a batch that the watchdog will not wait for.
+func (ln *lane) giveUp(b *batch, cause error) {
+	if errors.Is(cause, ErrDown) {
+		ln.trip(b, cause) // First, so that these callers' next calls don't wait.
+	}
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	for _, b := range ln.queue {
-		if b.watchdog.Stop() {
-			b.end(cause)
-		}
+	if i := slices.Index(ln.queue, b); i >= 0 {
+		ln.queue = slices.Delete(ln.queue, i, i+1)
+		ln.queued -= len(b.calls)
+	}
+	ln.abandon(b, cause)
+	if len(ln.queue) > 0 {
+		ln.addSender()
+	}
+}
+
+// abandon ends b with an error, and stops counting on its sender, which may sit
+// on a dead connection long after the server is back. ln.mu must be held.
+func (ln *lane) abandon(b *batch, cause error) {
+	b.timer.Stop()
+	if !b.end(cause) {
+		return
+	}
+	if i := slices.Index(ln.inFlight, b); i >= 0 {
+		ln.inFlight = slices.Delete(ln.inFlight, i, i+1)
+		ln.senders--
+		ln.stuck++
+	}
+}
+
+// abandonAll fails every call, at the start of an outage.
+func (ln *lane) abandonAll(cause error) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	for _, b := range slices.Concat(ln.queue, ln.inFlight) {
+		ln.abandon(b, cause)
 	}
 	ln.queue, ln.queued = nil, 0
-	ln.stuck += ln.senders
-	ln.senders = 0
-	ln.outages++
 }
 
-// failed learns what it can from a command's error.
-func (ln *lane) failed(err error) {
-	ln.detour.Store(nil)
-	switch {
-	case unanswered(err) && !errors.Is(err, redis.ErrClosed):
-		ln.breaker.trip(err)
-	case takesNoWrites(err):
-		ln.link.router.reload()
-		if ln.keepsRefusing() {
-			ln.breaker.trip(err)
-		}
+// trip starts an outage on the evidence of b. A batch that has been given up
+// is no evidence: its error can arrive after the server is back.
+func (ln *lane) trip(b *batch, cause error) {
+	if !b.ended.Load() {
+		ln.breaker.trip(cause)
 	}
 }
 
+// keepsRefusing notes a refusal, and reports whether they have gone on for long.
 func (ln *lane) keepsRefusing() bool {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
@@ -226,23 +252,9 @@ func (ln *lane) keepsRefusing() bool {
 	return now.Sub(ln.refusing.since) > lastingRefusal
 }
 
-// probe tries whether the lane has a server to talk to again.
-func (ln *lane) probe(ctx context.Context) error {
+// idle reports whether the lane has had nothing to do for d.
+func (ln *lane) idle(d time.Duration) bool {
 	ln.mu.Lock()
-	key := ln.someKey
-	ln.mu.Unlock()
-	if ln.node == nil {
-		return tryWrite(ctx, ln.link.client, key)
-	}
-	if heir := ln.link.router.heir(ctx, key, ln.node); heir != nil {
-		ln.detour.Store(heir)
-		return nil
-	}
-	return tryWrite(ctx, ln.node, key)
-}
-
-// tryWrite removes a key beside key that never exists. A ping would not do: a
-// replica or a paused primary answers that too.
-func tryWrite(ctx context.Context, server redis.Cmdable, key string) error {
-	return server.Unlink(ctx, key+":probe").Err()
+	defer ln.mu.Unlock()
+	return ln.senders == 0 && time.Since(ln.lastSend) >= d && ln.breaker.outage.Load() == nil
 }

@@ -1,12 +1,33 @@
-// Package link carries commands to Redis on behalf of many goroutines.
+// Package link carries commands to Redis on behalf of many goroutines, and is
+// the only judge of whether Redis is down. It knows nothing of what the commands
+// mean.
 //
-// It adds three things to a go-redis client. Concurrent calls travel together,
-// in one pipeline and where possible in one command. No call waits longer than
-// the link's timeout or its own context, which go-redis does not promise. And a
-// server that has stopped answering fails later calls at once, until it is back.
+// Batching. Each server has a lane, which is a queue of batches and a few
+// goroutines that send them. Concurrent calls travel together, in one pipeline
+// and where possible in one command.
+//
+// Waiting. go-redis does not bound a wait, so the link does. A caller's context
+// always holds. A batch that is not answered quickly goes to the lane's
+// watchdog, which probes the server and gives the batch up:
+//
+//   - after one timeout, if the client gets no reply at all;
+//   - after 4, if the server answers others (20 for a plain command, whose reply
+//     can be large);
+//   - after 20 in any case. Until then, time for which the process was too busy
+//     to read a reply does not count.
+//
+// Outages. Callers give up exactness on [ErrDown], so it needs evidence about
+// Redis and not about this process or its client. The evidence is one of:
+//
+//   - a reply by which the server says that it cannot work, such as LOADING;
+//   - a new connection that is refused, or breaks as the last one did;
+//   - a timeout of silence, on the client's connections and on a new one.
+//
+// Every other error names its cause and is no outage. During an outage a breaker
+// fails calls at once, until a probe is answered.
 //
 // A command may run twice, or after its caller has left, so each must be safe
-// to repeat. The package knows nothing of what the commands mean.
+// to repeat.
 package link
 
 import (
@@ -25,16 +46,22 @@ type Link struct {
 	timeout time.Duration
 	router  *router
 
+	plainClient bool           // it is a *redis.Client itself
+	options     *redis.Options // nil if the client is sharded, or hides them
+
+	// reached says that some server has answered, once.
+	reached atomic.Bool
+
 	// oneSlot says that a command may mix keys with different hash tags.
 	oneSlot atomic.Bool
 }
 
 // New returns a link that borrows client. It does no I/O.
 func New(client redis.UniversalClient, timeout time.Duration) *Link {
-	l := &Link{client: client, timeout: timeout}
+	l := &Link{client: client, timeout: timeout, options: optionsOf(client)}
+	_, l.plainClient = client.(*redis.Client)
+	l.oneSlot.Store(l.plainClient)
 	l.router = newRouter(l)
-	_, plain := client.(*redis.Client)
-	l.oneSlot.Store(plain)
 	return l
 }
 
@@ -57,8 +84,8 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 // must have key's hash tag.
 //
 // After an error op may still be in use, so the caller must not touch it again.
-// The error is ctx's, or matches [ErrDown] or [ErrBusy], or is a refusal that
-// waiting will not cure, such as a wrong password.
+// The error is ctx's, or matches [ErrDown] or [ErrBusy], or names another cause,
+// such as a wrong password.
 func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -90,41 +117,13 @@ func (c *call) recycle() {
 	calls.Put(c)
 }
 
-// finish leaves a sent call its result. Once claimed, c may be another's.
-func (c *call) finish(err error) {
+// finish leaves a sent call its result. Once claimed, c may be reused.
+func (c *call) finish(err error, mayHaveRun bool) {
 	c.err = err
-	if unanswered(err) {
+	if err != nil && mayHaveRun {
 		c.command.orphan(c.op)
 		c.claimed.Store(true)
 	} else if !c.claimed.CompareAndSwap(false, true) {
 		c.command.orphan(c.op)
 	}
-}
-
-// bounded waits for f no longer than the timeout or ctx allow. f may outlive it.
-func bounded[T any](ctx context.Context, l *Link, f func(context.Context) (T, error)) (T, error) {
-	type result struct {
-		value T
-		err   error
-	}
-	limited, cancel := context.WithTimeout(ctx, l.timeout)
-	defer cancel()
-	done := make(chan result, 1)
-	go func() {
-		value, err := f(limited)
-		done <- result{value, err}
-	}()
-
-	var zero T
-	select {
-	case r := <-done:
-		if r.err == nil || ctx.Err() == nil {
-			return r.value, l.classify(r.err)
-		}
-	case <-limited.Done():
-	}
-	if err := ctx.Err(); err != nil {
-		return zero, err
-	}
-	return zero, l.timedOut()
 }

@@ -256,9 +256,10 @@ func TestAReplyThatHasComeOutlastsANeighboursRetry(t *testing.T) {
 func TestAFrozenServerIsWaitedForOnlyOnce(t *testing.T) {
 	for name, callerLeaves := range map[string]bool{"a caller times out": false, "every caller leaves first": true} {
 		t.Run(name, func(t *testing.T) {
-			client, p := newTap(t)
+			client, n := newNetwork(t, redis.Options{})
+			p := newTapOn(client)
 			l := link.New(client, 200*time.Millisecond)
-			p.frozen.Lock()
+			thaw := n.freeze()
 			require.Eventually(t, func() bool {
 				ctx := t.Context()
 				if callerLeaves {
@@ -275,7 +276,7 @@ func TestAFrozenServerIsWaitedForOnlyOnce(t *testing.T) {
 			}
 			assert.Equal(t, trips, p.trips.Load(), "they were never sent")
 
-			p.frozen.Unlock()
+			thaw()
 			require.Eventually(t, func() bool { return say(t.Context(), l, "key") == nil }, patience, time.Millisecond)
 		})
 	}

@@ -26,7 +26,7 @@ func (l *Link) Scan(ctx context.Context, pattern, key string) iter.Seq2[[]string
 		}
 		for _, server := range servers {
 			for cursor, first := uint64(0), true; first || cursor != 0; first = false {
-				page, err := bounded(ctx, l, func(ctx context.Context) (*redis.ScanCmd, error) {
+				page, err := ask(ctx, l, func(ctx context.Context) (*redis.ScanCmd, error) {
 					cmd := server.Scan(ctx, cursor, pattern, scanPage)
 					return cmd, cmd.Err()
 				})
@@ -46,12 +46,12 @@ func (l *Link) Scan(ctx context.Context, pattern, key string) iter.Seq2[[]string
 func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error) {
 	cluster := l.router.cluster
 	if cluster == nil {
-		if _, plain := l.client.(*redis.Client); !plain && l.sharded(ctx) {
+		if !l.plainClient && l.sharded(ctx) {
 			return nil, ErrHiddenCluster
 		}
 		return []redis.Cmdable{l.client}, nil
 	}
-	return bounded(ctx, l, func(ctx context.Context) ([]redis.Cmdable, error) {
+	return ask(ctx, l, func(ctx context.Context) ([]redis.Cmdable, error) {
 		if key != "" {
 			node, err := cluster.MasterForKey(ctx, key)
 			return []redis.Cmdable{node}, err
@@ -69,7 +69,7 @@ func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error)
 }
 
 func (l *Link) sharded(ctx context.Context) bool {
-	slots, err := bounded(ctx, l, func(ctx context.Context) ([]redis.ClusterSlot, error) {
+	slots, err := ask(ctx, l, func(ctx context.Context) ([]redis.ClusterSlot, error) {
 		return l.client.ClusterSlots(ctx).Result()
 	})
 	return err == nil && len(slots) > 1
