@@ -22,6 +22,7 @@ import (
 //	ErrTooLarge       ResourceExhausted, with a QuotaFailure
 //	ErrUnavailable    Unavailable, whatever its causes are
 //	ErrInvalid        InvalidArgument
+//	ErrNotFound       NotFound
 //	a gRPC status     that status
 //	a context's error Canceled or DeadlineExceeded
 //	any other         Internal

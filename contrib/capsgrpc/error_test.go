@@ -27,11 +27,11 @@ func TestErrorGivesACodeAndKeepsTheCauseFromTheClient(t *testing.T) {
 		},
 		codes.ResourceExhausted:  {both(secret, &rediscaps.LimitError{}), both(secret, rediscaps.ErrTooLarge)},
 		codes.InvalidArgument:    {both(rediscaps.ErrInvalid, secret)},
-		codes.Canceled:           {both(secret, context.Canceled)},
+		codes.Canceled:           {both(secret, context.Canceled), rediscaps.WithStatus(secret, 499)},
 		codes.DeadlineExceeded:   {both(secret, context.DeadlineExceeded)},
 		codes.AlreadyExists:      {both(secret, status.Error(codes.AlreadyExists, "taken"))},
 		codes.Unauthenticated:    {rediscaps.WithStatus(secret, http.StatusUnauthorized)},
-		codes.NotFound:           {rediscaps.WithStatus(secret, http.StatusNotFound)},
+		codes.NotFound:           {rediscaps.WithStatus(secret, http.StatusNotFound), both(rediscaps.ErrNotFound, secret)},
 		codes.FailedPrecondition: {rediscaps.WithStatus(secret, http.StatusLocked)},
 	} {
 		for _, err := range errs {

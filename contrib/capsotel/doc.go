@@ -21,6 +21,22 @@
 // fallback is neither timed nor a decision: the decision follows it. A notice
 // ([rediscaps.OpNotice]) is in no metric, so log it with [rediscaps.SlogObserver].
 //
+// A caller that hung up is a failure with the error.type "canceled", and a bad
+// request or an unknown tenant one with "invalid". Leave both out of alerts.
+//
+// # The limit of 2,000 series
+//
+// By default OpenTelemetry's Go SDK keeps 2,000 series for each metric. It adds
+// what would start a further series to one that has the single attribute
+// otel.metric.overflow. Totals stay right, but a query by name, outcome or tenant
+// misses those events, so an alert on the first refusal of a limit may never fire.
+// With a cumulative reader such as Prometheus's, that lasts until a restart.
+//
+// rediscaps.operation.duration fills first, with a series for each name, op and
+// outcome that occurs. A limit that has granted, refused, committed and recounted
+// has four. [Config.TenantAttribute] multiplies that by the tenants, so 500 are
+// enough. Raise the limit with the SDK's WithCardinalityLimit option.
+//
 // # Spans
 //
 // Each event is added to the span of its context, if that is recording, under a

@@ -20,7 +20,8 @@ type Config struct {
 	MeterProvider metric.MeterProvider
 
 	// TenantAttribute adds rediscaps.tenant to every metric. That multiplies the
-	// series by the number of tenants, so it suits only a few, known ones.
+	// series by the number of tenants, so it suits only a few, known ones: see
+	// the package's comment on the limit of 2,000 series.
 	TenantAttribute bool
 }
 

@@ -3,6 +3,7 @@ package capsotel_test
 import (
 	"context"
 	"errors"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -143,6 +144,15 @@ func TestTenantsOfAnyBytesAreDistinctLabelsWhenAskedFor(t *testing.T) {
 
 	assert.Equal(t, sums{"café\n granted": 1, `"\xff" granted`: 1, `"\xfe" granted`: 1, `"\"\\xff\"" granted`: 1, "failed": 1},
 		s.scrape(decisions, "rediscaps_tenant", outcome))
+}
+
+func TestSeriesPastTheSDKsLimitLoseTheirAttributes(t *testing.T) {
+	s := newShop(t, capsotel.Config{TenantAttribute: true}, projects)
+	for tenant := range 2500 {
+		key := rediscaps.Key{Limit: "projects", Tenant: strconv.Itoa(tenant)}
+		s.observer(t.Context(), rediscaps.Event{Op: rediscaps.OpReserve, Outcome: rediscaps.OutcomeRefused, Counter: rediscaps.Counter{Key: key}})
+	}
+	assert.Equal(t, sums{"refused": 1999, "true": 501}, s.scrape(decisions, outcome, "otel_metric_overflow"))
 }
 
 func TestEventsGoToTheCallersSpan(t *testing.T) {

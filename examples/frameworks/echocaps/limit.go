@@ -19,19 +19,23 @@ import (
 var errNotCreated = errors.New("the handler failed")
 
 // Limit runs the handler if the request fits the limiter. The slot comes back if
-// the handler returns an error, writes a status of 400 or more, or panics. The
-// errors of requestOf and of the handler go to echo's error handler.
+// the handler returns an error, writes a status of 400 or more, panics, or writes
+// nothing after the client has hung up. The errors of requestOf and of the handler
+// go to echo's error handler, with their [rediscaps.StatusCode] if echo knows none.
 func Limit(limiter *rediscaps.CountLimiter, requestOf func(*echo.Context) (rediscaps.Request, error)) echo.MiddlewareFunc {
 	return func(next echo.HandlerFunc) echo.HandlerFunc {
 		return func(c *echo.Context) error {
 			req, err := requestOf(c)
 			if err != nil {
-				return err
+				return withEchoStatus(err)
 			}
 			var handlerErr error
-			err = limiter.Do(c.Request().Context(), req, func(context.Context) error {
-				handlerErr = next(c)
-				if _, status := echo.ResolveResponseStatus(c.Response(), handlerErr); status >= http.StatusBadRequest {
+			err = limiter.Do(c.Request().Context(), req, func(ctx context.Context) error {
+				handlerErr = withEchoStatus(next(c))
+				response, status := echo.ResolveResponseStatus(c.Response(), handlerErr)
+				// A failure is the safe guess: if it did create, the recount finds that.
+				gaveUp := ctx.Err() != nil && (response == nil || !response.Committed)
+				if status >= http.StatusBadRequest || gaveUp {
 					return errNotCreated
 				}
 				return nil
@@ -42,4 +46,14 @@ func Limit(limiter *rediscaps.CountLimiter, requestOf func(*echo.Context) (redis
 			return handlerErr
 		}
 	}
+}
+
+// withEchoStatus keeps echo from answering 500 for an error that has a status of
+// rediscaps's, such as one from [rediscaps.WithStatus].
+func withEchoStatus(err error) error {
+	status := rediscaps.StatusCode(err)
+	if err == nil || status == http.StatusInternalServerError || echo.StatusCode(err) != 0 {
+		return err
+	}
+	return echo.NewHTTPError(status, rediscaps.Explain(err)).Wrap(err)
 }

@@ -1,6 +1,7 @@
 package echocaps_test
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"testing"
@@ -18,7 +19,7 @@ func tenantOf(c *echo.Context) (rediscaps.Request, error) {
 	if tenant := c.Request().Header.Get(recipetest.TenantHeader); tenant != "" {
 		return rediscaps.For(tenant), nil
 	}
-	return rediscaps.Request{}, echo.ErrUnauthorized
+	return rediscaps.Request{}, rediscaps.WithStatus(errors.New("no tenant"), http.StatusUnauthorized)
 }
 
 func createIn(table *capstest.Table) echo.HandlerFunc {
@@ -47,7 +48,13 @@ func TestLimit(t *testing.T) {
 		e.POST("/written", func(c *echo.Context) error { return c.String(http.StatusConflict, "taken") })
 		e.POST("/returned", func(*echo.Context) error { return echo.ErrBadRequest })
 		e.POST("/error", func(*echo.Context) error { return errors.New("failed") })
+		e.POST("/status", func(*echo.Context) error { return rediscaps.WithStatus(errors.New("gone"), http.StatusGone) })
+		e.POST("/canceled", func(*echo.Context) error { return context.Canceled })
+		e.POST("/hangup", func(c *echo.Context) error {
+			recipetest.HangUp(c.Request(), table)
+			return nil
+		})
 		e.POST("/panic", func(*echo.Context) error { panic("failed") })
 		return e
-	}, map[string]int{"/written": 409, "/returned": 400, "/error": 500, "/panic": 500})
+	}, map[string]int{"/written": 409, "/returned": 400, "/error": 500, "/status": 410, "/canceled": 499, "/panic": 500})
 }

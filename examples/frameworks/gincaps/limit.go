@@ -17,15 +17,18 @@ import (
 var errNotCreated = errors.New("the handler failed")
 
 // Limit runs the rest of the chain if the request fits the limiter. The slot
-// comes back if a handler sets a status of 400 or more, calls c.Error or panics.
+// comes back if a handler sets a status of 400 or more, calls c.Error, panics,
+// or writes nothing after the client has hung up.
 func Limit(limiter *rediscaps.CountLimiter, requestOf func(*gin.Context) (rediscaps.Request, error)) gin.HandlerFunc {
 	return func(c *gin.Context) {
 		req, err := requestOf(c)
 		if err == nil {
-			err = limiter.Do(c.Request.Context(), req, func(context.Context) error {
+			err = limiter.Do(c.Request.Context(), req, func(ctx context.Context) error {
 				earlier := len(c.Errors)
 				c.Next()
-				if c.Writer.Status() >= http.StatusBadRequest || len(c.Errors) > earlier {
+				// A failure is the safe guess: if it did create, the recount finds that.
+				gaveUp := ctx.Err() != nil && !c.Writer.Written()
+				if c.Writer.Status() >= http.StatusBadRequest || len(c.Errors) > earlier || gaveUp {
 					return errNotCreated
 				}
 				return nil

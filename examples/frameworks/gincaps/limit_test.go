@@ -4,9 +4,13 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"testing"
+	"time"
 
 	"github.com/gin-gonic/gin"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
@@ -55,7 +59,26 @@ func TestLimit(t *testing.T) {
 		router.POST("/json", func(c *gin.Context) { c.JSON(http.StatusConflict, gin.H{"error": "taken"}) })
 		router.POST("/unwritten", func(c *gin.Context) { c.Status(http.StatusBadRequest) })
 		router.POST("/error", func(c *gin.Context) { _ = c.Error(errors.New("failed")) })
+		router.POST("/hangup", func(c *gin.Context) { recipetest.HangUp(c.Request, table) })
 		router.POST("/panic", func(*gin.Context) { panic("failed") })
 		return router
 	}, map[string]int{"/json": 409, "/unwritten": 400, "/error": 502, "/panic": 500})
+}
+
+func TestStreamWorksBehindMiddlewareAroundTheRouter(t *testing.T) {
+	rate, err := rediscaps.NewCountLimiter(capstest.NewRedis(t).Client, rediscaps.CountConfig{
+		Limits: []rediscaps.Limit{{Namespace: "shop", Name: "calls", Max: 1, Window: time.Minute}},
+	})
+	require.NoError(t, err)
+	router := gin.New()
+	router.GET("/", func(c *gin.Context) {
+		c.Stream(func(w io.Writer) bool {
+			_, _ = io.WriteString(w, "streamed")
+			return false
+		})
+	})
+	limited := rate.Middleware(func(*http.Request) (rediscaps.Request, error) { return rediscaps.For("acme"), nil })
+	response := httptest.NewRecorder()
+	limited(router).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil))
+	assert.Equal(t, "streamed", response.Body.String())
 }

@@ -2,6 +2,7 @@
 package recipetest
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log"
@@ -23,7 +24,8 @@ import (
 const TenantHeader = "X-Tenant"
 
 // Router puts a recipe before the route POST /projects, which inserts into the
-// table and answers 201, and before routes that fail.
+// table and answers 201, before POST /hangup, which calls [HangUp] and writes
+// nothing, and before routes that fail.
 type Router func(*rediscaps.CountLimiter, *capstest.Table) http.Handler
 
 func newLimiter(rdb *redis.Client, table *capstest.Table) (*rediscaps.CountLimiter, error) {
@@ -33,8 +35,24 @@ func newLimiter(rdb *redis.Client, table *capstest.Table) (*rediscaps.CountLimit
 	})
 }
 
+type hangUpKey struct{}
+
+// HangUp ends the request's context, as its client's leaving would. With the
+// query "created" it first inserts into the table.
+func HangUp(r *http.Request, table *capstest.Table) {
+	if r.URL.RawQuery == "created" {
+		table.Insert(rediscaps.For(r.Header.Get(TenantHeader)))
+	}
+	if cancel, ok := r.Context().Value(hangUpKey{}).(context.CancelFunc); ok {
+		cancel()
+	}
+}
+
 func post(h http.Handler, path, tenant string) *httptest.ResponseRecorder {
-	req, response := httptest.NewRequest(http.MethodPost, path, nil), httptest.NewRecorder()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	ctx = context.WithValue(ctx, hangUpKey{}, cancel)
+	req, response := httptest.NewRequestWithContext(ctx, http.MethodPost, path, nil), httptest.NewRecorder()
 	req.Header.Set(TenantHeader, tenant)
 	h.ServeHTTP(response, req)
 	return response
@@ -74,6 +92,14 @@ func Run(t *testing.T, router Router, failures map[string]int) {
 			assert.Equal(t, status, failure.Code)
 			assert.NotContains(t, failure.Body.String(), "about:blank", "the response is the handler's alone")
 			assert.Equal(t, http.StatusCreated, post(h, "/projects", "acme").Code)
+		})
+	}
+
+	for path, next := range map[string]int{"/hangup": http.StatusCreated, "/hangup?created": http.StatusPaymentRequired} {
+		t.Run("the table decides after "+path, func(t *testing.T) {
+			h, _ := start(t)
+			require.Equal(t, http.StatusOK, post(h, path, "acme").Code)
+			assert.Equal(t, next, post(h, "/projects", "acme").Code)
 		})
 	}
 
