@@ -59,17 +59,28 @@ type Counter struct {
 	// Max is the limit in force, which may be [Unlimited].
 	Max int64
 
-	// Used is what exists, or what the current window has admitted. It can
-	// exceed a Max that was lowered.
+	// Used is what exists, what the current window has admitted, or what a
+	// budget has spent in this period. It can exceed a Max that was lowered, or
+	// after a report of more than was reserved.
 	Used int64
 
-	// Reserved is the creates in flight. It is not part of Used.
+	// Reserved is held by work in flight. It is not part of Used.
 	Reserved int64
 
-	// Window is the limit's window, and ResetsIn what is left of the current
-	// one. ResetsIn is 0 until first use.
-	Window   time.Duration
+	// Window is the limit's window, fixed or sliding. It is 0 for other kinds.
+	Window time.Duration
+
+	// ResetsIn is what is left of a fixed window or of a budget's period. For a
+	// sliding limit it is the time until all of Used has left the window. A
+	// window's is 0 until first use.
 	ResetsIn time.Duration
+
+	// Concurrent is set for a concurrent limit. What is running is Reserved.
+	Concurrent bool
+
+	// PeriodStart and PeriodEnd are a budget's current period, which ends just
+	// before PeriodEnd. They are zero for other kinds.
+	PeriodStart, PeriodEnd time.Time
 }
 
 // Available returns how much more fits. It is never below 0, and is [Unlimited]

@@ -27,8 +27,17 @@ const (
 // Limit is a definition: plain data that holds no state and round-trips through
 // JSON. See [ParseLimits] for that form.
 //
-// Namespace and Name identify a limit. A change of Max, Shadow or FailOpen keeps
-// its counters. A change of anything else gives it new ones, since the old
+// There are five kinds of limit. Any other mix of these fields is an [ErrConfig].
+//
+//	kind        fields           what it limits
+//	cap         none             what exists
+//	window      Window           what a fixed window admits
+//	sliding     Window, Sliding  what any span of that length admits
+//	concurrent  Concurrent       what is running
+//	budget      Period           what is spent in a calendar or billing period
+//
+// Namespace and Name identify a limit. A change of Max, Unit, Shadow or FailOpen
+// keeps its counters. A change of anything else gives it new ones, since the old
 // numbers would mean something else.
 type Limit struct {
 	// Namespace is the same for all limits of a limiter.
@@ -41,10 +50,9 @@ type Limit struct {
 	// [Unlimited]. A [MaxFunc] overrides it for each counter.
 	Max int64
 
-	// Window, if it is 0, makes the limit a cap on what exists. Otherwise it
-	// caps what is admitted in each period of this length, a whole number of
-	// milliseconds that starts at first use. A windowed counter lives in Redis
-	// alone, and a failed create or a delete gives nothing back to it.
+	// Window limits what is admitted in each window of this length, a whole
+	// number of milliseconds that starts at first use. A windowed counter lives
+	// in Redis alone, and a failed create or a delete gives nothing back to it.
 	Window time.Duration
 
 	// Variables are the attributes that qualify the counter: there is one
@@ -61,10 +69,42 @@ type Limit struct {
 	// fail a request or lower Available.
 	Shadow bool
 
-	// FailOpen skips a windowed limit while Redis is down, where it would
-	// otherwise give [ErrUnavailable].
+	// FailOpen skips the limit while Redis is down, where it would otherwise
+	// give [ErrUnavailable]. A budget is decided by the limiter's SpentFunc
+	// instead, if there is one. A cap cannot have it: its Counter decides.
 	FailOpen bool
+
+	// Sliding makes Max hold for every span of length Window, so that there is
+	// no double burst where two fixed windows meet. Room comes back at most
+	// Window/30 late.
+	Sliding bool
+
+	// Concurrent limits what is running. A request holds its amount from the
+	// grant until it commits or cancels, or until its lease ends.
+	Concurrent bool
+
+	// Period makes the limit a budget: what may be spent in each day, week,
+	// month or year. Work is charged to the period in which it ends.
+	Period Period
+
+	// Unit is what the limit counts, such as "tokens". [Request.NFor] and the
+	// other methods that take a limit's name take its Unit too, and then mean
+	// all the limits that share it. A request that charges such a limit must
+	// give its amount with NFor. A Unit must not be another limit's Name.
+	Unit string
 }
+
+// Period is the length of a budget's period. Periods follow the UTC calendar,
+// with weeks that begin on Monday, unless the limiter has an AnchorFunc.
+type Period string
+
+// The periods that a budget can have.
+const (
+	Day   Period = "day"
+	Week  Period = "week"
+	Month Period = "month"
+	Year  Period = "year"
+)
 
 // MaxFunc returns the limit of one counter, for example from the tenant's plan.
 // It is called for every limit of its limiter; to keep a default, return
@@ -126,11 +166,13 @@ func (l Limit) validate(field string) error {
 	if err := checkMax(field+".Max", l.Max); err != nil {
 		return err
 	}
-	if l.Window < 0 || l.Window > longestDuration || l.Window%time.Millisecond != 0 {
-		return configErrorf("%s.Window is %v, and must be whole milliseconds from 0 to 10 years", field, l.Window)
+	if err := l.validateKind(field); err != nil {
+		return err
 	}
-	if l.FailOpen && l.Window == 0 {
-		return configErrorf("%s.FailOpen needs a Window, and so a CountLimiter: no other limit is skipped while Redis is down", field)
+	if l.Unit != "" {
+		if err := checkName(field+".Unit", l.Unit); err != nil {
+			return err
+		}
 	}
 	seen := make(map[string]bool, len(l.Variables))
 	for i, variable := range l.Variables {
@@ -146,6 +188,29 @@ func (l Limit) validate(field string) error {
 		if err := condition.validate(fmt.Sprintf("%s.Conditions[%d]", field, i)); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// validateKind checks that the fields describe exactly one of the five kinds.
+func (l Limit) validateKind(field string) error {
+	windowed, budget := l.Window != 0, l.Period != ""
+	switch {
+	case l.Window < 0 || l.Window > longestDuration || l.Window%time.Millisecond != 0:
+		return configErrorf("%s.Window is %v, and must be whole milliseconds from 0 to 10 years", field, l.Window)
+	case budget && !slices.Contains([]Period{Day, Week, Month, Year}, l.Period):
+		return configErrorf("%s.Period is %q, and must be %q, %q, %q or %q", field, clip(string(l.Period)), Day, Week, Month, Year)
+	case windowed && budget:
+		return configErrorf("%s has both Window and Period: to have both, write two limits", field)
+	case l.Concurrent && windowed:
+		return configErrorf("%s has both Concurrent and Window: to have both, write two limits", field)
+	case l.Concurrent && budget:
+		return configErrorf("%s has both Concurrent and Period: to have both, write two limits", field)
+	case l.Sliding && !windowed:
+		return configErrorf("%s.Sliding needs a Window: no other kind of limit slides", field)
+	case l.FailOpen && !windowed && !budget && !l.Concurrent:
+		return configErrorf("%s.FailOpen needs a Window, a Period or Concurrent, and so a CountLimiter: "+
+			"no other limit is skipped while Redis is down", field)
 	}
 	return nil
 }

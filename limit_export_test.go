@@ -1,0 +1,3 @@
+package rediscaps
+
+var ValidateLimit = Limit.validate
