@@ -2,7 +2,6 @@ package rediscaps_test
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -15,52 +14,25 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps/internal/redisproc"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 // The tests run on miniredis. If redisproc.EnvBinary names a redis-server they
-// run on that, and if envCluster is set too, on a Cluster of three.
-const envCluster = "REDISCAPS_CLUSTER"
-
-var sharedAddrs []string
+// run on the servers or Clusters of this pool.
+var realServers redistest.Pool
 
 // The variables are read in each test, where go test notes them for its cache.
 func redisBinary() string { return os.Getenv(redisproc.EnvBinary) }
-func onCluster() bool     { return os.Getenv(envCluster) != "" && redisBinary() != "" }
+func onCluster() bool     { return redistest.OnCluster() }
 
 func TestMain(m *testing.M) {
 	logging.Disable() // Outages are part of the tests.
-	stop, err := startShared()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	code := m.Run()
-	stop()
-	os.Exit(code)
+	defer realServers.Stop()
+	m.Run()
 }
 
-func startShared() (stop func(), err error) {
-	switch {
-	case onCluster():
-		cluster, err := redisproc.StartCluster(redisBinary(), 3, 0)
-		if err != nil {
-			return nil, err
-		}
-		sharedAddrs = cluster.Addrs()
-		return cluster.Stop, nil
-	case redisBinary() != "":
-		server, err := redisproc.Start(redisBinary())
-		if err != nil {
-			return nil, err
-		}
-		sharedAddrs = []string{server.Addr}
-		return server.Stop, nil
-	}
-	return func() {}, nil
-}
-
-// server is an empty Redis for one test. Real ones are shared, so tests that
-// use it do not run in parallel.
+// server is an empty Redis that no other test uses meanwhile, so tests can run
+// in parallel.
 type server struct {
 	t     testing.TB
 	addrs []string
@@ -71,13 +43,14 @@ type server struct {
 
 func newServer(t testing.TB) *server {
 	t.Helper()
-	s := &server{t: t, addrs: sharedAddrs}
-	if !onCluster() && redisBinary() == "" {
+	s := &server{t: t}
+	if redisBinary() != "" {
+		s.addrs = realServers.Lend(t)
+	} else {
 		s.mini = miniredis.RunT(t)
 		s.addrs = []string{s.mini.Addr()}
 	}
 	s.admin = s.dial()
-	s.flush()
 	return s
 }
 
@@ -161,10 +134,5 @@ func (s *server) advance(d time.Duration) {
 		s.mini.FastForward(d)
 		return
 	}
-	const shorten = `local ttl = redis.call('PTTL', KEYS[1])
-		if ttl >= 0 then redis.call('PEXPIRE', KEYS[1], ttl - ARGV[1]) end
-		return 0`
-	for _, key := range s.keys() {
-		require.NoError(s.t, s.admin.Eval(context.Background(), shorten, []string{key}, d.Milliseconds()).Err())
-	}
+	s.eachNode(func(_ context.Context, node *redis.Client) { redistest.ShortenTTLs(s.t, node, d) })
 }
