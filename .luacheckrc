@@ -1,4 +1,4 @@
--- .ci/run checks each script joined to its preludes, as Redis gets it.
+-- .ci/lint-lua.sh checks each script joined to its preludes, as Redis gets it.
 std = 'lua51'
 read_globals = { 'redis', 'cjson', 'KEYS', 'ARGV' }
 max_line_length = 120
