@@ -28,6 +28,7 @@ func documentedACL(t *testing.T) (base, info, cluster []string) {
 }
 
 func TestTheDocumentedACLHasEveryCommandOfTheScripts(t *testing.T) {
+	t.Parallel()
 	base, info, _ := documentedACL(t)
 	files, err := filepath.Glob("lua/*.lua")
 	require.NoError(t, err)
@@ -42,6 +43,7 @@ func TestTheDocumentedACLHasEveryCommandOfTheScripts(t *testing.T) {
 }
 
 func TestTheDocumentedACLIsEnoughAndNoMore(t *testing.T) {
+	t.Parallel()
 	base, info, cluster := documentedACL(t)
 	for name, needed := range map[string][]string{"with INFO": slices.Concat(base, info), "without INFO": base} {
 		t.Run(name, func(t *testing.T) {

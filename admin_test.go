@@ -51,6 +51,7 @@ func assertAdminPages(t *testing.T, p *process, target string, want []rediscaps.
 }
 
 func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(5)).start()
 	p.mustSetLimits(hourly(rediscaps.Unlimited))
 	p.setDown(true)
@@ -63,6 +64,7 @@ func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
 }
 
 func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
+	t.Parallel()
 	const tenant = "a&b \xff"
 	p := newShop(t, splitBy(projects(5), "user"), hourly(9)).start()
 	want := []rediscaps.Key{shopKey("hourly", tenant)}
@@ -77,6 +79,7 @@ func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
 }
 
 func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(9))
 	p := s.start(s.withPlans)
 	var want []rediscaps.Key
@@ -102,6 +105,7 @@ func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
 }
 
 func TestAdminTurnsAwayWhatItDoesNotServe(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, hourly(5)).start()
 	p.mustCreate(acme, 1)
 	for target, want := range map[string]struct {

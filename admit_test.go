@@ -13,6 +13,7 @@ import (
 var everyonesProjects = rediscaps.Limit{Namespace: "shop", Name: "all", Max: 100, Global: true}
 
 func TestASlotLostDuringTheGlobalStepIsNotUsed(t *testing.T) {
+	t.Parallel()
 	const short = 30 * time.Millisecond
 	s := newShop(t, projects(1), everyonesProjects)
 	slow := s.start(func(cfg *rediscaps.CountConfig) { cfg.Lease = short })
@@ -32,6 +33,7 @@ func TestASlotLostDuringTheGlobalStepIsNotUsed(t *testing.T) {
 }
 
 func TestATenantsRefreshLetsTheGlobalRecountFinish(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, everyonesProjects)
 	p, billing := s.start(), s.start()
 	counting := s.holdCount()
@@ -52,6 +54,7 @@ func TestATenantsRefreshLetsTheGlobalRecountFinish(t *testing.T) {
 }
 
 func TestRefreshOfAGlobalLimitReachesProcessesWithAnotherDefault(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, everyonesProjects)
 	raised := everyonesProjects
 	raised.Max++
@@ -66,6 +69,7 @@ func TestRefreshOfAGlobalLimitReachesProcessesWithAnotherDefault(t *testing.T) {
 }
 
 func TestAWindowAsksNothingOfReleaseOrCommitN(t *testing.T) {
+	t.Parallel()
 	perAddress := rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 9, Window: time.Hour, Variables: []string{"ip"}}
 	s := newShop(t, projects(5), perAddress)
 	p := s.start()

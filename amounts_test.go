@@ -17,6 +17,7 @@ func fileStore(t *testing.T) *process {
 func fileOf(size int64) rediscaps.Request { return acme.NFor("bytes", size) }
 
 func TestNForGivesEachLimitItsOwnAmount(t *testing.T) {
+	t.Parallel()
 	p := fileStore(t)
 	p.mustCreate(fileOf(60), 1)
 	refusal := p.mustRefuse(fileOf(41))
@@ -34,6 +35,7 @@ func TestNForGivesEachLimitItsOwnAmount(t *testing.T) {
 }
 
 func TestAnUnknownLimitsNameIsAConfigError(t *testing.T) {
+	t.Parallel()
 	p := fileStore(t)
 	r := p.mustReserve(fileOf(10))
 	for _, err := range []error{
@@ -50,6 +52,7 @@ func TestAnUnknownLimitsNameIsAConfigError(t *testing.T) {
 }
 
 func TestCommitNAndGrowRefuseWhatIsAmbiguous(t *testing.T) {
+	t.Parallel()
 	p := fileStore(t)
 	r := p.mustReserve(fileOf(10))
 	for instead, err := range map[string]error{"CommitFor": r.CommitN(t.Context(), 1), "GrowFor": r.Grow(t.Context(), 1)} {
@@ -63,6 +66,7 @@ func TestCommitNAndGrowRefuseWhatIsAmbiguous(t *testing.T) {
 }
 
 func TestCommitNAndGrowApplyToAllLimitsOfOneAmount(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(9), asGlobal(capNamed("all", 9)), hourly(9)).start()
 	r := p.mustReserve(acme.N(2))
 	require.NoError(t, r.Grow(t.Context(), 3))
@@ -75,6 +79,7 @@ func TestCommitNAndGrowApplyToAllLimitsOfOneAmount(t *testing.T) {
 }
 
 func TestNForOnTheOnlyLimitIsNotAmbiguous(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, capNamed("bytes", 100)).start()
 	r := p.mustReserve(fileOf(10))
 	require.NoError(t, r.Grow(t.Context(), 20))
@@ -85,6 +90,7 @@ func TestNForOnTheOnlyLimitIsNotAmbiguous(t *testing.T) {
 }
 
 func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
+	t.Parallel()
 	p := fileStore(t)
 	r := p.mustReserve(fileOf(10))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 50))
@@ -101,6 +107,7 @@ func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
 }
 
 func TestGrowForCanStartFromNothing(t *testing.T) {
+	t.Parallel()
 	p := fileStore(t)
 	r := p.mustReserve(fileOf(0))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 100))
@@ -110,6 +117,7 @@ func TestGrowForCanStartFromNothing(t *testing.T) {
 }
 
 func TestARefusedGrowChargesNoLimit(t *testing.T) {
+	t.Parallel()
 	for _, narrow := range []rediscaps.Limit{capNamed("narrow", 2), asGlobal(capNamed("narrow", 2))} {
 		p := newShop(t, projects(9), hourly(9), narrow).start()
 		r := p.mustReserve(acme)

@@ -12,6 +12,7 @@ import (
 )
 
 func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
+	t.Parallel()
 	type all = []rediscaps.Condition
 	kind := func(value string) rediscaps.Request { return acme.With("kind", value) }
 	for name, c := range map[string]struct {
@@ -63,6 +64,7 @@ func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 }
 
 func TestAMissingAttributeNeverLiftsALimit(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]rediscaps.Limit{
 		"Equals":       onlyIf(projects(5), rediscaps.Equals("user", "ann")),
 		"NotEquals":    onlyIf(projects(5), rediscaps.NotEquals("user", "ann")),
@@ -87,6 +89,7 @@ func TestAMissingAttributeNeverLiftsALimit(t *testing.T) {
 }
 
 func TestVariablesSplitACounterAndOtherAttributesDoNot(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(9), onlyIf(splitBy(capNamed("own", 2), "user"), rediscaps.Has("user"))).start()
 	ann := acme.With("user", "ann")
 	p.mustCreate(ann.With("color", "red"), 1)
@@ -100,12 +103,14 @@ func TestVariablesSplitACounterAndOtherAttributesDoNot(t *testing.T) {
 }
 
 func TestAConditionsAttributeDoesNotSplitTheCounter(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, onlyIf(hourly(1), rediscaps.OneOf("kind", "gpu", "tpu"))).start()
 	p.mustCreate(acme.With("kind", "gpu"), 1)
 	p.mustRefuse(acme.With("kind", "tpu"))
 }
 
 func TestLimitsWithTheSameVariablesShareNoCounter(t *testing.T) {
+	t.Parallel()
 	twin := hourly(5)
 	twin.Name = "twin"
 	p := newShop(t, splitBy(hourly(5), "user"), splitBy(twin, "user")).start()
@@ -115,6 +120,7 @@ func TestLimitsWithTheSameVariablesShareNoCounter(t *testing.T) {
 }
 
 func TestAwkwardValuesNeverCollide(t *testing.T) {
+	t.Parallel()
 	pairs := [][2]string{
 		{"a:b", "c"}, {"a", "b:c"}, {"a:y=b", "c"}, {"a", "b:y=c"}, {"", "a"}, {"a", ""}, {"", ""},
 		{"a b", "c"}, {"a+b", "c"}, {"a%20b", "c"}, {"\xff", "}"}, {"\xfe", "}"},
@@ -128,6 +134,7 @@ func TestAwkwardValuesNeverCollide(t *testing.T) {
 }
 
 func TestAnOverlongValueIsTheClientsMistake(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, splitBy(projects(1), "user")).start()
 	longest := strings.Repeat("x", rediscaps.MaxIDLength)
 	p.mustCreate(acme.With("user", longest).With("ignored", longest+"x"), 1)

@@ -13,6 +13,7 @@ import (
 )
 
 func TestABadCountConfigNamesItsField(t *testing.T) {
+	t.Parallel()
 	type config = rediscaps.CountConfig
 	s := newShop(t)
 	w := s.connect()
@@ -61,6 +62,7 @@ func TestABadCountConfigNamesItsField(t *testing.T) {
 }
 
 func TestACountLimiterRefusesAClientThatCannotKeepACount(t *testing.T) {
+	t.Parallel()
 	ring := redis.NewRing(&redis.RingOptions{})
 	t.Cleanup(func() { _ = ring.Close() })
 	for cause, client := range map[string]redis.UniversalClient{

@@ -12,6 +12,7 @@ import (
 )
 
 func TestKeysWithTheSameValuesAreEqual(t *testing.T) {
+	t.Parallel()
 	base := shopKey("own", "acme")
 	key := base.With("zone", "eu").With("user", "bob").With("user", "a\nn:n")
 	assert.Equal(t, base.With("user", "a\nn:n").With("zone", "eu"), key)
@@ -25,6 +26,7 @@ func TestKeysWithTheSameValuesAreEqual(t *testing.T) {
 }
 
 func TestACountersJSON(t *testing.T) {
+	t.Parallel()
 	for form, counter := range map[string]rediscaps.Counter{
 		`{"key": {"namespace": "shop", "limit": "own", "tenant": "acme", "variables": {"user": "ann"}},
 		  "max": 10, "used": 3, "reserved": 2, "available": 5}`: {
@@ -53,6 +55,7 @@ func TestACountersJSON(t *testing.T) {
 }
 
 func TestBadJSONForACounterNamesTheCause(t *testing.T) {
+	t.Parallel()
 	const key = `"key": {"namespace": "shop", "limit": "own"`
 	for cause, form := range map[string]string{
 		`"max" is missing`:      `{` + key + `}, "used": 1}`,

@@ -15,6 +15,7 @@ import (
 )
 
 func TestCreatesRunUpToTheLimit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	s.table.Insert(acme)
 	p := s.start()
@@ -33,11 +34,13 @@ func TestCreatesRunUpToTheLimit(t *testing.T) {
 }
 
 func TestALimitOfZeroAllowsNothing(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(0)).start()
 	assert.Zero(t, p.mustRefuse(acme).RetryAfter)
 }
 
 func TestUnlimitedCreatesNeverCallCounter(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]int64{"from Max": rediscaps.Unlimited, "from MaxFunc": 1} {
 		t.Run(name, func(t *testing.T) {
 			s := newShop(t, projects(limit))
@@ -59,6 +62,7 @@ func TestUnlimitedCreatesNeverCallCounter(t *testing.T) {
 }
 
 func TestAThousandCallersCreateExactlyTheLimit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(100))
 	var processes []*process
 	for range 4 {
@@ -72,6 +76,7 @@ func TestAThousandCallersCreateExactlyTheLimit(t *testing.T) {
 }
 
 func TestTheLastSlotHasOneWinner(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	racers := []*process{s.start(), s.start()}
 	for round := range 40 {
@@ -89,6 +94,7 @@ func TestTheLastSlotHasOneWinner(t *testing.T) {
 }
 
 func TestCreatesThatDoNotSucceedCostNothing(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(1)).start()
 
 	err := p.Do(t.Context(), acme, func(context.Context) error { return errDatabase })
@@ -111,6 +117,7 @@ func TestCreatesThatDoNotSucceedCostNothing(t *testing.T) {
 }
 
 func TestRefusalsCostNoCounterCallAndWriteNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -127,12 +134,14 @@ func TestRefusalsCostNoCounterCallAndWriteNothing(t *testing.T) {
 }
 
 func TestAWarmDoIsTwoRoundTrips(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(5)).start()
 	p.mustCreate(acme, 1)
 	assert.Equal(t, [][]string{{"reserve"}, {"settle"}}, p.during(func() { p.mustCreate(acme, 1) }))
 }
 
 func TestADeleteFreesItsSlot(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	p := s.start()
 	p.mustCreate(acme, 2)
@@ -146,6 +155,7 @@ func TestADeleteFreesItsSlot(t *testing.T) {
 }
 
 func TestARepeatedReleaseAdmitsNobody(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(2)).start()
 	p.mustCreate(acme, 2)
 	p.mustDelete(acme)
@@ -158,6 +168,7 @@ func TestARepeatedReleaseAdmitsNobody(t *testing.T) {
 }
 
 func TestAForgottenReleaseIsMadeUpFor(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	p.mustCreate(acme, 3)
@@ -181,12 +192,14 @@ func TestAForgottenReleaseIsMadeUpFor(t *testing.T) {
 }
 
 func TestReleaseCreatesNoKey(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	require.NoError(t, s.start().Release(t.Context(), acme))
 	assert.Empty(t, s.keys())
 }
 
 func TestEveryKeyHasATTL(t *testing.T) {
+	t.Parallel()
 	perMinute := rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 9, Window: time.Minute}
 	s := newShop(t, projects(2), perMinute)
 	p, planned := s.start(), s.start(s.withPlans)
@@ -206,6 +219,7 @@ func TestEveryKeyHasATTL(t *testing.T) {
 }
 
 func TestAwkwardTenantsNeverCollide(t *testing.T) {
+	t.Parallel()
 	tenants := []string{
 		"a", "A", "a ", "a+", "a%20", "a:b", "a%3Ab", "{", "}", "{}", "}a{", "{a}", "a}:c:projects", "*", "?", "[a]", `\`,
 		"\n", "a\r\nb", "\x00", "\xff", "\xfe", "\uFFFD", "é", "e\u0301", `"`, strings.Repeat("\xff", rediscaps.MaxIDLength),
@@ -223,6 +237,7 @@ func TestAwkwardTenantsNeverCollide(t *testing.T) {
 }
 
 func TestAmountsAreExactUpToMaxAmount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(rediscaps.MaxAmount))
 	s.table.Insert(acme.N(123456789012345))
 	p := s.start()
@@ -239,6 +254,7 @@ func TestAmountsAreExactUpToMaxAmount(t *testing.T) {
 }
 
 func TestBadRequestsChangeNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	for cause, req := range map[string]rediscaps.Request{
@@ -262,12 +278,14 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 }
 
 func TestAnAmountOfZeroIsGrantedWithoutIO(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(0)).start()
 	assert.Empty(t, p.during(func() { p.mustCreate(acme.N(0), 1) }))
 }
 
 // Redis 7.2.4 writes these with an exponent, if a script lets it.
 func TestRoundAmountsStayWholeNumbers(t *testing.T) {
+	t.Parallel()
 	const round = 1_000_000_000
 	s := newShop(t, projects(5*round))
 	s.table.Insert(acme.N(round))

@@ -24,6 +24,7 @@ func crossings(fraction float64, processes ...*process) (reached []int64) {
 }
 
 func TestCrossedIsTrueForTheGrantThatPassesTheMark(t *testing.T) {
+	t.Parallel()
 	for _, limit := range []rediscaps.Limit{projects(10), hourly(10), asGlobal(projects(10))} {
 		p := newShop(t, limit).start()
 		p.mustCreate(acme, 3)
@@ -39,6 +40,7 @@ func TestCrossedIsTrueForTheGrantThatPassesTheMark(t *testing.T) {
 }
 
 func TestCrossedIsFalseForOtherEvents(t *testing.T) {
+	t.Parallel()
 	grant := rediscaps.Event{
 		Store: rediscaps.StoreCount, Op: rediscaps.OpReserve, Outcome: rediscaps.OutcomeGranted,
 		Counter: rediscaps.Counter{Max: 10, Used: 7, Reserved: 1}, Amount: 1,
@@ -57,6 +59,7 @@ func TestCrossedIsFalseForOtherEvents(t *testing.T) {
 }
 
 func TestCrossedIsTrueOnceAmongRacingCallers(t *testing.T) {
+	t.Parallel()
 	for _, limit := range []rediscaps.Limit{projects(50), hourly(50)} {
 		s := newShop(t, limit)
 		processes := []*process{s.start(), s.start(), s.start()}
@@ -68,6 +71,7 @@ func TestCrossedIsTrueOnceAmongRacingCallers(t *testing.T) {
 }
 
 func TestCrossedIsTrueOnceAcrossARecount(t *testing.T) {
+	t.Parallel()
 	// A create in flight during a recount is in the bound twice if it has landed.
 	for _, landed := range []bool{false, true} {
 		t.Run(fmt.Sprint("landed ", landed), func(t *testing.T) {
@@ -99,6 +103,7 @@ func TestCrossedIsTrueOnceAcrossARecount(t *testing.T) {
 }
 
 func TestCrossedIsTrueOnceForAGrantDuringARecount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p, impatient := s.start(), s.start(func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Second })
 	p.mustCreate(acme, 7)
@@ -116,6 +121,7 @@ func TestCrossedIsTrueOnceForAGrantDuringARecount(t *testing.T) {
 }
 
 func TestCrossedIsTrueAgainAfterUsageFalls(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(10)).start()
 	p.mustCreate(acme, 9)
 	p.mustDelete(acme)
@@ -128,6 +134,7 @@ func TestCrossedIsTrueAgainAfterUsageFalls(t *testing.T) {
 }
 
 func TestCrossedWorksForGrowAndWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	for _, down := range []bool{false, true} {
 		p := newShop(t, projects(10)).start()
 		p.setDown(down)

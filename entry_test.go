@@ -15,6 +15,7 @@ import (
 )
 
 func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
+	t.Parallel()
 	// Each gives the command that takes a key's place, given the generation.
 	damage := map[string]func(key, generation string) []any{
 		"evicted":         func(key, _ string) []any { return []any{"del", key} },
@@ -49,6 +50,7 @@ func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
 }
 
 func TestACacheWorksAfterAFlushOfDataAndScripts(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	finish := p.slowLoad("ann", "old")
@@ -61,6 +63,7 @@ func TestACacheWorksAfterAFlushOfDataAndScripts(t *testing.T) {
 }
 
 func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
+	t.Parallel()
 	for name, connect := range map[string]func(t *testing.T) redis.UniversalClient{
 		"plain": func(t *testing.T) redis.UniversalClient { return newServer(t).dial() },
 		"AutoPipeliner": func(t *testing.T) redis.UniversalClient {

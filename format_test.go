@@ -151,6 +151,7 @@ func maskStored(stored map[string]storedKey, times bool) map[string]storedKey {
 }
 
 func TestVersion1OfTheFormatIsWritten(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, formatLimits...)
 	writeFormatSample(t, s, newFormatStores(t, s, s.dial()))
 
@@ -173,6 +174,7 @@ func identityFor(s *server, key string) string {
 }
 
 func TestVersion1OfTheFormatIsRead(t *testing.T) {
+	t.Parallel()
 	ctx, s := t.Context(), newShop(t, formatLimits...)
 	for key, k := range formatFixture(t) {
 		if k.Fields == nil {
@@ -219,6 +221,7 @@ func TestVersion1OfTheFormatIsRead(t *testing.T) {
 }
 
 func TestAnIdleCounterTakesAtMost400Bytes(t *testing.T) {
+	t.Parallel()
 	s := shopOn(ownServer(t), projects(100))
 	s.start().mustCreate(acme, 3)
 	keys := s.keys()

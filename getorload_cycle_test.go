@@ -16,6 +16,7 @@ func (p *cacheProcess) asking(id string, load cacheLoader) cacheLoader {
 }
 
 func TestALoaderThatAsksForItsOwnIDIsToldAtOnce(t *testing.T) {
+	t.Parallel()
 	for _, down := range []bool{false, true} {
 		p := startCache(newServer(t))
 		p.setDown(down)
@@ -27,6 +28,7 @@ func TestALoaderThatAsksForItsOwnIDIsToldAtOnce(t *testing.T) {
 }
 
 func TestACycleThroughSeveralIDsAndStoresIsNamed(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	users, teams := startCache(s), startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	err := users.ask(t.Context(), "ann", teams.asking("red", users.asking("bob", users.asking("ann", cacheLoads("x"))))).wait()
@@ -36,6 +38,7 @@ func TestACycleThroughSeveralIDsAndStoresIsNamed(t *testing.T) {
 }
 
 func TestACycleBetweenTheLoadsOfTwoCallersIsFound(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	ann, loadingAnn := p.hold(t.Context(), "ann", p.asking("bob", p.asking("ann", cacheLoads("x"))))
 	bob, loadingBob := p.hold(t.Context(), "bob", p.asking("ann", p.asking("bob", cacheLoads("x"))))
@@ -46,6 +49,7 @@ func TestACycleBetweenTheLoadsOfTwoCallersIsFound(t *testing.T) {
 }
 
 func TestNestedLoadsWithoutACycleSucceed(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	users, teams := startCache(s), startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	var kept context.Context

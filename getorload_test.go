@@ -16,6 +16,7 @@ import (
 )
 
 func TestTwoHundredCallersWhoMissTogetherCauseOneLoad(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	processes := []*cacheProcess{startCache(s), startCache(s), startCache(s), startCache(s)}
 	var loads atomic.Int32
@@ -53,6 +54,7 @@ func eachCacheWrite(t *testing.T, test func(t *testing.T, loader *cacheProcess, 
 }
 
 func TestALoadFromBeforeAWriteIsNeverStored(t *testing.T) {
+	t.Parallel()
 	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
 		finish := p.slowLoad("ann", "old")
 		write()
@@ -64,6 +66,7 @@ func TestALoadFromBeforeAWriteIsNeverStored(t *testing.T) {
 }
 
 func TestACallerAfterAWriteNeverSharesALoadFromBeforeIt(t *testing.T) {
+	t.Parallel()
 	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), _ string) {
 		finish := p.slowLoad("ann", "old")
 		write()
@@ -74,6 +77,7 @@ func TestACallerAfterAWriteNeverSharesALoadFromBeforeIt(t *testing.T) {
 }
 
 func TestAnOldLoadThatEndsDuringASecondLeavesItAlone(t *testing.T) {
+	t.Parallel()
 	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
 		finishFirst := p.slowLoad("ann", "old")
 		write()
@@ -92,6 +96,7 @@ func TestAnOldLoadThatEndsDuringASecondLeavesItAlone(t *testing.T) {
 }
 
 func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
+	t.Parallel()
 	for name, write := range cacheWrites {
 		t.Run(name, func(t *testing.T) {
 			p := startCache(newServer(t))
@@ -113,6 +118,7 @@ func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
 }
 
 func TestGetOrLoadLoadsWhicheverStepRedisFails(t *testing.T) {
+	t.Parallel()
 	for _, step := range []string{"mget", "lease", "fill"} {
 		t.Run(step, func(t *testing.T) {
 			p := startCache(newServer(t))
@@ -127,6 +133,7 @@ func TestGetOrLoadLoadsWhicheverStepRedisFails(t *testing.T) {
 }
 
 func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.once("mget", func(func() error) error { return replyError("WRONGPASS invalid username-password pair") })
 	err := p.ask(t.Context(), "ann", cacheLoads("Ann")).wait()
@@ -135,6 +142,7 @@ func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
 }
 
 func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
+	t.Parallel()
 	for cause, load := range map[string]cacheLoader{
 		errDatabase.Error():   func(context.Context) (string, error) { return "half", errDatabase },
 		"context canceled":    func(context.Context) (string, error) { return "", context.Canceled },
@@ -160,6 +168,7 @@ func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
 }
 
 func TestALoadThatOutlastsCallbackTimeoutLeavesNoLock(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.CallbackTimeout = time.Millisecond })
 	stuck, _ := p.hold(t.Context(), "ann", cacheLoads("too late"))
@@ -168,6 +177,7 @@ func TestALoadThatOutlastsCallbackTimeoutLeavesNoLock(t *testing.T) {
 }
 
 func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
+	t.Parallel()
 	type traceKey struct{}
 	s := newServer(t)
 	p, other := startCache(s), startCache(s)
@@ -189,6 +199,7 @@ func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
 }
 
 func TestCallersWhoShareALoadGetTheirOwnCopies(t *testing.T) {
+	t.Parallel()
 	var seen events
 	store := cacheOf[[]int](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.observe })
 	original, loading := []int{0}, newGate(t)
@@ -214,6 +225,7 @@ func TestCallersWhoShareALoadGetTheirOwnCopies(t *testing.T) {
 }
 
 func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s, cacheNotFoundFor(5*time.Minute))
 	gone := fmt.Errorf("no such user: %w", rediscaps.ErrNotFound)
@@ -249,6 +261,7 @@ func (c lapsing) Err() error {
 }
 
 func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	live, lapse := context.WithCancel(t.Context())

@@ -12,6 +12,7 @@ import (
 )
 
 func TestAGlobalLimitIsSharedByAllTenants(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2), asGlobal(capNamed("all", 4)))
 	s.table.Insert(rediscaps.For("early"))
 	p, other := s.start(), rediscaps.For("other")
@@ -25,6 +26,7 @@ func TestAGlobalLimitIsSharedByAllTenants(t *testing.T) {
 }
 
 func TestAGlobalLimitCanHaveVariables(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, asGlobal(splitBy(projects(1), "zone"))).start()
 	other := rediscaps.For("other")
 	p.mustCreate(acme.With("zone", "eu"), 1)
@@ -33,6 +35,7 @@ func TestAGlobalLimitCanHaveVariables(t *testing.T) {
 }
 
 func TestAGlobalRefusalAbortsTheFirstStep(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5), hourly(5), asGlobal(capNamed("all", 1)))
 	p := s.start()
 	p.mustCreate(rediscaps.For("other"), 1)
@@ -46,6 +49,7 @@ func TestAGlobalRefusalAbortsTheFirstStep(t *testing.T) {
 }
 
 func TestARepeatedAbortGivesBackOnce(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(5), hourly(5), asGlobal(capNamed("all", 2))).start()
 	p.mustCreate(acme, 2)
 	p.mustRefuse(acme)
@@ -54,6 +58,7 @@ func TestARepeatedAbortGivesBackOnce(t *testing.T) {
 }
 
 func TestATenantsRefusalTakesNothingGlobal(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, asGlobal(hourly(5)), projects(1)).start()
 	p.mustCreate(acme, 1)
 	assert.Equal(t, "projects", p.refusedBy(acme))
@@ -61,6 +66,7 @@ func TestATenantsRefusalTakesNothingGlobal(t *testing.T) {
 }
 
 func TestAFailedGlobalStepAbortsTheFirst(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(5), asGlobal(projects(5)))
 	p := s.start()
 	s.table.SetError(errDatabase)
@@ -70,6 +76,7 @@ func TestAFailedGlobalStepAbortsTheFirst(t *testing.T) {
 }
 
 func TestACallerWhoLeavesBetweenTheStepsIsChargedNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(5), asGlobal(projects(5)))
 	p, counting := s.start(), s.holdCount()
 	ctx, cancel := context.WithCancel(t.Context())
@@ -83,6 +90,7 @@ func TestACallerWhoLeavesBetweenTheStepsIsChargedNothing(t *testing.T) {
 }
 
 func TestAnAbortDoesNotRefundALaterWindow(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(5), onlyIf(asGlobal(projects(0)), rediscaps.Has("gpu")))
 	// With a MaxFunc the key, and the reservation in it, outlive the window.
 	longLived := func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 2 * hourly(0).Window }
@@ -99,6 +107,7 @@ func TestAnAbortDoesNotRefundALaterWindow(t *testing.T) {
 }
 
 func TestRacingTenantsKeepAGlobalLimit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(50), asGlobal(capNamed("all", 25)))
 	processes := []*process{s.start(), s.start(unobserved)}
 	tenant := func(i int) rediscaps.Request { return rediscaps.For(fmt.Sprint("tenant-", i%5)) }
@@ -109,6 +118,7 @@ func TestRacingTenantsKeepAGlobalLimit(t *testing.T) {
 }
 
 func TestAGlobalRefusalAbortsTheFirstStepWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(1), asGlobal(capNamed("all", 1))).start()
 	p.setDown(true)
 	other := rediscaps.For("other")

@@ -33,6 +33,7 @@ func (l argumentLimit) ProcessPipelineHook(next redis.ProcessPipelineHook) redis
 }
 
 func TestTheMostIDsKeepEveryCommandUnder3999Arguments(t *testing.T) {
+	t.Parallel()
 	p, ctx, ids := startCache(newServer(t)), t.Context(), numberedIDs(rediscaps.MaxIDs)
 	p.client.AddHook(argumentLimit{t})
 	want := map[string]string{"0": "first", "3899": "ends a command", "3900": "begins one", "99999": "last"}

@@ -31,6 +31,7 @@ func eachFailedCacheWrite(t *testing.T, test func(t *testing.T, p, other *cacheP
 }
 
 func TestAFailedCacheWriteIsSentAsADeleteWhenRedisIsBack(t *testing.T) {
+	t.Parallel()
 	eachFailedCacheWrite(t, func(t *testing.T, p, other *cacheProcess) {
 		assert.Equal(t, "old", other.cached("ann"))
 		p.setDown(false)
@@ -39,6 +40,7 @@ func TestAFailedCacheWriteIsSentAsADeleteWhenRedisIsBack(t *testing.T) {
 }
 
 func TestAnEntryIsNotServedWhileItsDeleteIsPending(t *testing.T) {
+	t.Parallel()
 	eachFailedCacheWrite(t, func(t *testing.T, p, other *cacheProcess) {
 		for range 1000 { // Redis takes reads again, but no writes.
 			p.once("unlink", func(func() error) error { return errSwitchedOff })
@@ -52,6 +54,7 @@ func TestAnEntryIsNotServedWhileItsDeleteIsPending(t *testing.T) {
 }
 
 func TestAPendingDeleteSparesALaterValue(t *testing.T) {
+	t.Parallel()
 	for name, store := range map[string]func(*cacheProcess){
 		"Set":       func(p *cacheProcess) { p.mustSet("ann", "later") },
 		"GetOrLoad": func(p *cacheProcess) { p.through("ann", "later") },
@@ -67,6 +70,7 @@ func TestAPendingDeleteSparesALaterValue(t *testing.T) {
 }
 
 func TestAFailedCacheWriteStopsALoadThatHasItsLease(t *testing.T) {
+	t.Parallel()
 	for name, write := range cacheWrites {
 		t.Run(name, func(t *testing.T) {
 			p := startCache(newServer(t))
@@ -81,6 +85,7 @@ func TestAFailedCacheWriteStopsALoadThatHasItsLease(t *testing.T) {
 }
 
 func TestADeleteThatOutlastsItsDeadlineHoldsInItsProcess(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.mustSet("ann", "old")
 	p.holdBefore("unlink")
@@ -91,6 +96,7 @@ func TestADeleteThatOutlastsItsDeadlineHoldsInItsProcess(t *testing.T) {
 }
 
 func TestASetThatCannotStoreItsValueDeletesTheOldOne(t *testing.T) {
+	t.Parallel()
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
 	store := cacheOf[any](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 10 })
@@ -115,6 +121,7 @@ func numberedIDs(n int) []string {
 }
 
 func TestAFullRecordOfDeletesWidensToTenantsAndThenTellsTheObserver(t *testing.T) {
+	t.Parallel()
 	s, ctx := newServer(t), t.Context()
 	p := startCache(s)
 	p.mustSet("ann", "Ann")

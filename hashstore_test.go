@@ -17,6 +17,7 @@ import (
 )
 
 func TestCacheReturnsWhatWasSetUntilItIsDeleted(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	a, b := startCache(s), startCache(s)
 	assert.Empty(t, b.cached("ann"))
@@ -35,6 +36,7 @@ func TestCacheReturnsWhatWasSetUntilItIsDeleted(t *testing.T) {
 }
 
 func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
+	t.Parallel()
 	p, ctx := startCache(newServer(t)), t.Context()
 	ids := make([]string, 3900) // The most that one command takes.
 	for i := range ids {
@@ -61,6 +63,7 @@ func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 }
 
 func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
+	t.Parallel()
 	s, ctx := newServer(t), t.Context()
 	p := startCache(s)
 	otherStore := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
@@ -90,6 +93,7 @@ func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
 }
 
 func TestEachCacheEntryHasItsOwnTTL(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	require.NoError(t, p.SetTTL(t.Context(), "acme", "day", "x", 24*time.Hour))
@@ -113,6 +117,7 @@ func TestEachCacheEntryHasItsOwnTTL(t *testing.T) {
 }
 
 func TestACacheTTLIsExactBelowASecond(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	require.NoError(t, p.SetTTL(t.Context(), "acme", "ann", "x", 250*time.Millisecond))
@@ -125,6 +130,7 @@ func TestACacheTTLIsExactBelowASecond(t *testing.T) {
 }
 
 func TestACacheTTLKeepsItsFractionOfASecond(t *testing.T) {
+	t.Parallel()
 	const ttl = time.Hour + 750*time.Millisecond
 	s := newServer(t)
 	p := startCache(s)
@@ -156,6 +162,7 @@ func (verbatimCodec) Unmarshal(data []byte, into any) error {
 func cacheVerbatim(cfg *rediscaps.HashConfig) { cfg.Codec = verbatimCodec{} }
 
 func TestEmptyAndBinaryValuesRoundTrip(t *testing.T) {
+	t.Parallel()
 	s, ctx := newServer(t), t.Context()
 	verbatim := startCache(s, cacheVerbatim)
 	asJSON := cacheOf[[]byte](s, func(cfg *rediscaps.HashConfig) { cfg.Name = "blobs" })
@@ -174,6 +181,7 @@ func TestEmptyAndBinaryValuesRoundTrip(t *testing.T) {
 }
 
 func TestAnEntryOfAnotherTypeIsAnErrorAndIsLoadedAgain(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	require.NoError(t, cacheOf[int](s).Set(t.Context(), "acme", "ann", 7))
@@ -193,6 +201,7 @@ func TestAnEntryOfAnotherTypeIsAnErrorAndIsLoadedAgain(t *testing.T) {
 }
 
 func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s, cacheVerbatim)
 	most := strings.Repeat("x", 1<<20)
@@ -212,6 +221,7 @@ func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
 }
 
 func TestAwkwardTenantsAndIDsNeverShareAnEntry(t *testing.T) {
+	t.Parallel()
 	p, ctx := startCache(newServer(t), cacheVerbatim), t.Context()
 	names := []string{
 		"a", "a:b", "b", ":", "}", "{}", "{a}", "}:e:users:a", "*", "a b", "a+b", "a%3Ab", "\n", "\xff", "\xfe",
@@ -233,6 +243,7 @@ func TestAwkwardTenantsAndIDsNeverShareAnEntry(t *testing.T) {
 }
 
 func TestBadCacheCallsSendNothing(t *testing.T) {
+	t.Parallel()
 	p, ctx := startCache(newServer(t)), t.Context()
 	long := strings.Repeat("x", rediscaps.MaxIDLength+1)
 	second := func(_ any, err error) error { return err }
@@ -258,6 +269,7 @@ func TestBadCacheCallsSendNothing(t *testing.T) {
 }
 
 func TestABadHashConfigNamesItsField(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	for field, spoil := range map[string]func(*rediscaps.HashConfig){
 		"Namespace":       func(cfg *rediscaps.HashConfig) { cfg.Namespace = "" },
@@ -279,6 +291,7 @@ func TestABadHashConfigNamesItsField(t *testing.T) {
 }
 
 func TestDeleteAndClearWorkUnderACancelledContext(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.mustSet("ann", "Ann")
 	p.mustSet("bob", "Bob")
@@ -294,6 +307,7 @@ func TestDeleteAndClearWorkUnderACancelledContext(t *testing.T) {
 }
 
 func TestCacheCallsWithoutALoaderFailWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.mustSet("ann", "Ann")
 	p.setDown(true)
@@ -311,6 +325,7 @@ func TestCacheCallsWithoutALoaderFailWhileRedisIsDown(t *testing.T) {
 }
 
 func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
+	t.Parallel()
 	p, ctx := startCache(newServer(t)), t.Context()
 	p.through("ann", "Ann")
 	p.mustSet("bob", "Bob")
@@ -336,6 +351,7 @@ func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
 }
 
 func TestTheDefaultCodecUsesPointerMethods(t *testing.T) {
+	t.Parallel()
 	type account struct{ Balance big.Int }
 	accounts := cacheOf[account](newServer(t))
 	require.NoError(t, accounts.Set(t.Context(), "acme", "ann", account{*big.NewInt(5)}))

@@ -91,6 +91,7 @@ func createsOverHTTP(s *shop) http.HandlerFunc {
 }
 
 func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	web := siteOf(s.start(), createsOverHTTP(s))
 	created := web.post()
@@ -105,6 +106,7 @@ func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
 }
 
 func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
+	t.Parallel()
 	writes := func(statuses ...int) http.HandlerFunc {
 		return func(w http.ResponseWriter, _ *http.Request) {
 			for _, status := range statuses {
@@ -150,6 +152,7 @@ func assertEndedOverHTTP(p *process, committed bool) {
 }
 
 func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(1)).start()
 	var web *site
 	web = siteOf(p, func(w http.ResponseWriter, r *http.Request) {
@@ -162,6 +165,7 @@ func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
 }
 
 func TestMiddlewareAnswers503OnlyWhenNothingCanDecide(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start()
 	web := siteOf(p, createsOverHTTP(s))
@@ -176,6 +180,7 @@ func TestMiddlewareAnswers503OnlyWhenNothingCanDecide(t *testing.T) {
 }
 
 func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
+	t.Parallel()
 	handle := func(w http.ResponseWriter, r *http.Request, err error) {
 		_, _ = fmt.Fprint(w, r.Method, " ", rediscaps.StatusCode(err))
 	}
@@ -218,6 +223,7 @@ func assertRateLimit(t *testing.T, reply siteReply, status int, limit, remaining
 }
 
 func TestRateLimitHeadersAreForTheTightestWindow(t *testing.T) {
+	t.Parallel()
 	const day = 24 * time.Hour
 	trial := windowOverHTTP(1, 2*time.Hour)
 	trial.Shadow = true
@@ -240,6 +246,7 @@ func TestRateLimitHeadersAreForTheTightestWindow(t *testing.T) {
 }
 
 func TestOfWindowsEquallyTightTheHeadersNameTheLonger(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, windowOverHTTP(1, time.Hour), windowOverHTTP(1, 5*time.Hour), windowOverHTTP(rediscaps.Unlimited, 9*time.Hour))
 	web := siteOf(s.start(), createsOverHTTP(s))
 	assertRateLimit(t, web.post(), http.StatusCreated, "1", "0", 5*time.Hour)
@@ -247,6 +254,7 @@ func TestOfWindowsEquallyTightTheHeadersNameTheLonger(t *testing.T) {
 }
 
 func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
+	t.Parallel()
 	never := newShop(t, windowOverHTTP(0, time.Hour))
 	reply := siteOf(never.start(), createsOverHTTP(never)).post()
 	assert.Equal(t, http.StatusTooManyRequests, reply.status)
@@ -261,6 +269,7 @@ func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
 }
 
 func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
+	t.Parallel()
 	for _, created := range []bool{false, true} {
 		s := newShop(t, projects(1))
 		p := s.start()
@@ -281,6 +290,7 @@ func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
 }
 
 func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
+	t.Parallel()
 	for _, other := range []rediscaps.Limit{windowOverHTTP(100, time.Hour), windowOverHTTP(2, time.Hour)} {
 		for _, tightFirst := range []bool{true, false} {
 			s := newShop(t, windowOverHTTP(2, 5*time.Hour))
@@ -295,6 +305,7 @@ func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
 }
 
 func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, asGlobal(windowOverHTTP(1, time.Hour)), windowOverHTTP(10, 5*time.Hour))
 	web := siteOf(s.start(), createsOverHTTP(s))
 	assertRateLimit(t, web.post(), http.StatusCreated, "10", "9", 5*time.Hour)

@@ -61,6 +61,7 @@ func echoUpload(w http.ResponseWriter, r *http.Request) {
 }
 
 func TestABodyOfExactlyMaxPassesAndOneMoreIs413(t *testing.T) {
+	t.Parallel()
 	for _, http2 := range []bool{false, true} {
 		web := unstartedSite(t, limitingUploads(t, 5, echoUpload))
 		web.EnableHTTP2 = http2
@@ -76,6 +77,7 @@ func TestABodyOfExactlyMaxPassesAndOneMoreIs413(t *testing.T) {
 }
 
 func TestADeclaredLengthIsRefusedBeforeTheHandlerAnd100Continue(t *testing.T) {
+	t.Parallel()
 	lengths := make(chan int64, 2)
 	web := newSite(t, limitingUploads(t, 5, func(w http.ResponseWriter, r *http.Request) {
 		lengths <- r.ContentLength
@@ -88,11 +90,13 @@ func TestADeclaredLengthIsRefusedBeforeTheHandlerAnd100Continue(t *testing.T) {
 }
 
 func TestThe413DoesNotWaitForTheRestOfAStream(t *testing.T) {
+	t.Parallel()
 	web := newSite(t, limitingUploads(t, 5, echoUpload))
 	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.firstLine("Transfer-Encoding: chunked\r\n\r\n6\r\n123456\r\n"))
 }
 
 func TestThe413TakesThePlaceOfWhateverTheHandlerWrites(t *testing.T) {
+	t.Parallel()
 	for name, respond := range map[string]func(http.ResponseWriter){
 		"nothing": func(http.ResponseWriter) {},
 		"500":     func(w http.ResponseWriter) { http.Error(w, "the handler's", http.StatusInternalServerError) },
@@ -148,6 +152,7 @@ func TestAMultipartBodyIsLimitedAndItsFilesAreRemoved(t *testing.T) {
 }
 
 func TestAnUploadThatIsTooLargeCostsNoSlot(t *testing.T) {
+	t.Parallel()
 	for _, order := range []string{"count outside", "size outside"} {
 		t.Run(order, func(t *testing.T) {
 			s := newShop(t, projects(1))
@@ -164,6 +169,7 @@ func TestAnUploadThatIsTooLargeCostsNoSlot(t *testing.T) {
 }
 
 func TestSizeMiddlewareFailsClosed(t *testing.T) {
+	t.Parallel()
 	plan := newSizePlan(5)
 	p := plan.start(newServer(t))
 	web := newSite(t, p.Middleware(alwaysAcme)(http.HandlerFunc(echoUpload)))
@@ -174,6 +180,7 @@ func TestSizeMiddlewareFailsClosed(t *testing.T) {
 }
 
 func TestTheReadThatRefusesABodyCannotCompleteADecode(t *testing.T) {
+	t.Parallel()
 	const body = `{"name":"x"}`
 	handler := limitingUploads(t, int64(len(body)), func(_ http.ResponseWriter, r *http.Request) {
 		assert.ErrorIs(t, json.NewDecoder(r.Body).Decode(new(any)), rediscaps.ErrTooLarge)
@@ -184,6 +191,7 @@ func TestTheReadThatRefusesABodyCannotCompleteADecode(t *testing.T) {
 }
 
 func TestThePatternOfAMuxShowsOutsideTheSizeMiddleware(t *testing.T) {
+	t.Parallel()
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /files", echoUpload)
 	r := httptest.NewRequest(http.MethodPost, "/files", strings.NewReader("a"))

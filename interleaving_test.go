@@ -32,6 +32,7 @@ func startHeldRecount(p *process, itsRecheckAfter time.Duration) (finish func())
 }
 
 func TestALateBeginAndFinishCannotRestoreAnOldCount(t *testing.T) {
+	t.Parallel()
 	for name, between := range map[string]func(*process){
 		"at once":               func(*process) {},
 		"after a flush":         func(p *process) { p.shop.flush() },
@@ -98,6 +99,7 @@ func fakeIdentity(mini *miniredis.Miniredis) (change func()) {
 }
 
 func TestAFinishAfterARestartIsDiscarded(t *testing.T) {
+	t.Parallel()
 	server, snapshot := restartable(t)
 	s := shopOn(server, projects(1))
 	recounter, a := s.start(), s.start()
@@ -114,6 +116,7 @@ func TestAFinishAfterARestartIsDiscarded(t *testing.T) {
 }
 
 func TestACountFromBeforeARestartIsNotTrusted(t *testing.T) {
+	t.Parallel()
 	server, snapshot := restartable(t)
 	p := shopOn(server, projects(2)).start()
 	p.mustCreate(acme, 1)
@@ -124,6 +127,7 @@ func TestACountFromBeforeARestartIsNotTrusted(t *testing.T) {
 }
 
 func TestRefreshKillsARecountThatReadTheOldPlan(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	recounter, billing := s.start(s.withPlans), s.start(s.withPlans)
 	billing.mustCreate(acme, 1)
@@ -137,6 +141,7 @@ func TestRefreshKillsARecountThatReadTheOldPlan(t *testing.T) {
 }
 
 func TestADeleteThatRacesWithARecountIsNotSubtractedTwice(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	p := s.start()
 	p.mustCreate(acme, 2)
@@ -150,6 +155,7 @@ func TestADeleteThatRacesWithARecountIsNotSubtractedTwice(t *testing.T) {
 }
 
 func TestCreatesCountedTwiceComeFreeWhenTheyCommit(t *testing.T) {
+	t.Parallel()
 	for name, check := range map[string]func(*process){
 		"Available": func(p *process) { assert.EqualValues(t, 5, p.available(acme)) },
 		"Reserve":   func(p *process) { p.mustCreate(acme, 5) },
@@ -176,6 +182,7 @@ func TestCreatesCountedTwiceComeFreeWhenTheyCommit(t *testing.T) {
 }
 
 func TestAnUnvouchedCommitComparesTheBound(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	a := p.mustReserve(acme)

@@ -11,12 +11,14 @@ import (
 )
 
 func TestAppliesReportsAMissingAttribute(t *testing.T) {
+	t.Parallel()
 	_, err := onlyIf(projects(5), rediscaps.NotEquals("user", "ann")).Applies(acme)
 	assert.ErrorIs(t, err, rediscaps.ErrConfig)
 	assert.ErrorContains(t, err, `limit "projects" needs the attribute "user"`)
 }
 
 func TestFailOpenOnASizeLimitGetsAdviceThatFits(t *testing.T) {
+	t.Parallel()
 	limit := uploadLimit(5)
 	limit.FailOpen = true
 	_, err := rediscaps.NewSizeLimiter(newServer(t).dial(), rediscaps.SizeConfig{Limits: []rediscaps.Limit{limit}})

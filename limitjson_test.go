@@ -30,6 +30,7 @@ func limitWithCondition(fields string) string {
 }
 
 func TestALimitsFileRoundTrips(t *testing.T) {
+	t.Parallel()
 	want := []rediscaps.Limit{
 		projects(1000),
 		asGlobal(asShadow(capNamed("sièges", rediscaps.Unlimited))),
@@ -68,6 +69,7 @@ var limitSpellings = map[string]rediscaps.Limit{
 }
 
 func TestOtherSpellingsOfALimit(t *testing.T) {
+	t.Parallel()
 	for fields, want := range limitSpellings {
 		var limit rediscaps.Limit
 		require.NoError(t, json.Unmarshal([]byte(limitWith(fields)), &limit), fields)
@@ -76,6 +78,7 @@ func TestOtherSpellingsOfALimit(t *testing.T) {
 }
 
 func TestWindowsAreWrittenShort(t *testing.T) {
+	t.Parallel()
 	for text, window := range map[string]time.Duration{
 		"500ms": 500 * time.Millisecond, "10s": 10 * time.Second, "1m": time.Minute, "1m30s": 90 * time.Second,
 		"10m": 10 * time.Minute, "1h10m": 70 * time.Minute, "1h0m10s": time.Hour + 10*time.Second, "720h": 720 * time.Hour,
@@ -128,6 +131,7 @@ var badLimits = map[string]string{
 }
 
 func TestBadJSONForALimitNamesTheCause(t *testing.T) {
+	t.Parallel()
 	for form, cause := range badLimits {
 		limit := hourly(7)
 		_, inFile := rediscaps.ParseLimits([]byte("[" + form + "]"))
@@ -141,6 +145,7 @@ func TestBadJSONForALimitNamesTheCause(t *testing.T) {
 }
 
 func TestABadLimitsFileSaysWhere(t *testing.T) {
+	t.Parallel()
 	good := limitWith(`"max": 1`)
 	for data, cause := range map[string]string{
 		"":                       "line 1",
@@ -162,6 +167,7 @@ func TestABadLimitsFileSaysWhere(t *testing.T) {
 }
 
 func TestAConditionAloneHasTheSameJSON(t *testing.T) {
+	t.Parallel()
 	const form = `{"attr": "kind", "op": "equals", "value": "gpu"}`
 	var condition rediscaps.Condition
 	require.NoError(t, json.Unmarshal([]byte(form), &condition))

@@ -38,6 +38,7 @@ func listingError(t *testing.T, counters iter.Seq2[rediscaps.Counter, error]) er
 }
 
 func TestListYieldsTheLiveCounters(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, splitBy(projects(5), "user"), asGlobal(capNamed("all", 9)), asShadow(hourly(9)), capNamed("free", rediscaps.Unlimited))
 	p, ann := s.start(), acme.With("user", "ann")
 	p.mustCreate(ann, 3)
@@ -63,6 +64,7 @@ func TestListYieldsTheLiveCounters(t *testing.T) {
 }
 
 func TestListHasEachTenantsOwnMax(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	s.setPlan("acme", 7)
 	s.setPlan("boundless", rediscaps.Unlimited)
@@ -80,6 +82,7 @@ func TestListHasEachTenantsOwnMax(t *testing.T) {
 }
 
 func TestExpiredWindowsAreNotListed(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 3, func(t *testing.T, p *process) {
 		p.mustCreate(acme, 2)
 		p.shop.advance(59 * time.Minute)
@@ -90,6 +93,7 @@ func TestExpiredWindowsAreNotListed(t *testing.T) {
 }
 
 func TestListPassesOverWhatIsNotItsOwn(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5), hourly(5))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -115,6 +119,7 @@ func TestListPassesOverWhatIsNotItsOwn(t *testing.T) {
 }
 
 func TestListTenantTakesNoNameForAPattern(t *testing.T) {
+	t.Parallel()
 	tenants := []string{"a", "ab", "*", "a*", "?", "[a]", `\a`, "a b", "a+b", "a.b", "}", "{a}", "a}:c:hourly", "\xff"}
 	p := newShop(t, hourly(5)).start()
 	for _, tenant := range tenants {
@@ -126,6 +131,7 @@ func TestListTenantTakesNoNameForAPattern(t *testing.T) {
 }
 
 func TestListWalksManyPagesAndStopsWhenTold(t *testing.T) {
+	t.Parallel()
 	const tenants = 1700 // More than one SCAN returns, on each node of a Cluster too.
 	p := newShop(t, hourly(5)).start()
 	require.Equal(t, tenants, granted(t, together(tenants, func(i int) error { return p.create(rediscaps.For(fmt.Sprint(i))) })))
@@ -143,6 +149,7 @@ func TestListWalksManyPagesAndStopsWhenTold(t *testing.T) {
 }
 
 func TestAListingEndsWithItsError(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, hourly(5)).start()
 	p.mustCreate(acme, 1)
 	require.ErrorIs(t, listingError(t, p.ListTenant(t.Context(), "")), rediscaps.ErrInvalid)
@@ -156,6 +163,7 @@ func TestAListingEndsWithItsError(t *testing.T) {
 }
 
 func TestListNeverShowsOneNodeAsTheWholeCluster(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(5))
 	s.start().mustCreate(acme, 1)
 	wrapped, err := rediscaps.NewCountLimiter(struct{ redis.UniversalClient }{s.dial()}, rediscaps.CountConfig{Limits: s.limits, Timeout: patience})

@@ -24,6 +24,7 @@ func awaitCachePoll(p *cacheProcess) {
 }
 
 func TestTheLeaseOfADeadLoaderIsTakenOver(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	dead, heir := startCache(s), startCache(s)
 	dead.once("fill", func(func() error) error {
@@ -47,6 +48,7 @@ func TestTheLeaseOfADeadLoaderIsTakenOver(t *testing.T) {
 }
 
 func TestASlowLoadKeepsItsLease(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	holder := startCache(s)
 	// Its other settings must not make it take the holder for dead.
@@ -75,6 +77,7 @@ func TestALeaseEndsEvenIfTheClockOfRedisStandsStill(t *testing.T) {
 }
 
 func TestACallerWhoLeavesWhileTakingTheLeaseLeavesNoLock(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	p.through("warm", "x")
@@ -90,6 +93,7 @@ func TestACallerWhoLeavesWhileTakingTheLeaseLeavesNoLock(t *testing.T) {
 }
 
 func TestCacheCommandsThatRunTwiceChangeNothing(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.through("warm", "x")
 	for _, step := range []string{"lease", "fill"} {
@@ -107,6 +111,7 @@ func TestCacheCommandsThatRunTwiceChangeNothing(t *testing.T) {
 }
 
 func TestALateLeaseAndFillCannotBringAnOldValueBack(t *testing.T) {
+	t.Parallel()
 	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
 		p.through("ann", "old")
 		leaseAgain, fillAgain := p.last("lease"), p.last("fill")
@@ -123,6 +128,7 @@ func TestALateLeaseAndFillCannotBringAnOldValueBack(t *testing.T) {
 }
 
 func TestALateLeaseDoesNotReviveARevokedLoad(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	finish := p.slowLoad("ann", "old")
@@ -137,6 +143,7 @@ func TestALateLeaseDoesNotReviveARevokedLoad(t *testing.T) {
 }
 
 func TestALateRenewalDoesNotReplaceTheValue(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	finish := p.slowLoad("ann", "Ann")
 	eventually(t, "the lease is renewed", func() bool { return p.hasSent("fill") })
@@ -147,6 +154,7 @@ func TestALateRenewalDoesNotReplaceTheValue(t *testing.T) {
 }
 
 func TestALateSetDoesNotUndoAClearOfOtherEntries(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t))
 	p.mustSet("ann", "Ann") // This one makes the generation.
 	setAgain := p.last("set")
@@ -157,6 +165,7 @@ func TestALateSetDoesNotUndoAClearOfOtherEntries(t *testing.T) {
 }
 
 func TestEveryCacheKeyHasATTL(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s, cacheNotFoundFor(time.Hour))
 	p.mustSet("set", "x")
@@ -194,6 +203,7 @@ func outwait(busy, p *cacheProcess, load cacheLoader) *cacheCall {
 }
 
 func TestResultsThatAreNotCachedStarveNoWaiter(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p := startCache(s)
 	call := outwait(startCache(s), p, cacheLoads("Ann"))
@@ -202,6 +212,7 @@ func TestResultsThatAreNotCachedStarveNoWaiter(t *testing.T) {
 }
 
 func TestAWaiterWhoGivesUpNeverSharesALoadFromBeforeItArrived(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	p, busy, early := startCache(s), startCache(s), newGate(t)
 	first := outwait(busy, p, func(context.Context) (string, error) {

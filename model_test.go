@@ -36,6 +36,7 @@ type modelCreate struct {
 }
 
 func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
+	t.Parallel()
 	for seed := range uint64(25) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			s := newShop(t, projects(modelLimit))

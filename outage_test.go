@@ -21,6 +21,7 @@ import (
 func requireRedis(cfg *rediscaps.CountConfig) { cfg.RequireRedis = true }
 
 func TestCounterDecidesWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	s.setPlan("acme", 3)
 	p := s.start(s.withPlans)
@@ -43,6 +44,7 @@ func TestCounterDecidesWhileRedisIsDown(t *testing.T) {
 }
 
 func TestOneProcessStaysWithinTheLimitWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(100))
 	p := s.start()
 	p.setDown(true)
@@ -55,6 +57,7 @@ func TestOneProcessStaysWithinTheLimitWhileRedisIsDown(t *testing.T) {
 }
 
 func TestCallersShareOnlyACountThatBeganAfterThem(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	p.setDown(true)
@@ -73,6 +76,7 @@ func TestCallersShareOnlyACountThatBeganAfterThem(t *testing.T) {
 }
 
 func TestAnIdleProcessTellsRedisWhatItAdmitted(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	cut, other := s.start(), s.start()
 	other.mustCreate(acme, 1)
@@ -85,6 +89,7 @@ func TestAnIdleProcessTellsRedisWhatItAdmitted(t *testing.T) {
 }
 
 func TestAGrantFromAnOutageIsCheckedWhenItCommits(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	p.setDown(true)
@@ -97,6 +102,7 @@ func TestAGrantFromAnOutageIsCheckedWhenItCommits(t *testing.T) {
 }
 
 func TestReservationsThatEndInAnOutageAreSettledAfterIt(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	committed, cancelled := p.mustReserve(acme), p.mustReserve(acme)
@@ -112,6 +118,7 @@ func TestReservationsThatEndInAnOutageAreSettledAfterIt(t *testing.T) {
 }
 
 func TestAReservationGrowsWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start()
 	r := p.mustReserve(acme.N(2))
@@ -127,6 +134,7 @@ func TestAReservationGrowsWhileRedisIsDown(t *testing.T) {
 }
 
 func TestAnAbandonedGrantFromAnOutageReturns(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(1)).start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 20 * time.Millisecond })
 	p.setDown(true)
 	r := p.mustReserve(acme)
@@ -135,6 +143,7 @@ func TestAnAbandonedGrantFromAnOutageReturns(t *testing.T) {
 }
 
 func TestWhenNothingCanDecideItFailsClosed(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -152,6 +161,7 @@ func TestWhenNothingCanDecideItFailsClosed(t *testing.T) {
 }
 
 func TestRequireRedisNeverAsksCounterInstead(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start(requireRedis)
 	r := p.mustReserve(acme)
@@ -170,6 +180,7 @@ func TestRequireRedisNeverAsksCounterInstead(t *testing.T) {
 }
 
 func TestAMisconfiguredClientIsNotWorkedAround(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start()
 	replies := []replyError{"WRONGPASS invalid username-password pair", "ERR DB index is out of range"}
@@ -186,6 +197,7 @@ func TestAMisconfiguredClientIsNotWorkedAround(t *testing.T) {
 }
 
 func TestACallerWhoGivesUpLeaksNoSlot(t *testing.T) {
+	t.Parallel()
 	for name, hold := range map[string]func(*wire, string) *gate{"before": (*wire).holdBefore, "after": (*wire).holdAfter} {
 		t.Run(name+" Redis has granted", func(t *testing.T) {
 			s := newShop(t, projects(2))
@@ -208,6 +220,7 @@ func TestACallerWhoGivesUpLeaksNoSlot(t *testing.T) {
 }
 
 func TestALostReplyLeaksNoSlot(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -221,6 +234,7 @@ func TestALostReplyLeaksNoSlot(t *testing.T) {
 }
 
 func TestABareMiniredisThatStopsIsAnOutage(t *testing.T) {
+	t.Parallel()
 	mini := miniredis.RunT(t)
 	client := redis.NewClient(&redis.Options{Addr: mini.Addr()})
 	defer func() { _ = client.Close() }()
@@ -239,6 +253,7 @@ func TestABareMiniredisThatStopsIsAnOutage(t *testing.T) {
 }
 
 func TestAFullQueueIsUnavailableAndAsksNoCounter(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start(unobserved)
 	p.mustCreate(acme, 1)
@@ -269,6 +284,7 @@ func TestAFullQueueIsUnavailableAndAsksNoCounter(t *testing.T) {
 }
 
 func TestAServerThatRefusesWritesIsAnOutage(t *testing.T) {
+	t.Parallel()
 	primary := ownServer(t).proc
 	require.NoError(t, primary.Freeze()) // So that its replica keeps its own data.
 

@@ -12,6 +12,7 @@ import (
 )
 
 func TestAChangeOfPlanKeepsTheUsage(t *testing.T) {
+	t.Parallel()
 	ways := map[string]func(p *process, raised bool){
 		"after Refresh in another process": func(p *process, _ bool) {
 			require.NoError(p.shop.t, p.shop.start(p.shop.withPlans).Refresh(context.Background(), acme))
@@ -59,6 +60,7 @@ func withMax(limit int64) func(*rediscaps.CountConfig) {
 }
 
 func TestANewMaxHoldsAtOnceInTheProcessThatHasIt(t *testing.T) {
+	t.Parallel()
 	for _, dynamic := range []bool{false, true} {
 		s := newShop(t, projects(5))
 		start := func(limit int64) *process {
@@ -76,6 +78,7 @@ func TestANewMaxHoldsAtOnceInTheProcessThatHasIt(t *testing.T) {
 }
 
 func TestAFailedUnlimitedCreateCostsNothingWhenTheLimitReturns(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	limited := s.start()
 	limited.mustCreate(acme, 1)
@@ -84,6 +87,7 @@ func TestAFailedUnlimitedCreateCostsNothingWhenTheLimitReturns(t *testing.T) {
 }
 
 func TestTwoDefaultsSideBySideDoNotRecountByTurns(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(50))
 	old, next := s.start(s.withPlans), s.start(withMax(60), s.withPlans)
 	for range 10 {
@@ -95,6 +99,7 @@ func TestTwoDefaultsSideBySideDoNotRecountByTurns(t *testing.T) {
 }
 
 func TestNumbersOutOfRangeFromCallbacksAreConfigErrors(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start(s.withPlans)
 	p.mustCreate(acme, 1)
@@ -116,6 +121,7 @@ func TestNumbersOutOfRangeFromCallbacksAreConfigErrors(t *testing.T) {
 }
 
 func TestMaxFuncCanAnswerWithAStatus(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(5)).start(func(cfg *rediscaps.CountConfig) {
 		cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) {
 			return 0, rediscaps.WithStatus(errDatabase, http.StatusNotFound)
@@ -131,6 +137,7 @@ func TestMaxFuncCanAnswerWithAStatus(t *testing.T) {
 }
 
 func TestRefreshDuringAnOutageTakesEffectAfterIt(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	cut, other := s.start(s.withPlans), s.start(s.withPlans)
 	other.mustCreate(acme, 1)

@@ -39,6 +39,7 @@ func (teapotError) Error() string   { return "short and stout" }
 func (teapotError) HTTPStatus() int { return http.StatusTeapot }
 
 func TestEachErrorHasItsHTTPStatus(t *testing.T) {
+	t.Parallel()
 	refusal := problemRefusal("acme", 0, 0)
 	for status, errs := range map[int][]error{
 		400: {rediscaps.ErrInvalid},
@@ -62,6 +63,7 @@ func TestEachErrorHasItsHTTPStatus(t *testing.T) {
 }
 
 func TestWithStatusChangesOnlyTheStatus(t *testing.T) {
+	t.Parallel()
 	err := rediscaps.WithStatus(errDatabase, http.StatusNotFound)
 	assert.ErrorIs(t, err, errDatabase)
 	assert.EqualError(t, err, errDatabase.Error())
@@ -69,6 +71,7 @@ func TestWithStatusChangesOnlyTheStatus(t *testing.T) {
 }
 
 func TestWriteErrorExplainsARefusal(t *testing.T) {
+	t.Parallel()
 	w := problemFor(problemRefusal("acme", 0, 0))
 	assert.Equal(t, http.Header{
 		"Content-Type": {"application/problem+json"}, "X-Content-Type-Options": {"nosniff"}, "Cache-Control": {"no-store"},
@@ -79,17 +82,20 @@ func TestWriteErrorExplainsARefusal(t *testing.T) {
 }
 
 func TestWriteErrorHidesTheUsageOfAGlobalLimit(t *testing.T) {
+	t.Parallel()
 	assert.JSONEq(t, `{"type": "about:blank", "title": "Payment Required", "status": 402,
 		"detail": "The limit \"projects\" is reached.", "limit": "projects"}`, problemFor(problemRefusal("", 0, 0)).Body.String())
 }
 
 func TestWriteErrorRoundsRetryAfterUp(t *testing.T) {
+	t.Parallel()
 	for wait, want := range map[time.Duration]string{0: "", time.Millisecond: "1", time.Second: "1", 1001 * time.Millisecond: "2"} {
 		assert.Equal(t, want, problemFor(problemRefusal("acme", time.Minute, wait)).Header().Get("Retry-After"))
 	}
 }
 
 func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
+	t.Parallel()
 	secret := errors.New("secret")
 	invalid := startSizes(newServer(t), nil, uploadLimit(1)).check(-1)
 	assert.Contains(t, problemFor(invalid).Body.String(), "the size -1 is negative")
@@ -110,6 +116,7 @@ func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
 }
 
 func TestARequestLargerThanTheWholeLimitIsToldSo(t *testing.T) {
+	t.Parallel()
 	for want, limit := range map[string]rediscaps.Limit{
 		`The request is larger than the limit "projects" allows: 2 requested, and the most is 1.`:          projects(1),
 		`The request is larger than the limit "per 1h0m0s" allows: 2 requested, and the most is 0 per 1h.`: windowOverHTTP(0, time.Hour),
@@ -120,10 +127,12 @@ func TestARequestLargerThanTheWholeLimitIsToldSo(t *testing.T) {
 }
 
 func TestAHangUpHasATitle(t *testing.T) {
+	t.Parallel()
 	assert.JSONEq(t, `{"type": "about:blank", "title": "Client Closed Request", "status": 499}`, problemFor(context.Canceled).Body.String())
 }
 
 func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
+	t.Parallel()
 	for _, callback := range []string{"MaxFunc", "Counter"} {
 		for _, state := range []string{"new", "cached", "Redis is down"} {
 			t.Run(callback+"/"+state, func(t *testing.T) {
@@ -154,6 +163,7 @@ func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
 }
 
 func TestNoErrorRepeatsAHugeInput(t *testing.T) {
+	t.Parallel()
 	huge := strings.Repeat("é", 1<<19)
 	p := newShop(t, projects(1)).start()
 	key := shopKey("projects", "acme")

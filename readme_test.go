@@ -11,6 +11,7 @@ import (
 )
 
 func TestTheManualsCodeIsCompiled(t *testing.T) {
+	t.Parallel()
 	read := func(name string) string {
 		data, err := os.ReadFile(name)
 		require.NoError(t, err)

@@ -20,6 +20,7 @@ func withCounter(counter rediscaps.CounterFunc) func(*rediscaps.CountConfig) {
 }
 
 func TestALostCounterIsSeededAgain(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	p.mustCreate(acme, 2)
@@ -30,6 +31,7 @@ func TestALostCounterIsSeededAgain(t *testing.T) {
 }
 
 func TestABrokenCounterMends(t *testing.T) {
+	t.Parallel()
 	set := func(field, value string) []any { return []any{"HSET", field, value} }
 	for _, damage := range [][]any{
 		{"SET", "text"}, {"PERSIST"}, {"HDEL", "bound"},
@@ -56,6 +58,7 @@ func TestABrokenCounterMends(t *testing.T) {
 }
 
 func TestASweepMendsTheSumOfReservations(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(4))
 	p := s.start()
 	p.mustCreate(acme, 3)
@@ -66,6 +69,7 @@ func TestASweepMendsTheSumOfReservations(t *testing.T) {
 }
 
 func TestProcessesShareOneRecount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	first, second := s.start(), s.start()
 	counting := s.holdCount()
@@ -84,6 +88,7 @@ func TestProcessesShareOneRecount(t *testing.T) {
 }
 
 func TestACancelledCallerDoesNotFailThoseWhoShareItsRecount(t *testing.T) {
+	t.Parallel()
 	type traceKey struct{}
 	s := newShop(t, projects(5))
 	counting := newGate(t)
@@ -113,6 +118,7 @@ func TestACancelledCallerDoesNotFailThoseWhoShareItsRecount(t *testing.T) {
 }
 
 func TestASlowRecountIsFinalForItsCaller(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
 		s.advance(2 * refreshEvery)
@@ -125,6 +131,7 @@ func TestASlowRecountIsFinalForItsCaller(t *testing.T) {
 }
 
 func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
+	t.Parallel()
 	for name, counter := range map[string]rediscaps.CounterFunc{
 		"on fire":  func(context.Context, rediscaps.Key) (int64, error) { return 0, errDatabase },
 		"panicked": func(context.Context, rediscaps.Key) (int64, error) { panic("boom") },
@@ -151,6 +158,7 @@ func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
 }
 
 func TestAnOldCountStaysInForceWhileCounterFails(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -166,6 +174,7 @@ func TestAnOldCountStaysInForceWhileCounterFails(t *testing.T) {
 }
 
 func TestAFailingCounterIsBackedOffFrom(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(3))
 	p := s.start()
 	s.table.SetError(errDatabase)
@@ -180,6 +189,7 @@ func TestAFailingCounterIsBackedOffFrom(t *testing.T) {
 }
 
 func TestCallbacksAreBounded(t *testing.T) {
+	t.Parallel()
 	for name, down := range map[string]bool{"after a flush": false, "in an outage": true} {
 		t.Run(name, func(t *testing.T) {
 			const bound = 3
@@ -212,6 +222,7 @@ func TestCallbacksAreBounded(t *testing.T) {
 }
 
 func TestACreateThatCommitsDuringARecountCausesNoRefusal(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start()
 	upload := p.mustReserve(acme.N(6))
@@ -227,6 +238,7 @@ func TestACreateThatCommitsDuringARecountCausesNoRefusal(t *testing.T) {
 }
 
 func TestACounterThatHangsAgainHoldsUpNobodyWithAnOldCount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start(func(cfg *rediscaps.CountConfig) { cfg.Timeout, cfg.CallbackTimeout = 2*time.Second, time.Hour })
 	p.mustCreate(acme, 1)

@@ -12,6 +12,7 @@ import (
 )
 
 func TestARequestReadsBack(t *testing.T) {
+	t.Parallel()
 	assert.EqualValues(t, 1, acme.Amount())
 	req := acme.NFor("bytes", 1).N(2).NFor("bytes", 5).With("user", "ann").With("user", "")
 
@@ -25,6 +26,7 @@ func TestARequestReadsBack(t *testing.T) {
 }
 
 func TestRequestsMadeFromOneDoNotChangeItOrEachOther(t *testing.T) {
+	t.Parallel()
 	fresh := func() rediscaps.Request {
 		return acme.With("a", "0").With("b", "0").With("a", "1").NFor("x", 1).NFor("x", 2)
 	}
@@ -66,6 +68,7 @@ func TestALongChainOfWithAndNForStaysSmallAndUnchanged(t *testing.T) {
 }
 
 func TestEveryAmountOfALargeRequestIsChecked(t *testing.T) {
+	t.Parallel()
 	var limits []rediscaps.Limit
 	req := acme
 	for i := range 50 {

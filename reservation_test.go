@@ -12,6 +12,7 @@ import (
 )
 
 func TestTheFirstOfCommitAndCancelWins(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	p := s.start()
 	committed, cancelled := p.mustReserve(acme), p.mustReserve(acme)
@@ -39,6 +40,7 @@ func TestTheFirstOfCommitAndCancelWins(t *testing.T) {
 }
 
 func TestCancelAfterACreateThatLandedAdmitsNobody(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	r := p.mustReserve(acme)
@@ -48,6 +50,7 @@ func TestCancelAfterACreateThatLandedAdmitsNobody(t *testing.T) {
 }
 
 func TestCommitNFreesTheRest(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start()
 	r := p.mustReserve(acme.N(8))
@@ -61,6 +64,7 @@ func TestCommitNFreesTheRest(t *testing.T) {
 }
 
 func TestGrowReservesMoreAndRenews(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(10))
 	p := s.start()
 	r := p.mustReserve(acme.N(0))
@@ -91,6 +95,7 @@ func reservationsIn(s *shop) (n int) {
 }
 
 func TestGrowAfterALostLeaseIsStillCheckedAtCommit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(4))
 	p := s.start()
 	r := p.mustReserve(acme.N(2))
@@ -103,6 +108,7 @@ func TestGrowAfterALostLeaseIsStillCheckedAtCommit(t *testing.T) {
 }
 
 func TestAnAbandonedSlotReturnsAfterItsLease(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	s.advance(time.Second)
@@ -115,6 +121,7 @@ func TestAnAbandonedSlotReturnsAfterItsLease(t *testing.T) {
 }
 
 func TestThousandsOfAbandonedSlotsAreSweptInPages(t *testing.T) {
+	t.Parallel()
 	const n = 2000
 	s := newShop(t, projects(n))
 	p := s.start(unobserved)
@@ -128,6 +135,7 @@ func TestThousandsOfAbandonedSlotsAreSweptInPages(t *testing.T) {
 }
 
 func TestExtendKeepsTheSlotButNeverBringsItBack(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	r := p.mustReserve(acme)
@@ -149,6 +157,7 @@ func TestExtendKeepsTheSlotButNeverBringsItBack(t *testing.T) {
 }
 
 func TestACreateThatOutlivesItsLease(t *testing.T) {
+	t.Parallel()
 	for name, taken := range map[string]bool{"finds its slot free": false, "finds its slot taken": true} {
 		t.Run(name, func(t *testing.T) {
 			s := newShop(t, projects(1))
@@ -172,6 +181,7 @@ func TestACreateThatOutlivesItsLease(t *testing.T) {
 }
 
 func TestDoRenewsTheLeaseOfASlowCreate(t *testing.T) {
+	t.Parallel()
 	const short = 1500 * time.Millisecond
 	s := newShop(t, projects(1))
 	withLease := func(cfg *rediscaps.CountConfig) { cfg.Lease, cfg.RecheckAfter = short, time.Millisecond }
@@ -193,6 +203,7 @@ func TestDoRenewsTheLeaseOfASlowCreate(t *testing.T) {
 }
 
 func TestDoReturnsTheResultOfACreateThatOverran(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()
 	require.NoError(t, p.Do(t.Context(), acme, func(context.Context) error {
@@ -207,6 +218,7 @@ func TestDoReturnsTheResultOfACreateThatOverran(t *testing.T) {
 }
 
 func TestAnUnvouchedCommitThatCannotRecount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	p := s.start()
 	r := p.mustReserve(acme)
@@ -225,6 +237,7 @@ func TestAnUnvouchedCommitThatCannotRecount(t *testing.T) {
 }
 
 func TestCommandsThatRunTwiceChangeNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -250,6 +263,7 @@ func TestCommandsThatRunTwiceChangeNothing(t *testing.T) {
 }
 
 func TestAnUnvouchedCommitKeepsItsCallersDeadline(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })
 	r := p.mustReserve(acme)

@@ -12,6 +12,7 @@ import (
 // With one cap and no observer, lua/reserve.lua tries a shortcut. Each case here
 // leaves Redis showing room that is not there, for a reason that it must notice.
 func TestTheShortcutDoubtsWhatTheLongWayDoes(t *testing.T) {
+	t.Parallel()
 	set := func(field, value string) func(*process) {
 		return func(p *process) {
 			require.NoError(t, p.shop.admin.HSet(t.Context(), p.shop.keys()[0], field, value).Err())
@@ -44,6 +45,7 @@ func TestTheShortcutDoubtsWhatTheLongWayDoes(t *testing.T) {
 }
 
 func TestTheShortcutKeepsToTheTenantsPlanAndKnowsAReplay(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(100))
 	s.setPlan("acme", 3)
 	p := s.start(unobserved, s.withPlans)

@@ -11,6 +11,7 @@ import (
 )
 
 func TestResetEndsAWindow(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 2, func(t *testing.T, p *process) {
 		p.mustCreate(acme, 2)
 		p.shop.advance(30 * time.Minute)
@@ -22,6 +23,7 @@ func TestResetEndsAWindow(t *testing.T) {
 }
 
 func TestResetRecountsACapAndKeepsItsReservations(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(4))
 	p := s.start()
 	p.mustCreate(acme, 2)
@@ -35,6 +37,7 @@ func TestResetRecountsACapAndKeepsItsReservations(t *testing.T) {
 }
 
 func TestResetConcernsOneCounter(t *testing.T) {
+	t.Parallel()
 	everyone := asGlobal(hourly(9))
 	everyone.Name = "all"
 	s := newShop(t, splitBy(hourly(9), "user"), everyone)
@@ -51,6 +54,7 @@ func TestResetConcernsOneCounter(t *testing.T) {
 }
 
 func TestResetRefusesAKeyThatFitsNoLimit(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, splitBy(hourly(9), "user"), asGlobal(projects(9))).start()
 	good := shopKey("hourly", "acme").With("user", "ann")
 	for name, key := range map[string]rediscaps.Key{

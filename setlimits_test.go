@@ -11,6 +11,7 @@ import (
 )
 
 func TestSetLimitsKeepsTheCountersOfANewMax(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]func(int64) rediscaps.Limit{"a cap": projects, "a window": hourly} {
 		t.Run(name, func(t *testing.T) {
 			s := newShop(t, limit(2))
@@ -31,6 +32,7 @@ func TestSetLimitsKeepsTheCountersOfANewMax(t *testing.T) {
 }
 
 func TestATenantOverALoweredLimitStillReportsAndReleases(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(5)).start()
 	p.mustCreate(acme, 4)
 	p.mustSetLimits(projects(2))
@@ -44,6 +46,7 @@ func TestATenantOverALoweredLimitStillReportsAndReleases(t *testing.T) {
 }
 
 func TestANewMeaningNeverReadsTheOldNumber(t *testing.T) {
+	t.Parallel()
 	base := onlyIf(splitBy(hourly(5), "user"), rediscaps.OneOf("kind", "gpu", "tpu"))
 	daily, unwindowed := base, base
 	daily.Window, unwindowed.Window = 24*time.Hour, 0
@@ -73,6 +76,7 @@ func TestANewMeaningNeverReadsTheOldNumber(t *testing.T) {
 }
 
 func TestReorderingADefinitionKeepsItsCounters(t *testing.T) {
+	t.Parallel()
 	has := rediscaps.Has("user")
 	p := newShop(t, onlyIf(splitBy(hourly(1), "user", "kind"), has, rediscaps.OneOf("kind", "gpu", "tpu"))).start()
 	req := acme.With("user", "ann").With("kind", "gpu")
@@ -82,6 +86,7 @@ func TestReorderingADefinitionKeepsItsCounters(t *testing.T) {
 }
 
 func TestALimitThatComesBackCountsWhatItMissed(t *testing.T) {
+	t.Parallel()
 	for name, meanwhile := range map[string]rediscaps.Limit{
 		"removed":         hourly(9),
 		"another meaning": onlyIf(projects(9), rediscaps.Has("gpu")),
@@ -100,6 +105,7 @@ func TestALimitThatComesBackCountsWhatItMissed(t *testing.T) {
 }
 
 func TestARecountFromBeforeALimitCameBackIsNotTrusted(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2))
 	p, counting := s.start(), s.holdCount()
 	wait := background(t, func() error { return p.Refresh(t.Context(), acme) })
@@ -113,6 +119,7 @@ func TestARecountFromBeforeALimitCameBackIsNotTrusted(t *testing.T) {
 }
 
 func TestOldAndNewProcessesShareTheCounterOfANewMax(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2), hourly(9))
 	old, next := s.start(), s.start()
 	next.mustSetLimits(projects(4), hourly(8))
@@ -125,6 +132,7 @@ func TestOldAndNewProcessesShareTheCounterOfANewMax(t *testing.T) {
 }
 
 func TestANewLimitLearnsOfOldProcessesCreatesByRecounts(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(9))
 	old, next := s.start(), s.start()
 	next.mustSetLimits(hourly(9), projects(3))
@@ -135,6 +143,7 @@ func TestANewLimitLearnsOfOldProcessesCreatesByRecounts(t *testing.T) {
 }
 
 func TestAReservationEndsUnderTheLimitsThatGrantedIt(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(2), capNamed("bytes", 100))
 	p, old := s.start(), s.start()
 	r := p.mustReserve(fileOf(50))
@@ -147,6 +156,7 @@ func TestAReservationEndsUnderTheLimitsThatGrantedIt(t *testing.T) {
 }
 
 func TestSetLimitsIsAtomic(t *testing.T) {
+	t.Parallel()
 	// Each set refuses, and a mixture of the two might not.
 	sets := [][]rediscaps.Limit{{projects(0), hourly(999)}, {projects(999), hourly(0)}}
 	p := newShop(t, sets[0]...).start()
@@ -159,6 +169,7 @@ func TestSetLimitsIsAtomic(t *testing.T) {
 }
 
 func TestAnInvalidSetIsRefusedWhole(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, hourly(1)).start(withCounter(nil))
 	for cause, limits := range map[string][]rediscaps.Limit{
 		"Limits is empty": nil,
@@ -173,6 +184,7 @@ func TestAnInvalidSetIsRefusedWhole(t *testing.T) {
 }
 
 func TestALimiterSharesNoMemoryWithItsCaller(t *testing.T) {
+	t.Parallel()
 	fresh := func() []rediscaps.Limit {
 		return []rediscaps.Limit{onlyIf(splitBy(projects(1), "user"), rediscaps.Has("user"))}
 	}

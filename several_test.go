@@ -13,6 +13,7 @@ import (
 )
 
 func TestARequestIsChargedToAllItsLimitsOrToNone(t *testing.T) {
+	t.Parallel()
 	narrow, wide := capNamed("narrow", 3), capNamed("wide", 10)
 	for _, limits := range [][]rediscaps.Limit{{narrow, wide, hourly(10)}, {hourly(10), wide, narrow}} {
 		s := newShop(t, limits...)
@@ -28,6 +29,7 @@ func TestARequestIsChargedToAllItsLimitsOrToNone(t *testing.T) {
 }
 
 func TestATenantsLimitsAreDecidedInOneScriptCall(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(9), splitBy(capNamed("own", 9), "user"), hourly(9)).start()
 	ann := acme.With("user", "ann")
 	p.mustCreate(ann, 1)
@@ -35,6 +37,7 @@ func TestATenantsLimitsAreDecidedInOneScriptCall(t *testing.T) {
 }
 
 func TestRacingCallersKeepEveryLimit(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(20), splitBy(capNamed("own", 6), "user"), hourly(100))
 	processes := []*process{s.start(), s.start(unobserved), s.start()}
 	user := func(i int) rediscaps.Request { return acme.With("user", fmt.Sprint(i%4)) }
@@ -48,6 +51,7 @@ func TestRacingCallersKeepEveryLimit(t *testing.T) {
 }
 
 func TestARefusalThatWaitingWillNotFixComesFirst(t *testing.T) {
+	t.Parallel()
 	daily := rediscaps.Limit{Namespace: "shop", Name: "daily", Max: 1, Window: 24 * time.Hour}
 	for name, c := range map[string]struct {
 		limits []rediscaps.Limit // the first is the one to report
@@ -74,6 +78,7 @@ func TestARefusalThatWaitingWillNotFixComesFirst(t *testing.T) {
 }
 
 func TestAFullWindowDoesNotHideACapThatHasYetToBeCounted(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(1), splitBy(capNamed("own", 1), "user"))
 	p := s.start()
 	p.mustCreate(acme.With("user", "ann"), 1)
@@ -83,6 +88,7 @@ func TestAFullWindowDoesNotHideACapThatHasYetToBeCounted(t *testing.T) {
 }
 
 func TestAnAmountAboveMaxIsRefusedOnAFreshCounter(t *testing.T) {
+	t.Parallel()
 	for _, limit := range []rediscaps.Limit{projects(3), hourly(3), asGlobal(projects(3))} {
 		p := newShop(t, limit).start()
 		refusal := p.mustRefuse(acme.N(4))
@@ -93,6 +99,7 @@ func TestAnAmountAboveMaxIsRefusedOnAFreshCounter(t *testing.T) {
 }
 
 func TestOneOfARequestsCountersCanBeLostAlone(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, capNamed("lost", 1), capNamed("safe", 5))
 	p := s.start()
 	r := p.mustReserve(acme)
@@ -107,6 +114,7 @@ func TestOneOfARequestsCountersCanBeLostAlone(t *testing.T) {
 }
 
 func TestCountersComeInTheOrderOfTheLimits(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, asGlobal(capNamed("z", 9)), hourly(4), asShadow(capNamed("a", 1))).start()
 	counters, err := p.Counters(t.Context(), acme)
 	require.NoError(t, err)
@@ -119,6 +127,7 @@ func TestCountersComeInTheOrderOfTheLimits(t *testing.T) {
 }
 
 func TestTheMostLimitsApplyTogether(t *testing.T) {
+	t.Parallel()
 	var limits []rediscaps.Limit
 	for i := range rediscaps.MaxLimits {
 		limits = append(limits, capNamed(fmt.Sprint("limit-", i), int64(rediscaps.MaxLimits-i)))

@@ -38,6 +38,7 @@ func stuckTrial(s *shop) (*gate, func(*rediscaps.CountConfig)) {
 }
 
 func TestAShadowCountsAndReportsButNeverRefuses(t *testing.T) {
+	t.Parallel()
 	for name, shadow := range map[string]rediscaps.Limit{
 		"a cap": onTrial(2), "a global cap": asGlobal(onTrial(2)), "a window": asShadow(hourly(2)),
 	} {
@@ -61,6 +62,7 @@ func TestAShadowCountsAndReportsButNeverRefuses(t *testing.T) {
 }
 
 func TestAShadowTakesDeletesIntoAccount(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, onTrial(2)).start()
 	p.mustCreate(acme, 2)
 	p.mustDelete(acme)
@@ -70,6 +72,7 @@ func TestAShadowTakesDeletesIntoAccount(t *testing.T) {
 }
 
 func TestAShadowThatCannotBeCountedFailsNothing(t *testing.T) {
+	t.Parallel()
 	for name, counter := range map[string]func() (int64, error){
 		"an error":   func() (int64, error) { return 0, errDatabase },
 		"a verdict":  func() (int64, error) { return 0, rediscaps.WithStatus(errDatabase, 404) },
@@ -93,6 +96,7 @@ func TestAShadowThatCannotBeCountedFailsNothing(t *testing.T) {
 }
 
 func TestASlowShadowIsNotWaitedFor(t *testing.T) {
+	t.Parallel()
 	for _, down := range []bool{false, true} {
 		s := newShop(t, onTrial(0), projects(2))
 		stuck, slow := stuckTrial(s)
@@ -107,6 +111,7 @@ func TestASlowShadowIsNotWaitedFor(t *testing.T) {
 }
 
 func TestSlowShadowsLeaveCallbacksForTheEnforcedLimits(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, onlyIf(onTrial(0), rediscaps.Has("gpu")), onlyIf(projects(2), rediscaps.Has("cpu")))
 	stuck, slow := stuckTrial(s)
 	p := s.start(slow, func(cfg *rediscaps.CountConfig) { cfg.MaxCallbacks = 1 })
@@ -116,6 +121,7 @@ func TestSlowShadowsLeaveCallbacksForTheEnforcedLimits(t *testing.T) {
 }
 
 func TestAShadowThatCannotBeMatchedIsOnlyReported(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, splitBy(onTrial(0), "user"), projects(5)).start()
 	p.mustCreate(acme, 1)
 	p.mustCreate(acme.With("user", strings.Repeat("x", rediscaps.MaxIDLength+1)), 1)
@@ -130,6 +136,7 @@ func TestAShadowThatCannotBeMatchedIsOnlyReported(t *testing.T) {
 }
 
 func TestAShadowFailsNothingWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, onTrial(0), asShadow(hourly(0)), asGlobal(asShadow(projects(0))))
 	for _, p := range []*process{s.start(), s.start(requireRedis), s.start(s.withPlans)} {
 		before := p.mustReserve(acme)
@@ -144,6 +151,7 @@ func TestAShadowFailsNothingWhileRedisIsDown(t *testing.T) {
 }
 
 func TestAShadowNeverGivesAnOverrun(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, onTrial(0))
 	r := s.start().mustReserve(acme)
 	s.flush()
@@ -153,6 +161,7 @@ func TestAShadowNeverGivesAnOverrun(t *testing.T) {
 }
 
 func TestAShadowDoesNotMakeAReservationAmbiguous(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, capNamed("bytes", 100), onTrial(1)).start()
 	r := p.mustReserve(fileOf(10))
 	require.NoError(t, r.Grow(t.Context(), 10))
@@ -162,6 +171,7 @@ func TestAShadowDoesNotMakeAReservationAmbiguous(t *testing.T) {
 }
 
 func TestEnforcingAShadowKeepsItsCount(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, asShadow(hourly(2)), onTrial(3))
 	p := s.start()
 	p.mustCreate(acme, 1)

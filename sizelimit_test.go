@@ -75,6 +75,7 @@ func (plan *sizePlan) maxOf(context.Context, rediscaps.Key, rediscaps.Limit) (in
 func (plan *sizePlan) start(s *server) *sizeProcess { return startSizes(s, plan.maxOf, uploadLimit(1)) }
 
 func TestASizeOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
+	t.Parallel()
 	for _, most := range []int64{0, 10, rediscaps.MaxAmount} {
 		s := newServer(t)
 		for _, p := range []*sizeProcess{startSizes(s, nil, uploadLimit(most)), newSizePlan(most).start(s)} {
@@ -89,12 +90,14 @@ func TestASizeOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 }
 
 func TestAnUnlimitedSizeAllowsAnything(t *testing.T) {
+	t.Parallel()
 	p := newSizePlan(rediscaps.Unlimited).start(newServer(t))
 	assert.Equal(t, rediscaps.Unlimited, p.largest(acme))
 	assert.NoError(t, p.check(rediscaps.Unlimited))
 }
 
 func TestAFixedSizeLimitNeedsNoRedis(t *testing.T) {
+	t.Parallel()
 	p := startSizes(newServer(t), nil, uploadLimit(10))
 	assert.Empty(t, p.during(func() {
 		assert.ErrorIs(t, p.check(11), rediscaps.ErrTooLarge)
@@ -106,6 +109,7 @@ func TestAFixedSizeLimitNeedsNoRedis(t *testing.T) {
 }
 
 func TestASizeLimitIsCachedForAllProcesses(t *testing.T) {
+	t.Parallel()
 	s, plan := newServer(t), newSizePlan(10)
 	processes := []*sizeProcess{plan.start(s), plan.start(s)}
 	for _, err := range together(50, func(i int) error { return processes[i%2].check(10) }) {
@@ -121,6 +125,7 @@ func TestASizeLimitIsCachedForAllProcesses(t *testing.T) {
 }
 
 func TestAChangedSizeLimitHoldsAfterItsTimeOrARefresh(t *testing.T) {
+	t.Parallel()
 	s, plan := newServer(t), newSizePlan(10)
 	p := plan.start(s)
 	require.NoError(t, p.check(10))
@@ -147,6 +152,7 @@ func TestAChangedSizeLimitHoldsAfterItsTimeOrARefresh(t *testing.T) {
 }
 
 func TestMaxFuncGivesTheSizeWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	plan := newSizePlan(10)
 	p := plan.start(newServer(t))
 	p.setDown(true)
@@ -166,6 +172,7 @@ func TestMaxFuncGivesTheSizeWhileRedisIsDown(t *testing.T) {
 }
 
 func TestAnOldSizeLimitStaysInForceWhileMaxFuncFails(t *testing.T) {
+	t.Parallel()
 	s, plan := newServer(t), newSizePlan(10)
 	p := plan.start(s)
 	require.NoError(t, p.check(10))
@@ -177,6 +184,7 @@ func TestAnOldSizeLimitStaysInForceWhileMaxFuncFails(t *testing.T) {
 }
 
 func TestASizeLimitIsCachedForEachVariableOrForAllTenants(t *testing.T) {
+	t.Parallel()
 	var calls atomic.Int64
 	maxOf := func(_ context.Context, key rediscaps.Key, limit rediscaps.Limit) (int64, error) {
 		calls.Add(1)
@@ -195,6 +203,7 @@ func TestASizeLimitIsCachedForEachVariableOrForAllTenants(t *testing.T) {
 }
 
 func TestTheLeastSizeLimitThatAppliesDecides(t *testing.T) {
+	t.Parallel()
 	avatars := rediscaps.Limit{
 		Namespace: "shop", Name: "avatar", Max: 5, Conditions: []rediscaps.Condition{rediscaps.Equals("kind", "avatar")},
 	}
@@ -219,6 +228,7 @@ func TestTheLeastSizeLimitThatAppliesDecides(t *testing.T) {
 }
 
 func TestASizeLimitSharesNothingWithACountOfTheSameName(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, uploadLimit(1))
 	counts, sizes := s.start(s.withPlans), newSizePlan(10).start(s.server)
 	assert.NoError(t, sizes.check(10))
@@ -228,6 +238,7 @@ func TestASizeLimitSharesNothingWithACountOfTheSameName(t *testing.T) {
 }
 
 func TestBadSizeCallsAreRefused(t *testing.T) {
+	t.Parallel()
 	p := newSizePlan(-1).start(newServer(t))
 	assert.ErrorIs(t, p.check(-1), rediscaps.ErrInvalid)
 	assert.ErrorIs(t, p.Check(t.Context(), rediscaps.For(""), 1), rediscaps.ErrInvalid)
@@ -237,6 +248,7 @@ func TestBadSizeCallsAreRefused(t *testing.T) {
 }
 
 func TestABadSizeConfigNamesItsField(t *testing.T) {
+	t.Parallel()
 	client := newServer(t).dial()
 	for field, spoil := range map[string]func(*rediscaps.SizeConfig){
 		"Limits":       func(cfg *rediscaps.SizeConfig) { cfg.Limits = nil },

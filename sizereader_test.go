@@ -29,6 +29,7 @@ func (s *endlessStream) Read(p []byte) (int, error) {
 }
 
 func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
+	t.Parallel()
 	s := newServer(t)
 	for name, shape := range map[string]func(io.Reader) io.Reader{
 		"whole": func(r io.Reader) io.Reader { return r }, "byte by byte": iotest.OneByteReader, "EOF with data": iotest.DataErrReader,
@@ -47,6 +48,7 @@ func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 }
 
 func TestALimitedReaderBehavesAsAReader(t *testing.T) {
+	t.Parallel()
 	for _, most := range []int64{5, rediscaps.Unlimited} {
 		p := startSizes(newServer(t), nil, uploadLimit(most))
 		assert.NoError(t, iotest.TestReader(p.reader(strings.NewReader("hello")), []byte("hello")))
@@ -56,6 +58,7 @@ func TestALimitedReaderBehavesAsAReader(t *testing.T) {
 }
 
 func TestAStreamsRefusalIsStickyAndReadsNoFurther(t *testing.T) {
+	t.Parallel()
 	p, source := startSizes(newServer(t), nil, uploadLimit(100)), new(endlessStream)
 	r := p.reader(source)
 	_, refusal := io.Copy(io.Discard, r)
@@ -86,6 +89,7 @@ func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
 }
 
 func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
+	t.Parallel()
 	s, plan := newServer(t), newSizePlan(4)
 	p := plan.start(s)
 	fits, tooLong := p.reader(strings.NewReader("12345678")), p.reader(strings.NewReader("123456789"))
@@ -105,6 +109,7 @@ func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
 }
 
 func TestAStreamKeepsItsLimitWhenNothingElseAnswers(t *testing.T) {
+	t.Parallel()
 	plan := newSizePlan(4)
 	p := plan.start(newServer(t))
 	r := p.reader(strings.NewReader("12345"))

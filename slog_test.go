@@ -32,6 +32,7 @@ func slogged(level slog.Level, all ...rediscaps.Event) string {
 }
 
 func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
+	t.Parallel()
 	for start, e := range map[string]rediscaps.Event{
 		`ERROR msg="rediscaps: a tenant may be over`: {Outcome: rediscaps.OutcomeOverrun},
 		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: errDatabase},
@@ -48,6 +49,7 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 }
 
 func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	counts, sizes, cache := s.start(), newSizePlan(5).start(s.server), startCache(s.server)
 	counts.mustCreate(acme, 1)
@@ -73,12 +75,14 @@ func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 }
 
 func TestSlogObserverLogsASetThatIsTooLarge(t *testing.T) {
+	t.Parallel()
 	p := startCache(newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 3 })
 	require.ErrorIs(t, p.Set(t.Context(), "acme", "ann", "Annabel"), rediscaps.ErrTooLarge)
 	assert.Contains(t, slogged(slog.LevelError, p.events.of(rediscaps.OpSet, rediscaps.OutcomeFailed)...), "set failed")
 }
 
 func TestSlogObserverNamesTheCounterAndItsNumbers(t *testing.T) {
+	t.Parallel()
 	limit := projects(5)
 	limit.Variables = []string{"user", "region"}
 	key := newShop(t, limit).start().counter(acme.With("user", "ann").With("region", "eu"), "projects").Key
@@ -99,6 +103,7 @@ func TestSlogObserverWithoutALoggerUsesTheDefault(t *testing.T) {
 }
 
 func TestObserversCallsEachInTurn(t *testing.T) {
+	t.Parallel()
 	var calls []string
 	named := func(name string) func(context.Context, rediscaps.Event) {
 		return func(_ context.Context, e rediscaps.Event) { calls = append(calls, name+" "+string(e.Op)) }

@@ -29,6 +29,7 @@ func reserveCrowd(t *testing.T, p *process) []*rediscaps.Reservation {
 }
 
 func TestReservationsThatShareAFieldEndOnTheirOwn(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1000))
 	p := s.start(unobserved)
 	crowd := reserveCrowd(t, p)
@@ -69,6 +70,7 @@ func TestReservationsThatShareAFieldEndOnTheirOwn(t *testing.T) {
 }
 
 func TestOnlyTheLostSeatsOfAFieldAreUnvouched(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1000))
 	p := s.start(unobserved)
 	crowd := reserveCrowd(t, p)
@@ -89,6 +91,7 @@ func TestOnlyTheLostSeatsOfAFieldAreUnvouched(t *testing.T) {
 }
 
 func TestACrowdWhoseCommandsAllRunTwiceGetsExactlyTheLimit(t *testing.T) {
+	t.Parallel()
 	const limit = 101
 	s := newShop(t, projects(limit), rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 1000, Window: time.Hour})
 	p := s.start()
@@ -104,6 +107,7 @@ func TestACrowdWhoseCommandsAllRunTwiceGetsExactlyTheLimit(t *testing.T) {
 }
 
 func TestAReserveThatRanBeforeNOSCRIPTIsStillAReplay(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, projects(2)).start()
 	p.mustCreate(acme, 1)
 	p.once("reserve", func(send func() error) error {
@@ -114,6 +118,7 @@ func TestAReserveThatRanBeforeNOSCRIPTIsStillAReplay(t *testing.T) {
 }
 
 func TestSharedSeatsAreCommittedOnAFullServer(t *testing.T) {
+	t.Parallel()
 	s := shopOn(ownServer(t), projects(1000))
 	p := s.start(requireRedis)
 	p.mustCreate(acme, 1)

@@ -76,6 +76,7 @@ func (p *process) poll(n int) {
 }
 
 func TestADeadProcessHoldsTheTokenOnlyBriefly(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	s.dieInRecount(hourToCount)
 	s.advance(firstTokenLife)
@@ -84,12 +85,14 @@ func TestADeadProcessHoldsTheTokenOnlyBriefly(t *testing.T) {
 }
 
 func TestATokenAlsoEndsOnTheWallClock(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(1))
 	s.dieInRecount(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout, cfg.Timeout = 500*time.Millisecond, time.Second })
 	s.start().mustCreate(acme, 1)
 }
 
 func TestASlowRecountKeepsItsToken(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	slow := s.startSlowRecount()
 	slow.prolong()
@@ -103,6 +106,7 @@ func TestASlowRecountKeepsItsToken(t *testing.T) {
 }
 
 func TestAFailedProlongIsTriedAgain(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	p, counting := s.start(hourToCount), s.holdCount()
 	p.once("prolong", func(func() error) error { return errSwitchedOff })
@@ -113,6 +117,7 @@ func TestAFailedProlongIsTriedAgain(t *testing.T) {
 }
 
 func TestAWaitingProcessSeesThatTheTokenWasProlonged(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	if s.mini == nil {
 		t.Skip("needs a clock that stands still")
@@ -133,6 +138,7 @@ func TestAWaitingProcessSeesThatTheTokenWasProlonged(t *testing.T) {
 }
 
 func TestALateProlongChangesNothing(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, projects(5))
 	slow := s.startSlowRecount()
 	slow.prolong()

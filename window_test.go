@@ -27,6 +27,7 @@ func eachWindowKind(t *testing.T, limit int64, test func(t *testing.T, p *proces
 func minutesLeft(d time.Duration) int { return int((d + time.Minute - 1) / time.Minute) }
 
 func TestAWindowRunsFromFirstUse(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 3, func(t *testing.T, p *process) {
 		assert.Equal(t, rediscaps.Counter{Key: shopKey("hourly", "acme"), Max: 3, Window: time.Hour}, p.counter(acme, "hourly"))
 		p.shop.advance(10 * time.Minute)
@@ -52,6 +53,7 @@ func TestAWindowRunsFromFirstUse(t *testing.T) {
 }
 
 func TestAWindowGivesNothingBack(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 4, func(t *testing.T, p *process) {
 		require.NoError(t, p.mustReserve(acme).Cancel(t.Context()))
 		require.NoError(t, p.mustReserve(acme.N(2)).CommitN(t.Context(), 1))
@@ -66,6 +68,7 @@ func TestAWindowGivesNothingBack(t *testing.T) {
 }
 
 func TestARepeatedReserveChargesAWindowOnce(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 2, func(t *testing.T, p *process) {
 		r := p.mustReserve(acme)
 		p.last("reserve")()
@@ -83,6 +86,7 @@ func TestARepeatedReserveChargesAWindowOnce(t *testing.T) {
 }
 
 func TestRacingCallersFillAWindowExactly(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 30, func(t *testing.T, p *process) {
 		for range 2 {
 			assert.Equal(t, 30, granted(t, together(100, func(int) error { return p.create(acme) })))
@@ -92,6 +96,7 @@ func TestRacingCallersFillAWindowExactly(t *testing.T) {
 }
 
 func TestACreateThatOutlivesItsWindowCommits(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 1, func(t *testing.T, p *process) {
 		r := p.mustReserve(acme)
 		p.shop.advance(time.Hour)
@@ -102,6 +107,7 @@ func TestACreateThatOutlivesItsWindowCommits(t *testing.T) {
 }
 
 func TestAbandonedReservationsDoNotPileUpInAWindow(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 5, func(t *testing.T, p *process) {
 		for range 4 {
 			p.mustReserve(acme)
@@ -112,6 +118,7 @@ func TestAbandonedReservationsDoNotPileUpInAWindow(t *testing.T) {
 }
 
 func TestAWindowRestartsWhenRedisLosesIt(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 1, func(t *testing.T, p *process) {
 		r := p.mustReserve(acme)
 		p.shop.flush()
@@ -122,6 +129,7 @@ func TestAWindowRestartsWhenRedisLosesIt(t *testing.T) {
 }
 
 func TestAChangeOfPlanKeepsAWindowsUsage(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, hourly(2))
 	p := s.start(s.withPlans)
 	p.mustCreate(acme, 2)
@@ -143,6 +151,7 @@ func TestAChangeOfPlanKeepsAWindowsUsage(t *testing.T) {
 }
 
 func TestAWindowFailsClosedWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, 5, func(t *testing.T, p *process) {
 		r := p.mustReserve(acme)
 		p.setDown(true)
@@ -158,6 +167,7 @@ func TestAWindowFailsClosedWhileRedisIsDown(t *testing.T) {
 }
 
 func TestAnUnlimitedWindowNeedsNoRedis(t *testing.T) {
+	t.Parallel()
 	eachWindowKind(t, rediscaps.Unlimited, func(t *testing.T, p *process) {
 		p.setDown(true)
 		p.mustCreate(acme, 2)
@@ -166,6 +176,7 @@ func TestAnUnlimitedWindowNeedsNoRedis(t *testing.T) {
 }
 
 func TestFailOpenSkipsOnlyItsWindowAndOnlyWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
 	s := newShop(t, asFailOpen(hourly(1)), projects(3))
 	p := s.start()
 	p.mustCreate(acme, 1)
@@ -182,6 +193,7 @@ func TestFailOpenSkipsOnlyItsWindowAndOnlyWhileRedisIsDown(t *testing.T) {
 }
 
 func TestFailOpenHoldsUnderRequireRedis(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, asFailOpen(hourly(0))).start(requireRedis)
 	p.setDown(true)
 	p.mustCreate(acme, 1)
@@ -189,6 +201,7 @@ func TestFailOpenHoldsUnderRequireRedis(t *testing.T) {
 }
 
 func TestFailOpenDoesNotCoverAFailingMaxFunc(t *testing.T) {
+	t.Parallel()
 	p := newShop(t, asFailOpen(hourly(5))).start(func(cfg *rediscaps.CountConfig) {
 		cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return 0, errDatabase }
 	})

@@ -22,6 +22,7 @@ func behindBothMiddlewares(t *testing.T, handler http.HandlerFunc) (*process, ht
 }
 
 func TestFlushReachesTheClientThroughMiddleware(t *testing.T) {
+	t.Parallel()
 	rest := newGate(t)
 	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = io.WriteString(w, "first\n")
@@ -46,6 +47,7 @@ func TestFlushReachesTheClientThroughMiddleware(t *testing.T) {
 }
 
 func TestAHijackedConnectionCountsAsSuccess(t *testing.T) {
+	t.Parallel()
 	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		hijacker, ok := w.(http.Hijacker)
@@ -64,6 +66,7 @@ func TestAHijackedConnectionCountsAsSuccess(t *testing.T) {
 }
 
 func TestResponseControllerWorksThroughMiddleware(t *testing.T) {
+	t.Parallel()
 	_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
 		control := http.NewResponseController(w)
 		assert.NoError(t, control.SetReadDeadline(time.Now().Add(time.Hour)))
@@ -76,6 +79,7 @@ func TestResponseControllerWorksThroughMiddleware(t *testing.T) {
 }
 
 func TestWhatSendsNothingLeavesTheStatusOpen(t *testing.T) {
+	t.Parallel()
 	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
 		control := http.NewResponseController(w)
 		assert.ErrorIs(t, control.Flush(), http.ErrNotSupported)
@@ -92,6 +96,7 @@ func TestWhatSendsNothingLeavesTheStatusOpen(t *testing.T) {
 }
 
 func TestMaxBytesReaderStillClosesTheConnection(t *testing.T) {
+	t.Parallel()
 	for _, status := range []int{http.StatusBadRequest, http.StatusRequestEntityTooLarge} {
 		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
 			_, _ = io.ReadAll(http.MaxBytesReader(w, r.Body, 3))
@@ -103,6 +108,7 @@ func TestMaxBytesReaderStillClosesTheConnection(t *testing.T) {
 }
 
 func TestOtherFailuresKeepTheConnection(t *testing.T) {
+	t.Parallel()
 	for _, read := range []int64{0, 100} {
 		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, r *http.Request) {
 			_, _ = io.CopyN(io.Discard, r.Body, read)
@@ -118,6 +124,7 @@ func TestOtherFailuresKeepTheConnection(t *testing.T) {
 }
 
 func TestCloseNotifyTellsOfAHangUp(t *testing.T) {
+	t.Parallel()
 	for _, hidden := range []bool{false, true} {
 		var web *site
 		_, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
@@ -138,6 +145,7 @@ func TestCloseNotifyTellsOfAHangUp(t *testing.T) {
 }
 
 func TestOuterMiddlewareSeesTheRouteAndTheForm(t *testing.T) {
+	t.Parallel()
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /{owner}/{path...}", func(_ http.ResponseWriter, r *http.Request) { assert.NoError(t, r.ParseForm()) })
 	_, handler := behindBothMiddlewares(t, mux.ServeHTTP)
