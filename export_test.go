@@ -9,7 +9,6 @@ var ScriptNames = func() map[string]string {
 		"reserve": reserveScript, "read": readScript, "settle": settleScript, "extend": extendScript,
 		"release": releaseScript, "invalidate": invalidateScript, "sweep": sweepScript,
 		"begin": beginScript, "prolong": prolongScript, "finish": finishScript,
-		"set": setScript, "lease": leaseScript, "fill": fillScript,
 	} {
 		names[script.SHA()] = name
 	}

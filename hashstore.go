@@ -4,12 +4,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/cache"
 )
 
 const (
@@ -81,18 +82,8 @@ type HashConfig struct {
 // A HashStore is safe for concurrent use. It borrows its client, needs no Close,
 // and keeps no goroutine while it is idle and Redis is well.
 type HashStore[T any] struct {
-	cache *cache
-}
-
-// cache is the part of a HashStore that deals in bytes.
-type cache struct {
-	cfg         HashConfig // with its defaults
-	link        *link.Link
-	observer    observer
-	generations keyspace
-	entries     keyspace
-	loads       loads
-	pending     *pendingDeletes
+	cfg   HashConfig // with its defaults
+	cache *cache.Cache
 }
 
 // NewHashStore checks cfg and returns a store. It does no I/O. The error is an
@@ -117,41 +108,51 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 	if cfg.Codec == nil {
 		cfg.Codec = jsonCodec{}
 	}
-	c := &cache{
-		cfg:         cfg,
-		link:        link.New(client, cfg.Timeout),
-		observer:    observer{store: StoreHash, notify: cfg.Observer},
-		generations: newKeyspace(cfg.Namespace, kindGeneration, cfg.Name),
-		entries:     newKeyspace(cfg.Namespace, kindEntry, cfg.Name),
+	return &HashStore[T]{cfg: cfg, cache: cache.New(client, cfg.internal())}, nil
+}
+
+func (cfg HashConfig) internal() cache.Config {
+	key := func(tenant string) Key { return Key{Namespace: cfg.Namespace, Limit: cfg.Name, Tenant: tenant} }
+	internal := cache.Config{
+		Namespace: string(cfg.Namespace), Name: cfg.Name, TTL: cfg.TTL, NotFoundTTL: cfg.NotFoundTTL,
+		Timeout: cfg.Timeout, LoadTimeout: cfg.CallbackTimeout, MaxValueSize: cfg.MaxValueSize,
+		Lua: luaFiles,
+		Errors: cache.Errors{
+			NotFound: ErrNotFound, Unavailable: unavailable, Misuse: configErrorf,
+			TooLarge: func(tenant string, size int) error {
+				return &SizeError{Key: key(tenant), Max: int64(cfg.MaxValueSize), Size: int64(size)}
+			},
+		},
 	}
-	c.entries.afterTenant += ":"
-	c.pending = newPendingDeletes(c.link)
-	return &HashStore[T]{cache: c}, nil
+	if cfg.Observer != nil {
+		o := observer{store: StoreHash, notify: cfg.Observer}
+		internal.Observe = func(ctx context.Context, e cache.Event) {
+			o.emit(ctx, e.Start, Event{
+				Op: Op(e.Op), Outcome: Outcome(e.Outcome), Counter: Counter{Key: key(e.Tenant)}, Amount: int64(e.Entries), Err: e.Err,
+			})
+		}
+	}
+	return internal
 }
 
 // Get returns a cached value. If there is none the error is [ErrMiss], and it
 // also matches [ErrNotFound] if that answer is cached. An entry that does not
 // decode is no miss, but an [ErrDecode].
 func (s *HashStore[T]) Get(ctx context.Context, tenant, id string) (value T, err error) {
-	c, start := s.cache, s.cache.observer.start()
-	entries, err := c.fetch(ctx, tenant, id)
-	if err != nil {
-		return value, c.report(ctx, start, OpGet, tenant, 1, unavailable(ctx, err))
+	if err := checkIDs(tenant, id); err != nil {
+		return value, s.cache.Reject(ctx, cache.OpGet, tenant, 1, err)
 	}
-	switch entries[0].kind() {
-	case entryValue:
-		if value, err = s.decode(id, entries[0].body()); err != nil {
-			return value, c.report(ctx, start, OpGet, tenant, 1, err)
+	missing := ErrMiss
+	err = s.cache.Get(ctx, tenant, []string{id}, func(_ int, r cache.Result) (err error) {
+		if r.Err != nil {
+			missing = errCachedNotFound
+			return nil
 		}
-		c.emit(ctx, start, OpGet, OutcomeHit, tenant, 1, nil)
-		return value, nil
-	case entryNotFound:
-		c.emit(ctx, start, OpGet, OutcomeHit, tenant, 1, nil)
-		return value, errCachedNotFound
-	default:
-		c.emit(ctx, start, OpGet, OutcomeMiss, tenant, 1, nil)
-		return value, ErrMiss
-	}
+		missing = nil
+		value, err = s.decode(id, r.Body)
+		return err
+	})
+	return value, cmp.Or(err, missing)
 }
 
 var errCachedNotFound = fmt.Errorf("%w: %w", ErrMiss, ErrNotFound)
@@ -162,31 +163,63 @@ var errCachedNotFound = fmt.Errorf("%w: %w", ErrMiss, ErrNotFound)
 // The whole reply must arrive within Timeout, or Redis counts as down, so ask
 // for large values a few at a time.
 func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string) (map[string]T, error) {
-	c, start := s.cache, s.cache.observer.start()
-	entries, err := c.fetch(ctx, tenant, ids...)
-	if err != nil {
-		return nil, c.report(ctx, start, OpGet, tenant, len(ids), unavailable(ctx, err))
+	if err := checkIDs(tenant, ids...); err != nil {
+		return nil, s.cache.Reject(ctx, cache.OpGet, tenant, len(ids), err)
 	}
 	values := make(map[string]T, len(ids))
-	hits, misses := 0, 0
-	for i, e := range entries {
-		switch e.kind() {
-		case entryValue:
-			value, failure := s.decode(ids[i], e.body())
-			if err = cmp.Or(err, failure); failure == nil {
-				values[ids[i]] = value
-				hits++
-			}
-		case entryNotFound:
-			hits++
-		default:
-			misses++
-		}
+	err := s.cache.Get(ctx, tenant, ids, func(i int, r cache.Result) error { return s.decodeInto(values, ids[i], r) })
+	if err != nil && !errors.Is(err, ErrDecode) {
+		return nil, err
 	}
-	c.emit(ctx, start, OpGet, OutcomeHit, tenant, hits, nil)
-	c.emit(ctx, start, OpGet, OutcomeMiss, tenant, misses, nil)
-	c.emit(ctx, start, OpGet, OutcomeFailed, tenant, len(ids)-hits-misses, err)
 	return values, err
+}
+
+// GetOrLoad returns the cached value, or else the one that load returns, which
+// it caches. An entry that does not decode is loaded again, and a value over
+// MaxValueSize is returned but not cached. load's error is returned as it is, and
+// an [ErrNotFound] is cached for NotFoundTTL. A cached one comes back as the bare
+// ErrNotFound, without the text or status that load wrapped it in.
+//
+// Callers in all processes who miss together cause one load, and each gets its
+// own copy of the value, by way of the Codec. So load gets the first caller's
+// context values but not its cancellation, and CallbackTimeout as its deadline.
+// A panic in it becomes an error for all who wait. A caller who has seen two
+// loads of other processes end with nothing cached waits no longer: it loads,
+// and stores nothing.
+//
+// A load that began before a Set, Delete or Clear never stores its value, and a
+// caller who arrives afterwards never gets it. While Redis is down GetOrLoad
+// loads, one load for each id and process at a time, and then knows only of this
+// process's writes.
+//
+// load may call GetOrLoad with its context, on any store. A call that would wait
+// for its own loader, directly or through others in this process, is an
+// [ErrConfig] that names the cycle.
+//
+// A Redis that refuses the client or has too many calls waiting is an
+// [ErrUnavailable], and so is a deadline of ctx that ends a wait.
+func (s *HashStore[T]) GetOrLoad(ctx context.Context, tenant, id string, load func(context.Context) (T, error)) (value T, err error) {
+	if load == nil {
+		return value, configErrorf("GetOrLoad's load function is nil")
+	}
+	if err := checkIDs(tenant, id); err != nil {
+		return value, s.cache.Reject(ctx, cache.OpGet, tenant, 1, err)
+	}
+	loader := func(ctx context.Context, _ []string) ([]cache.Result, error) {
+		value, err := load(ctx)
+		if err != nil {
+			return []cache.Result{{Err: err}}, nil //nolint:nilerr // it is the id's result
+		}
+		return []cache.Result{s.encode(value)}, nil
+	}
+	var notFound error
+	err = s.cache.GetOrLoad(ctx, tenant, []string{id}, loader, func(_ int, r cache.Result) (err error) {
+		if notFound = r.Err; notFound == nil {
+			value, err = s.decode(id, r.Body)
+		}
+		return err
+	})
+	return value, cmp.Or(err, notFound)
 }
 
 // Set caches a value for the store's TTL, and revokes any load in flight. Of two
@@ -195,41 +228,20 @@ func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string
 // A value over MaxValueSize is a [*SizeError]. A Set that fails for that reason, or
 // because of the Codec, Redis or ctx, deletes the old entry as Delete would.
 func (s *HashStore[T]) Set(ctx context.Context, tenant, id string, value T) error {
-	return s.SetTTL(ctx, tenant, id, value, s.cache.cfg.TTL)
+	return s.SetTTL(ctx, tenant, id, value, s.cfg.TTL)
 }
 
 // SetTTL is Set with a TTL of its own, from a millisecond to 10 years. Any
 // other is an [ErrConfig].
 func (s *HashStore[T]) SetTTL(ctx context.Context, tenant, id string, value T, ttl time.Duration) error {
-	c, start := s.cache, s.cache.observer.start()
-	return c.report(ctx, start, OpSet, tenant, 1, func() error {
-		keys, err := c.keys(tenant, id)
-		if err != nil {
-			return err
-		}
-		if checkDuration("", ttl) != nil {
-			return configErrorf("the TTL %v is not from 1ms to 10 years", ttl)
-		}
-		body, err := s.encode(value)
-		if err == nil {
-			err = c.checkSize(tenant, body)
-		}
-		c.loads.revoke(keys[0], keys[1:])
-		if err != nil {
-			if failure := c.unlink(ctx, tenant, keys[0], keys[1:]); failure != nil {
-				c.emit(ctx, start, OpDelete, OutcomeFailed, tenant, 1, failure)
-			}
-			return err
-		}
-		call := &scriptCall{script: setScript, keys: keys, args: []any{newToken(), string(entryValue) + body, ttl.Milliseconds()}}
-		if err = c.pending.flush(ctx, keys); err == nil {
-			err = link.Do(ctx, c.link, scriptCommand, keys[0], call)
-		}
-		if err != nil {
-			return c.deleteLater(ctx, tenant, keys[0], keys[1:], unavailable(ctx, err))
-		}
-		return nil
-	}())
+	err := checkIDs(tenant, id)
+	if err == nil && checkDuration("", ttl) != nil {
+		err = configErrorf("the TTL %v is not from 1ms to 10 years", ttl)
+	}
+	if err != nil {
+		return s.cache.Reject(ctx, cache.OpSet, tenant, 1, err)
+	}
+	return s.cache.Set(ctx, tenant, id, s.encode(value), ttl)
 }
 
 // Delete removes up to [MaxIDs] entries, and revokes their loads in flight. It
@@ -239,125 +251,66 @@ func (s *HashStore[T]) SetTTL(ctx context.Context, tenant, id string, value T, t
 // deletes them once Redis is back. It remembers 10,000 entries, then 10,000 whole
 // tenants to clear; past that the Observer gets an OpDelete with OutcomeDiscarded.
 func (s *HashStore[T]) Delete(ctx context.Context, tenant string, ids ...string) error {
-	c, start := s.cache, s.cache.observer.start()
-	keys, err := c.keys(tenant, ids...)
-	if err == nil && len(ids) > 0 {
-		c.loads.revoke(keys[0], keys[1:])
-		err = c.unlink(ctx, tenant, keys[0], keys[1:])
+	if err := checkIDs(tenant, ids...); err != nil {
+		return s.cache.Reject(ctx, cache.OpDelete, tenant, len(ids), err)
 	}
-	return c.report(ctx, start, OpDelete, tenant, len(ids), err)
+	return s.cache.Delete(ctx, tenant, ids)
 }
 
 // Clear is Delete for all of one tenant's entries in this store. It costs the
 // same for ten as for a million: they vanish at once, and their memory comes
 // free as their TTLs end.
 func (s *HashStore[T]) Clear(ctx context.Context, tenant string) error {
-	c, start := s.cache, s.cache.observer.start()
-	keys, err := c.keys(tenant)
-	if err == nil {
-		c.loads.revokeAll(keys[0])
-		err = c.unlink(ctx, tenant, keys[0], keys)
+	if err := checkIDs(tenant); err != nil {
+		return s.cache.Reject(ctx, cache.OpClear, tenant, 1, err)
 	}
-	return c.report(ctx, start, OpClear, tenant, 1, err)
+	return s.cache.Clear(ctx, tenant)
 }
 
-func (s *HashStore[T]) encode(value T) (string, error) {
+func checkIDs(tenant string, ids ...string) error {
+	if err := checkID("tenant", tenant); err != nil {
+		return err
+	}
+	if len(ids) > MaxIDs {
+		return invalidErrorf("there are %d ids, and the most is %d", len(ids), MaxIDs)
+	}
+	for _, id := range ids {
+		if err := checkID("id", id); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *HashStore[T]) encode(value T) cache.Result {
 	var subject any = value
-	if _, isDefault := s.cache.cfg.Codec.(jsonCodec); isDefault {
+	if _, isDefault := s.cfg.Codec.(jsonCodec); isDefault {
 		// encoding/json skips pointer methods on a value that has no address.
 		subject = &value
 	}
-	data, err := s.cache.cfg.Codec.Marshal(subject)
+	data, err := s.cfg.Codec.Marshal(subject)
 	if err != nil {
-		return "", configErrorf("store %q cannot encode a %T: %w", s.cache.cfg.Name, value, err)
+		return cache.Result{Err: configErrorf("store %q cannot encode a %T: %w", s.cfg.Name, value, err)}
 	}
-	return string(data), nil
+	return cache.Result{Body: string(data)}
 }
 
 func (s *HashStore[T]) decode(id, body string) (value T, err error) {
-	if err := s.cache.cfg.Codec.Unmarshal([]byte(body), &value); err != nil {
+	if err := s.cfg.Codec.Unmarshal([]byte(body), &value); err != nil {
 		var zero T
-		return zero, fmt.Errorf("%w: id %q in store %q, as a %T: %w", ErrDecode, id, s.cache.cfg.Name, zero, err)
+		return zero, fmt.Errorf("%w: id %q in store %q, as a %T: %w", ErrDecode, id, s.cfg.Name, zero, err)
 	}
 	return value, nil
 }
 
-// keys returns the key of the tenant's generation, and then those of the entries.
-func (c *cache) keys(tenant string, ids ...string) ([]string, error) {
-	if err := checkID("tenant", tenant); err != nil {
-		return nil, err
+// decodeInto adds a result to values, unless it is "not found".
+func (s *HashStore[T]) decodeInto(values map[string]T, id string, r cache.Result) error {
+	if r.Err != nil {
+		return nil //nolint:nilerr // an id that is not found is left out
 	}
-	if len(ids) > MaxIDs {
-		return nil, invalidErrorf("there are %d ids, and the most is %d", len(ids), MaxIDs)
+	value, err := s.decode(id, r.Body)
+	if err == nil {
+		values[id] = value
 	}
-	keys := make([]string, 1+len(ids))
-	keys[0] = c.generations.key(tenant, "")
-	for i, id := range ids {
-		if err := checkID("id", id); err != nil {
-			return nil, err
-		}
-		keys[1+i] = c.entries.key(tenant, escape(id))
-	}
-	return keys, nil
-}
-
-func (c *cache) fetch(ctx context.Context, tenant string, ids ...string) ([]entry, error) {
-	keys, err := c.keys(tenant, ids...)
-	if err != nil || len(ids) == 0 {
-		return nil, err
-	}
-	return c.read(ctx, keys)
-}
-
-func (c *cache) read(ctx context.Context, keys []string) ([]entry, error) {
-	if err := c.pending.flush(ctx, keys); err != nil {
-		return nil, err
-	}
-	return fetch(ctx, c.link, keys)
-}
-
-var errUnlinkLate = fmt.Errorf("%w: %w", ErrUnavailable, context.DeadlineExceeded)
-
-func (c *cache) unlink(ctx context.Context, tenant, generation string, keys []string) error {
-	err := finishing(ctx, c.cfg.Timeout, errUnlinkLate, func(ctx context.Context) error {
-		return unavailable(ctx, unlink(ctx, c.link, keys))
-	})
-	if err != nil {
-		return c.deleteLater(ctx, tenant, generation, keys, err)
-	}
-	return nil
-}
-
-// deleteLater queues the keys of a write that failed with err, and returns the
-// error for its caller.
-func (c *cache) deleteLater(ctx context.Context, tenant, generation string, keys []string, err error) error {
-	if !c.pending.add(generation, keys) {
-		err = fmt.Errorf("%w; %w", err, errTooManyPending)
-		c.emit(ctx, c.observer.start(), OpDelete, OutcomeDiscarded, tenant, len(keys), err)
-	}
-	return err
-}
-
-func (c *cache) checkSize(tenant, body string) error {
-	if len(body) > c.cfg.MaxValueSize {
-		return &SizeError{Key: c.key(tenant), Max: int64(c.cfg.MaxValueSize), Size: int64(len(body))}
-	}
-	return nil
-}
-
-func (c *cache) key(tenant string) Key {
-	return Key{Namespace: c.cfg.Namespace, Limit: c.cfg.Name, Tenant: tenant}
-}
-
-// emit tells the observer about some entries, if there are any.
-func (c *cache) emit(ctx context.Context, start time.Time, op Op, outcome Outcome, tenant string, entries int, err error) {
-	if entries > 0 && c.observer.notify != nil {
-		c.observer.emit(ctx, start, Event{Op: op, Outcome: outcome, Counter: Counter{Key: c.key(tenant)}, Amount: int64(entries), Err: err})
-	}
-}
-
-// report tells the observer how an operation ended, and returns its error.
-func (c *cache) report(ctx context.Context, start time.Time, op Op, tenant string, entries int, err error) error {
-	c.emit(ctx, start, op, "", tenant, entries, err)
 	return err
 }

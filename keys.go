@@ -22,10 +22,8 @@ const keyPrefix = "rc1:{"
 type keyKind string
 
 const (
-	kindCount      keyKind = "c"
-	kindSize       keyKind = "s"
-	kindGeneration keyKind = "g"
-	kindEntry      keyKind = "e"
+	kindCount keyKind = "c"
+	kindSize  keyKind = "s"
 )
 
 func escape(text string) string { return url.QueryEscape(text) }

@@ -28,10 +28,6 @@ var (
 	beginScript      = loadScript("begin")
 	prolongScript    = loadScript("prolong")
 	finishScript     = loadScript("finish")
-
-	setScript   = loadScript("set")
-	leaseScript = loadScript("lease")
-	fillScript  = loadScript("fill")
 )
 
 func loadScript(name string) *link.Script { return link.NewScript(script.Source(luaFiles, name)) }

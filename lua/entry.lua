@@ -1,10 +1,10 @@
--- The prelude of the cache's scripts.
+-- What the cache's scripts share.
 --
--- KEYS[1] is the tenant's generation, a random token, and KEYS[2] is an entry:
--- a string that begins with the generation it belongs to, then one byte for its
--- kind. An entry of any other generation does not exist.
+-- KEYS[1] is the tenant's generation, a random token, and the other keys are
+-- entries. An entry is a string that begins with the generation it belongs to,
+-- then one byte for its kind. An entry of any other generation does not exist.
 
-local GENERATION_KEY, ENTRY_KEY = KEYS[1], KEYS[2]
+local GENERATION_KEY = KEYS[1]
 local TOKEN_SIZE = 16
 local LEASE = 'l' -- followed by its holder's id and a nonce
 
@@ -14,21 +14,36 @@ local function nonce(id)
   return string.sub(redis.sha1hex(id .. ' ' .. time[1] .. ' ' .. time[2]), 1, TOKEN_SIZE)
 end
 
-local function current_generation()
-  local generation = redis.pcall('GET', GENERATION_KEY)
-  return type(generation) == 'string' and #generation == TOKEN_SIZE and generation or nil
+-- read returns a key's string, or '' if it is missing or of another type.
+local function read(key)
+  local text = redis.pcall('GET', key)
+  return type(text) == 'string' and text or ''
 end
 
--- entry_head is the start of the entry: all of a lease, and little of a value.
-local function entry_head()
-  local head = redis.pcall('GETRANGE', ENTRY_KEY, 0, 3 * TOKEN_SIZE)
+-- read_head is read for just the start: all of a lease, and little of a value.
+local function read_head(key)
+  local head = redis.pcall('GETRANGE', key, 0, 3 * TOKEN_SIZE)
   return type(head) == 'string' and head or ''
 end
 
--- store writes the entry, and has its generation live at least as long.
-local function store(generation, body, ttl)
-  redis.call('SET', ENTRY_KEY, generation .. body, 'PX', ttl)
-  if generation ~= current_generation() or redis.call('PTTL', GENERATION_KEY) < tonumber(ttl) then
-    redis.call('SET', GENERATION_KEY, generation, 'PX', ttl)
+local function belongs_to(generation, entry)
+  return string.sub(entry, 1, TOKEN_SIZE) == generation
+end
+
+local stored_generation = read(GENERATION_KEY)
+if #stored_generation ~= TOKEN_SIZE then
+  stored_generation = nil
+end
+
+local generation_ttl = 0 -- the least that it is known to have
+
+-- store writes an entry, and has its generation live at least as long.
+local function store(key, generation, body, ttl)
+  redis.call('SET', key, generation .. body, 'PX', ttl)
+  if tonumber(ttl) > generation_ttl then
+    generation_ttl = tonumber(ttl)
+    if generation ~= stored_generation or redis.call('PTTL', GENERATION_KEY) < generation_ttl then
+      redis.call('SET', GENERATION_KEY, generation, 'PX', ttl)
+    end
   end
 end

@@ -1,22 +1,24 @@
--- Replaces a lease, if it still stands. Set, Delete and Clear all revoke it, so
--- a slow load cannot bring an old value back.
+-- Replaces each lease that still stands. Set, Delete and Clear all revoke a
+-- lease, so a slow load cannot bring an old value back.
 --
--- KEYS   the generation; the entry
--- ARGV   the lease; what to put in its place, which is a kind and a value, the
---        lease again to renew it, or '' to give it up; the TTL
--- Reply  1 if the lease stood, else 0
+-- KEYS   the generation; the entries
+-- ARGV   for each entry: its lease; what to put in its place, which is a kind
+--        and a value, the lease again to renew it, or '' to give it up; the TTL
+-- Reply  for each entry, 'stood' or 'revoked'
 --
 -- include: entry
 
-local lease = ARGV[1]
-local generation = string.sub(lease, 1, TOKEN_SIZE)
-if entry_head() ~= lease then
-  return { 0 }
+local replies = {}
+for i = 1, #KEYS - 1 do
+  local key = KEYS[1 + i]
+  local lease, body, ttl = ARGV[3 * i - 2], ARGV[3 * i - 1], ARGV[3 * i]
+  local present = read_head(key) == lease
+  local stands = present and belongs_to(stored_generation, lease)
+  if stands and body ~= '' then
+    store(key, stored_generation, body, ttl)
+  elseif present then
+    redis.call('DEL', key)
+  end
+  replies[i] = stands and 'stood' or 'revoked'
 end
-local stands = generation == current_generation()
-if stands and ARGV[2] ~= '' then
-  store(generation, ARGV[2], ARGV[3])
-else
-  redis.call('DEL', ENTRY_KEY)
-end
-return { stands and 1 or 0 }
+return replies

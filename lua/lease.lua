@@ -1,26 +1,29 @@
--- Takes the right to load an entry, unless it has a value or a live holder.
+-- Takes the right to load each entry that has no value and no live holder.
 --
--- A holder renews its lease while it loads, so that of a dead one soon expires.
+-- A holder renews its leases while it loads, so those of a dead one soon expire.
 --
--- KEYS   the generation; the entry
--- ARGV   the caller's id; the lease's TTL; the SHA-1 of an entry to replace
---        whatever it holds, or ''
--- Reply  the entry, which is the caller's lease if it won
+-- KEYS   the generation; the entries
+-- ARGV   the caller's id; the leases' TTL; then for each entry '', or the SHA-1
+--        of what it holds if that is to be replaced
+-- Reply  the entries, each of which is the caller's lease if it won
 --
 -- include: entry
 
 local id = ARGV[1]
 local ttl = ARGV[2]
-local generation = current_generation()
+local unique = nonce(id)
+local generation = stored_generation or unique
+local lease = LEASE .. id .. unique
 
-if generation and string.sub(entry_head(), 1, TOKEN_SIZE) == generation then
-  local entry = redis.call('GET', ENTRY_KEY)
-  if ARGV[3] == '' or redis.sha1hex(entry) ~= ARGV[3] then
-    return entry
+local entries = {}
+for i = 1, #KEYS - 1 do
+  local key = KEYS[1 + i]
+  local replace = ARGV[2 + i]
+  local entry = belongs_to(stored_generation, read_head(key)) and read(key)
+  if not entry or replace ~= '' and redis.sha1hex(entry) == replace then
+    store(key, generation, lease, ttl)
+    entry = generation .. lease
   end
+  entries[i] = entry
 end
-
-local lease = LEASE .. id .. nonce(id)
-generation = generation or nonce(id)
-store(generation, lease, ttl)
-return generation .. lease
+return entries

@@ -6,5 +6,5 @@
 --
 -- include: entry
 
-store(current_generation() or nonce(ARGV[1]), ARGV[2], ARGV[3])
+store(KEYS[2], stored_generation or nonce(ARGV[1]), ARGV[2], ARGV[3])
 return {}

@@ -1,17 +1,19 @@
-package rediscaps
+package cache
 
 import (
 	"context"
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // A loader may call GetOrLoad, on any store, and so wait for another load. If
-// such waits form a circle, none of them ends. So each is recorded, and the one
-// that would close a circle is refused.
+// such waits form a cycle, none of them ends. So each is recorded, and the one
+// that would close a cycle is refused.
 
-// loadWaitsMu guards waitsFor in all loads, since a circle can span stores. Only
+// loadWaitsMu guards waitsFor in all loads, since a cycle can span stores. Only
 // calls from inside a loader take it.
 var loadWaitsMu sync.Mutex
 
@@ -28,27 +30,27 @@ func insideLoad(ctx context.Context, l *load) context.Context {
 	return context.WithValue(ctx, enclosingLoadKey{}, l)
 }
 
-// wait blocks until l is done, on behalf of a caller who wants the named entry.
-func (l *load) wait(ctx context.Context, entry string) error {
+// await blocks until l is done, on behalf of a caller who wants its result for id.
+func (c *Cache) await(ctx context.Context, l *load, id string) error {
 	if waiter, ok := ctx.Value(enclosingLoadKey{}).(*load); ok {
-		w := &loadWait{load: l, entry: entry}
-		if err := waiter.beginWait(w); err != nil {
-			return err
+		w := &loadWait{load: l, entry: c.describe(id)}
+		if cycle := waiter.beginWait(w); cycle != nil {
+			return c.cfg.Errors.Misuse("loaders wait for each other in a cycle: the loader of %s asks for %s",
+				cycle[len(cycle)-1], strings.Join(cycle, ", whose loader asks for "))
 		}
 		defer waiter.endWait(w)
 	}
-	return await(ctx, l.done)
+	return c.cfg.Errors.Unavailable(ctx, flight.Await(ctx, l.done))
 }
 
-func (l *load) beginWait(w *loadWait) error {
+// beginWait records w, or else returns the entries of the cycle that it would close.
+func (l *load) beginWait(w *loadWait) (cycle []string) {
 	loadWaitsMu.Lock()
 	defer loadWaitsMu.Unlock()
-	if path := w.pathTo(l, make(map[*load]bool)); path != nil {
-		return configErrorf("loaders wait for each other in a cycle: the loader of %s asks for %s",
-			path[len(path)-1], strings.Join(path, ", whose loader asks for "))
+	if cycle = w.pathTo(l, make(map[*load]bool)); cycle == nil {
+		l.waitsFor = append(l.waitsFor, w)
 	}
-	l.waitsFor = append(l.waitsFor, w)
-	return nil
+	return cycle
 }
 
 func (l *load) endWait(w *loadWait) {

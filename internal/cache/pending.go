@@ -1,10 +1,11 @@
-package rediscaps
+package cache
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/redis/go-redis/v9"
@@ -61,7 +62,7 @@ func (p *pendingDeletes) add(generation string, keys []string) bool {
 		return false
 	}
 	for _, key := range keys {
-		p.queue.Add(key, struct{}{})
+		p.queue.Add(strings.Clone(key), struct{}{}) // It may be a slice of a long text.
 	}
 	return true
 }

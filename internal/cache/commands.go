@@ -1,4 +1,4 @@
-package rediscaps
+package cache
 
 import (
 	"cmp"
@@ -12,34 +12,6 @@ import (
 
 	"github.com/rediscaps/rediscaps/internal/link"
 )
-
-// tokenSize is the length of a generation, a holder's id and a nonce.
-const tokenSize = 16
-
-// entry is a cache entry as stored: its generation, its kind and its body. It
-// is empty if there is none.
-type entry string
-
-// entryKind is written as one byte. lua/entry.lua knows leases too.
-type entryKind string
-
-const (
-	entryValue    entryKind = "v"
-	entryNotFound entryKind = "n"
-	entryLease    entryKind = "l"
-)
-
-func (e entry) kind() entryKind {
-	if len(e) <= tokenSize {
-		return ""
-	}
-	return entryKind(e[tokenSize : tokenSize+1])
-}
-
-func (e entry) body() string { return string(e[tokenSize+1:]) }
-
-// holder returns the id of whoever took a lease.
-func (e entry) holder() string { return e.body()[:min(len(e.body()), tokenSize)] }
 
 // keysOp is one caller's part of an MGET or an UNLINK.
 type keysOp struct {

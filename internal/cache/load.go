@@ -1,0 +1,123 @@
+package cache
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
+)
+
+// Loader reads ids from the source of truth. It returns a result for each, in
+// their order, or an error for all of them.
+type Loader func(ctx context.Context, ids []string) ([]Result, error)
+
+// load is one call of a loader. It has its own goroutine, and belongs to no
+// caller. Callers read items, byKey and err only after done is closed.
+type load struct {
+	tenant string
+	loader Loader
+	holder string // the id in its leases; empty if it takes none
+	number uint64 // of a load without leases: from 1, in the order in which they begin
+	done   chan struct{}
+
+	items []item
+	byKey map[string]*item
+	err   error // the loader's, for all the items
+
+	waitsFor []*loadWait // what its loader is waiting for
+}
+
+// item is one entry of a load.
+type item struct {
+	id, key string
+	lease   entry
+	result  Result
+}
+
+func newLoad(tenant string, loader Loader) *load {
+	return &load{tenant: tenant, loader: loader, done: make(chan struct{})}
+}
+
+// runLoader sets the load's results.
+func (c *Cache) runLoader(ctx context.Context, l *load) {
+	start := c.now()
+	ids := make([]string, len(l.items))
+	for i := range l.items {
+		ids[i] = l.items[i].id
+	}
+	limited, cancel := context.WithTimeout(insideLoad(ctx, l), c.cfg.LoadTimeout)
+	defer cancel()
+	results, err := flight.Guard(limited, func(ctx context.Context) ([]Result, error) { return l.loader(ctx, ids) })
+
+	l.err, l.byKey = err, make(map[string]*item, len(l.items))
+	failures, notFound := 0, error(nil)
+	for i := range l.items {
+		it := &l.items[i]
+		l.byKey[it.key] = it
+		if l.err == nil {
+			it.result = results[i]
+		}
+		if l.err != nil || it.result.Err != nil && !c.isNotFound(it.result.Err) {
+			failures++
+			err = cmp.Or(err, it.result.Err)
+		} else {
+			notFound = cmp.Or(notFound, it.result.Err)
+		}
+	}
+	c.emit(ctx, start, OpLoad, OK, l.tenant, len(ids)-failures, notFound)
+	c.emit(ctx, start, OpLoad, Failed, l.tenant, failures, err)
+}
+
+func (c *Cache) isNotFound(err error) bool { return errors.Is(err, c.cfg.Errors.NotFound) }
+
+// replacement is what takes the place of an item's lease. An empty body only
+// gives the lease up.
+type replacement struct {
+	body string // with its kind
+	ttl  time.Duration
+}
+
+// replacementFor returns what to store for a loaded item. The error says that its
+// value is too large to store.
+func (c *Cache) replacementFor(l *load, it *item) (replacement, error) {
+	switch {
+	case l.err != nil:
+	case it.result.Err == nil:
+		if err := c.checkSize(l.tenant, it.result.Body); err != nil {
+			return replacement{}, err
+		}
+		return replacement{string(kindValue) + it.result.Body, c.cfg.TTL}, nil
+	case c.isNotFound(it.result.Err) && c.cfg.NotFoundTTL > 0:
+		return replacement{string(kindNotFound), c.cfg.NotFoundTTL}, nil
+	}
+	return replacement{}, nil
+}
+
+// storeResults puts a finished load's results in place of its leases.
+func (c *Cache) storeResults(ctx context.Context, l *load) {
+	start := c.now()
+	replacements := make([]replacement, len(l.items))
+	for i := range l.items {
+		var tooLarge error
+		if replacements[i], tooLarge = c.replacementFor(l, &l.items[i]); tooLarge != nil {
+			c.emit(ctx, start, OpFill, Discarded, l.tenant, 1, tooLarge)
+		}
+	}
+	stood, err := c.fill(ctx, l, replacements)
+	stored, discarded := 0, 0
+	for i, r := range replacements {
+		if r.body != "" && stood[i] {
+			stored++
+		} else if r.body != "" {
+			discarded++
+		}
+	}
+	c.emit(ctx, start, OpFill, OK, l.tenant, stored, nil)
+	c.emit(ctx, start, OpFill, Discarded, l.tenant, discarded, err)
+}
+
+// describe names an entry in an error.
+func (c *Cache) describe(id string) string { return fmt.Sprintf("id %q in store %q", id, c.cfg.Name) }
