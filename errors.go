@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/strictjson"
 )
 
 // Test for these with [errors.Is]. [StatusCode] gives their HTTP status.
@@ -34,7 +35,8 @@ var (
 	ErrOverrun = errors.New("rediscaps: the limit may have been overrun")
 
 	// ErrLeaseLost is from [Reservation.Extend]: Redis no longer holds the
-	// reservation, and its slot may have gone to another caller.
+	// reservation, and its slot may have gone to another caller. It is also the
+	// cause with which work under a concurrent limit is cancelled for that reason.
 	ErrLeaseLost = errors.New("rediscaps: the reservation is no longer held")
 
 	// ErrMiss means that a cache has no entry.
@@ -59,30 +61,53 @@ type LimitError struct {
 	// Requested is the amount that was asked of that counter.
 	Requested int64
 
-	// RetryAfter is set when waiting can help: a window will reset, or the
-	// refusal rests on creates in flight, which may yet fail.
+	// RetryAfter is how long to wait, if waiting can help: until a window resets,
+	// a sliding limit has room for the amount, or a budget's period ends. A cap
+	// has one if creates in flight, which may yet fail, caused the refusal. It is
+	// 0 for a concurrent limit, since nobody knows when running work will end.
 	RetryAfter time.Duration
 }
 
 // Error names the counter and gives its numbers.
 func (e *LimitError) Error() string {
-	return fmt.Sprintf("%v: %v: %s", ErrLimitExceeded, e.Counter.Key, e.numbers())
+	text := fmt.Sprintf("%v: %v: %s", ErrLimitExceeded, e.Counter.Key, e.numbers())
+	if end := e.periodEnd(); end != "" {
+		text += "; the period ends at " + end
+	}
+	return text
 }
 
 func (e *LimitError) numbers() string {
 	c := e.Counter
-	text := fmt.Sprintf("%d of %d used%s", c.Used, c.Max, e.perWindow())
+	if c.Concurrent {
+		return fmt.Sprintf("%d of %d running, %d requested", c.Reserved, c.Max, e.Requested)
+	}
+	text := fmt.Sprintf("%d of %d used%s", c.Used, c.Max, e.scope())
 	if c.Reserved > 0 {
 		text += fmt.Sprintf(", %d reserved", c.Reserved)
 	}
 	return text + fmt.Sprintf(", %d requested", e.Requested)
 }
 
-func (e *LimitError) perWindow() string {
-	if e.Counter.Window <= 0 {
+// scope returns the words that follow the limit's Max in a message.
+func (e *LimitError) scope() string {
+	switch c := e.Counter; {
+	case c.Window > 0:
+		return " per " + strictjson.Duration(c.Window).String()
+	case c.Concurrent:
+		return " at a time"
+	case !c.PeriodEnd.IsZero():
+		return " per period"
+	}
+	return ""
+}
+
+// periodEnd returns "" unless the limit is a budget.
+func (e *LimitError) periodEnd() string {
+	if e.Counter.PeriodEnd.IsZero() {
 		return ""
 	}
-	return " per " + formatDuration(e.Counter.Window)
+	return e.Counter.PeriodEnd.Format(time.RFC3339Nano)
 }
 
 // Is matches [ErrLimitExceeded].
@@ -134,7 +159,7 @@ const statusClientClosedRequest = 499
 //
 //	nil               200
 //	ErrUnavailable    503
-//	ErrLimitExceeded  402, or 429 for a windowed limit
+//	ErrLimitExceeded  402 for a cap or a budget; 429 for a window, a sliding or a concurrent limit
 //	ErrTooLarge       413
 //	ErrInvalid        400
 //	ErrNotFound       404
@@ -153,7 +178,7 @@ func StatusCode(err error) int {
 	case errors.Is(err, ErrUnavailable):
 		return http.StatusServiceUnavailable
 	case errors.Is(err, ErrLimitExceeded):
-		if refusal, ok := errors.AsType[*LimitError](err); ok && refusal.Counter.Window > 0 {
+		if refusal, ok := errors.AsType[*LimitError](err); ok && (refusal.Counter.Window > 0 || refusal.Counter.Concurrent) {
 			return http.StatusTooManyRequests
 		}
 		return http.StatusPaymentRequired
@@ -224,8 +249,7 @@ func isOutage(err error) bool {
 	return errors.Is(err, link.ErrDown) && !errors.Is(err, ErrUnavailable)
 }
 
-// isVerdict reports whether err is an answer that trying again would repeat, as
-// opposed to a failure to get one.
+// isVerdict reports whether err is permanent, so that a retry would get it again.
 func isVerdict(err error) bool {
 	if code, ok := ownStatus(err); ok {
 		return code < http.StatusInternalServerError
@@ -239,8 +263,8 @@ func isCancellation(ctx context.Context, err error) bool {
 	return errors.Is(err, context.Canceled) && ctx.Err() != nil
 }
 
-// unavailable makes a failure an ErrUnavailable. Verdicts, refusals and the
-// caller's own cancellation pass through.
+// unavailable wraps a failure in ErrUnavailable. Permanent errors, refusals and
+// the caller's own cancellation are returned as they are.
 func unavailable(ctx context.Context, err error) error {
 	switch err.(type) { //nolint:errorlint // a refusal wrapped by a callback is a failure
 	case nil, *LimitError, *SizeError:

@@ -38,10 +38,10 @@ func (l *limiter) middleware(
 // did create something, since only a recount frees the slot.
 //
 // A request that is refused or cannot be decided goes to the ErrorHandler, and
-// the handler never runs. If windowed limits apply, a grant or a 429 has the
-// headers RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, for the
-// window with the least left, also among stacked middlewares. They never
-// describe a Global limit.
+// the handler never runs. If windows, sliding limits or budgets apply, a grant
+// has the headers RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, for
+// the one with the least left, also among stacked middlewares. A refusal by such
+// a limit has them too. They never describe a Global limit.
 //
 // Flush, Hijack, Push, CloseNotify and [http.ResponseController] work as they do
 // without the middleware. [http.MaxBytesReader] cannot reach the server through
@@ -51,9 +51,7 @@ func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http
 	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
 		reservation, err := l.Reserve(r.Context(), req)
 		if err != nil {
-			if refusal, ok := errors.AsType[*LimitError](err); ok && fitsRateLimitHeaders(&refusal.Counter) {
-				setRateLimitHeaders(w.Header(), &refusal.Counter)
-			}
+			setRefusalHeaders(w.Header(), err)
 			l.core.cfg.ErrorHandler(w, r, err)
 			return
 		}
@@ -70,9 +68,10 @@ func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http
 	})
 }
 
-// fitsRateLimitHeaders is false for a Global limit, whose usage is other tenants' too.
+// fitsRateLimitHeaders reports whether the counter resets with time. It is false
+// for a Global limit, whose numbers would reveal other tenants' usage.
 func fitsRateLimitHeaders(c *Counter) bool {
-	return c.Window > 0 && c.Max != Unlimited && c.Key.Tenant != ""
+	return (c.Window > 0 || !c.PeriodEnd.IsZero()) && c.Max != Unlimited && c.Key.Tenant != ""
 }
 
 // tighter reports whether a has less left than b, or as much for longer.
@@ -87,6 +86,20 @@ func tightestWindow(holds []hold) (tightest *Counter) {
 		}
 	}
 	return tightest
+}
+
+// setRefusalHeaders sets the RateLimit headers if err is a refusal that they can describe.
+func setRefusalHeaders(header http.Header, err error) {
+	refusal, ok := errors.AsType[*LimitError](err)
+	if !ok || errors.Is(err, ErrUnavailable) || !fitsRateLimitHeaders(&refusal.Counter) {
+		return // Inside an ErrUnavailable, a refusal is a callback's and not this request's.
+	}
+	c := refusal.Counter
+	if refusal.RetryAfter > 0 {
+		// A sliding limit has room before it is empty, and the two headers must agree.
+		c.ResetsIn = refusal.RetryAfter
+	}
+	setRateLimitHeaders(header, &c)
 }
 
 // setRateLimitHeaders keeps those of an outer middleware if its window is tighter.

@@ -20,14 +20,16 @@ type problem struct {
 	Max       *int64 `json:"max,omitempty"`
 	Used      *int64 `json:"used,omitempty"`
 	Requested *int64 `json:"requested,omitempty"`
+	PeriodEnd string `json:"period_end,omitempty"`
 }
 
 // WriteError answers a request with [StatusCode] of err, an RFC 9457
 // application/problem+json body, and Retry-After if waiting can help.
 //
 // The body explains a refusal or a bad request of this package's, with the
-// members "limit", "max", "used" and "requested" where they apply. It never has
-// the text of any other error, nor the usage of a Global limit.
+// members "limit", "max", "used", "requested" and "period_end" where they apply.
+// For a concurrent limit, "used" is what is running. The body never has the text
+// of any other error, nor the usage of a Global limit.
 func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
 	p := problem{Type: "about:blank", Status: StatusCode(err)}
 	if wait := p.explain(err); wait > 0 {
@@ -47,11 +49,14 @@ func Explain(err error) string {
 
 func (p *problem) explain(err error) (retryAfter time.Duration) {
 	if errors.Is(err, ErrUnavailable) {
-		return 0 // Whatever it wraps is about our insides.
+		return 0 // What it wraps is not the client's business.
 	}
 	if refusal, ok := errors.AsType[*LimitError](err); ok {
 		c := refusal.Counter
-		p.Limit, p.Detail = c.Key.Limit, refusal.sentence()
+		p.Limit, p.Detail, p.PeriodEnd = c.Key.Limit, refusal.sentence(), refusal.periodEnd()
+		if c.Concurrent {
+			c.Used = c.Reserved
+		}
 		if c.Key.Tenant != "" {
 			p.Max, p.Used, p.Requested = &c.Max, &c.Used, &refusal.Requested
 		}
@@ -66,18 +71,22 @@ func (p *problem) explain(err error) (retryAfter time.Duration) {
 	return 0
 }
 
-// sentence has no numbers for a Global limit, since they are other tenants' too.
+// sentence explains the refusal to a client. It has no numbers for a Global
+// limit, since they would reveal other tenants' usage.
 func (e *LimitError) sentence() string {
 	c := e.Counter
 	text, numbers := fmt.Sprintf("The limit %q is reached", c.Key.Limit), e.numbers()
 	if e.Requested > c.Max {
 		text = fmt.Sprintf("The request is larger than the limit %q allows", c.Key.Limit)
-		numbers = fmt.Sprintf("%d requested, and the most is %d%s", e.Requested, c.Max, e.perWindow())
+		numbers = fmt.Sprintf("%d requested, and the most is %d%s", e.Requested, c.Max, e.scope())
 	}
-	if c.Key.Tenant == "" {
-		return text + "."
+	if c.Key.Tenant != "" {
+		text += ": " + numbers
 	}
-	return text + ": " + numbers + "."
+	if end := e.periodEnd(); end != "" && e.Requested <= c.Max { // The next period is no help to a larger request.
+		text += ". The period ends at " + end
+	}
+	return text + "."
 }
 
 func (p *problem) write(w http.ResponseWriter) {

@@ -30,7 +30,7 @@ func SlogObserver(logger *slog.Logger) func(context.Context, Event) {
 }
 
 // Observers returns an observer that calls each of the given ones in turn,
-// passing over any that are nil. A panic in one does not skip the others.
+// skipping any that are nil. A panic in one does not skip the others.
 func Observers(observers ...func(context.Context, Event)) func(context.Context, Event) {
 	observers = slices.DeleteFunc(slices.Clone(observers), func(o func(context.Context, Event)) bool { return o == nil })
 	return func(ctx context.Context, e Event) {
@@ -86,6 +86,12 @@ func logAttrs(e Event) []slog.Attr {
 	attrs = append(attrs, slog.GroupAttrs("variables", variables...))
 	if e.Counter.Max != 0 || e.Counter.Used != 0 {
 		attrs = append(attrs, slog.Int64("max", e.Counter.Max), slog.Int64("used", e.Counter.Used))
+	}
+	if e.Counter.Concurrent {
+		attrs = append(attrs, slog.Int64("running", e.Counter.Reserved))
+	}
+	if !e.Counter.PeriodEnd.IsZero() {
+		attrs = append(attrs, slog.Time("period_end", e.Counter.PeriodEnd))
 	}
 	if e.Amount != 0 {
 		attrs = append(attrs, slog.Int64("amount", e.Amount))

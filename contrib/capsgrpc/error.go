@@ -27,6 +27,9 @@ import (
 //	a context's error Canceled or DeadlineExceeded
 //	any other         Internal
 //
+// A budget's RetryInfo is the time to the end of its period, which the message
+// names too. A concurrent limit's refusal has no RetryInfo.
+//
 // An error from [rediscaps.WithStatus] gets the code nearest to its HTTP status.
 //
 // The client is told what [rediscaps.Explain] says, so never the

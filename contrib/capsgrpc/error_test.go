@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"google.golang.org/grpc/codes"
@@ -44,4 +45,24 @@ func TestErrorGivesACodeAndKeepsTheCauseFromTheClient(t *testing.T) {
 		}
 	}
 	assert.NoError(t, capsgrpc.Error(nil))
+}
+
+func TestABudgetsRefusalSaysWhenThePeriodEnds(t *testing.T) {
+	violation, retry := refusalOf(t, status.Convert(capsgrpc.Error(&rediscaps.LimitError{
+		Counter: rediscaps.Counter{
+			Key: rediscaps.Key{Limit: "tokens", Tenant: "acme"}, Max: 10, Used: 10, PeriodEnd: time.Date(2027, 2, 1, 0, 0, 0, 0, time.UTC),
+		},
+		Requested: 1, RetryAfter: 48 * time.Hour,
+	})))
+	assert.Contains(t, violation.GetDescription(), "The period ends at 2027-02-01T00:00:00Z.")
+	assert.Equal(t, 48*time.Hour, retry.GetRetryDelay().AsDuration())
+}
+
+func TestAConcurrentRefusalHasNoRetryInfo(t *testing.T) {
+	violation, retry := refusalOf(t, status.Convert(capsgrpc.Error(&rediscaps.LimitError{
+		Counter:   rediscaps.Counter{Key: rediscaps.Key{Limit: "exports", Tenant: "acme"}, Max: 2, Reserved: 2, Concurrent: true},
+		Requested: 1,
+	})))
+	assert.Contains(t, violation.GetDescription(), "2 of 2 running")
+	assert.Nil(t, retry)
 }
