@@ -109,7 +109,7 @@ func pageOf(counters iter.Seq2[Counter, error], score func(Counter) float64, que
 		}
 		at, repeated := slices.BinarySearchFunc(best, rankOf(c), func(c Counter, r rank) int { return rankOf(c).compare(r) })
 		if !repeated && at <= size {
-			best = slices.Insert(best, at, c)[:min(len(best)+1, size+1)] // One more tells of a next page.
+			best = slices.Insert(best, at, c)[:min(len(best)+1, size+1)] // One extra shows that there is a next page.
 		}
 	}
 	if len(best) <= size {

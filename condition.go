@@ -17,11 +17,12 @@ type Condition struct {
 	sorted []string // the same without repeats, for lookups and the key's digest
 }
 
-// newCondition keeps values.
+// newCondition takes ownership of values.
 func newCondition(attr string, op operator, values ...string) Condition {
 	return Condition{attr: attr, op: op, values: values, sorted: slices.Compact(slices.Sorted(slices.Values(values)))}
 }
 
+// lists reports whether value is one of the condition's values.
 func (c *Condition) lists(value string) bool {
 	_, found := slices.BinarySearch(c.sorted, value)
 	return found
@@ -55,8 +56,8 @@ func OneOf(attr string, values ...string) Condition {
 // need the attribute, it makes the attribute optional.
 func Has(attr string) Condition { return Condition{attr: attr, op: opHas} }
 
-// allHold checks conditions in order. undecided is the one that stopped it for
-// want of its attribute, or nil.
+// allHold checks conditions in order. If it reaches one whose attribute req
+// lacks, it stops and returns that one as undecided.
 func allHold(conditions []Condition, req Request) (hold bool, undecided *Condition) {
 	for i := range conditions {
 		c := &conditions[i]

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/keys"
 )
 
 // Key identifies one counter. It is comparable, and nothing in it changes over
@@ -16,7 +18,7 @@ type Key struct {
 	Limit     string // the limit's name
 	Tenant    string // empty for a Global limit
 
-	values string // the variables, as encodeValues writes them
+	values string // the variables, as keys.EncodeValues writes them
 }
 
 // Value returns the value of one of the limit's Variables, or "" if the limit
@@ -25,7 +27,7 @@ func (k Key) Value(variable string) string { return k.Values()[variable] }
 
 // Values returns the limit's Variables with their values, in a new map.
 func (k Key) Values() map[string]string {
-	values, _ := decodeValues(k.values) // Only valid text is ever stored in a Key.
+	values, _ := keys.DecodeValues(k.values) // Only valid text is ever stored in a Key.
 	return values
 }
 
@@ -34,7 +36,7 @@ func (k Key) Values() map[string]string {
 func (k Key) With(variable, value string) Key {
 	values := k.Values()
 	values[variable] = value
-	k.values = encodeValues(values)
+	k.values = keys.EncodeValues(values)
 	return k
 }
 

@@ -39,6 +39,14 @@ func TestACountersJSON(t *testing.T) {
 		  "max": 2, "used": 3, "reserved": 0, "available": 0, "window": "1m", "resets_in": "41.5s"}`: {
 			Key: shopKey("rate", "a b"), Max: 2, Used: 3, Window: time.Minute, ResetsIn: 41500 * time.Millisecond,
 		},
+		`{"key": {"namespace": "shop", "limit": "exports"}, "max": 2, "used": 0, "reserved": 1, "available": 1, "concurrent": true}`: {
+			Key: shopKey("exports", ""), Max: 2, Reserved: 1, Concurrent: true,
+		},
+		`{"key": {"namespace": "shop", "limit": "tokens"}, "max": 9, "used": 4, "reserved": 0, "available": 5,
+		  "resets_in": "1h0m1.234s", "period_start": "2027-01-01T00:00:00Z", "period_end": "2027-02-01T00:00:00Z"}`: {
+			Key: shopKey("tokens", ""), Max: 9, Used: 4, ResetsIn: time.Hour + 1234*time.Millisecond,
+			PeriodStart: time.Date(2027, 1, 1, 0, 0, 0, 0, time.UTC), PeriodEnd: time.Date(2027, 2, 1, 0, 0, 0, 0, time.UTC),
+		},
 		`{"key": {"namespace": "shop", "limit": "own", "tenant": "a+b", "variables": {"user": "%FF"}, "escaped": true},
 		  "max": 0, "used": 0, "reserved": 0, "available": 0}`: {
 			Key: shopKey("own", "a b").With("user", "\xff"),
@@ -59,6 +67,8 @@ func TestBadJSONForACounterNamesTheCause(t *testing.T) {
 	const key = `"key": {"namespace": "shop", "limit": "own"`
 	for cause, form := range map[string]string{
 		`"max" is missing`:      `{` + key + `}, "used": 1}`,
+		`separate thousands`:    `{` + key + `}, "max": 10.000, "used": 1}`,
+		`found 1.000, expected`: `{` + key + `}, "max": 10, "used": 1.000}`,
 		`unknown field "left"`:  `{` + key + `}, "max": 1, "used": 1, "left": 0}`,
 		`unknown field "user"`:  `{` + key + `, "user": "ann"}, "max": 1, "used": 1}`,
 		`invalid URL escape`:    `{` + key + `, "tenant": "%", "escaped": true}, "max": 1, "used": 1}`,

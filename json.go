@@ -1,171 +1,324 @@
 package rediscaps
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/big"
-	"regexp"
-	"slices"
-	"strconv"
-	"strings"
+	"net/url"
 	"time"
 	"unicode/utf8"
+
+	"github.com/rediscaps/rediscaps/internal/keys"
+	"github.com/rediscaps/rediscaps/internal/strictjson"
 )
 
-// This file has what the JSON forms share: strict objects, limits and durations.
+// maxLimitsFile is far more than MaxLimits limits need.
+const maxLimitsFile = 4 << 20
 
-const unlimitedText = "unlimited"
-
-// member is one field of a JSON object, and where its value goes.
-type member struct {
-	name     string
-	into     any
-	required bool
+// ParseLimits reads a file of limits, a JSON array in UTF-8 of at most 4 MiB, and
+// checks it as a set:
+//
+//	[
+//	  {"namespace": "shop", "name": "projects", "max": 100},
+//	  {"namespace": "shop", "name": "seats", "max": "unlimited"},
+//	  {"namespace": "shop", "name": "calls", "max": 600, "window": "1m", "sliding": true},
+//	  {"namespace": "shop", "name": "exports", "max": 2, "concurrent": true},
+//	  {"namespace": "shop", "name": "monthly", "max": 1000000, "period": "month", "unit": "tokens"},
+//	  {
+//	    "namespace": "shop", "name": "gpu-creates", "max": 60, "window": "1m",
+//	    "variables": ["user"],
+//	    "conditions": [
+//	      {"attr": "user", "op": "has"},
+//	      {"attr": "kind", "op": "equals", "value": "gpu"},
+//	      {"attr": "role", "op": "not_equals", "value": "admin"},
+//	      {"attr": "zone", "op": "one_of", "values": ["eu", "us"]}
+//	    ],
+//	    "global": false, "shadow": false, "fail_open": true
+//	  }
+//	]
+//
+// The fields namespace, name and max are required. A field that is missing,
+// unknown or repeated, or an unknown operator, is an [ErrConfig] that names it.
+// So is text that may not mean what it seems to: the number 10.000, or an
+// attribute's name with a space at one end. A syntax error gives its line and column.
+//
+// A [Limit] inside a config struct of your own has the same form and checks, in
+// JSON and in YAML.
+func ParseLimits(data []byte) ([]Limit, error) {
+	if len(data) > maxLimitsFile {
+		return nil, configErrorf("the limits are %d bytes long, and the most is %d", len(data), maxLimitsFile)
+	}
+	items, err := strictjson.Array(data)
+	if err != nil {
+		return nil, configErrorf("the limits are not valid JSON: %w", err)
+	}
+	if len(items) > MaxLimits {
+		return nil, configErrorf("Limits has %d limits, and the most is %d", len(items), MaxLimits)
+	}
+	limits := make([]Limit, len(items))
+	for i, item := range items {
+		if err := limits[i].decode(item); err != nil {
+			return nil, configErrorf("Limits[%d]: %w", i, err)
+		}
+	}
+	if err := validateLimits(limits); err != nil {
+		return nil, err
+	}
+	return limits, nil
 }
 
-// decodeObject is stricter than encoding/json, which passes over a field that is
-// unknown, repeated or missing, and replaces text that is not UTF-8. Any of those
-// could silently lift a limit. A field that is null counts as missing.
-func decodeObject(data []byte, members ...member) error {
-	if !utf8.Valid(data) {
-		return errors.New("the text is not UTF-8")
+// limitForm is how a Limit is written, in JSON and in YAML.
+type limitForm struct {
+	Namespace  Namespace           `json:"namespace" yaml:"namespace"`
+	Name       string              `json:"name" yaml:"name"`
+	Max        strictjson.Amount   `json:"max" yaml:"max"`
+	Unit       string              `json:"unit,omitempty" yaml:"unit,omitempty"`
+	Window     strictjson.Duration `json:"window,omitempty" yaml:"window,omitempty"`
+	Sliding    bool                `json:"sliding,omitempty" yaml:"sliding,omitempty"`
+	Concurrent bool                `json:"concurrent,omitempty" yaml:"concurrent,omitempty"`
+	Period     Period              `json:"period,omitempty" yaml:"period,omitempty"`
+	Variables  []string            `json:"variables,omitempty" yaml:"variables,omitempty"`
+	Conditions []Condition         `json:"conditions,omitempty" yaml:"conditions,omitempty"`
+	Global     bool                `json:"global,omitempty" yaml:"global,omitempty"`
+	Shadow     bool                `json:"shadow,omitempty" yaml:"shadow,omitempty"`
+	FailOpen   bool                `json:"fail_open,omitempty" yaml:"fail_open,omitempty"`
+}
+
+func (l Limit) form() limitForm {
+	return limitForm{
+		Namespace: l.Namespace, Name: l.Name, Max: strictjson.Amount(l.Max), Unit: l.Unit,
+		Window: strictjson.Duration(l.Window), Sliding: l.Sliding, Concurrent: l.Concurrent, Period: l.Period,
+		Variables: l.Variables, Conditions: l.Conditions, Global: l.Global, Shadow: l.Shadow, FailOpen: l.FailOpen,
 	}
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	if open, err := decoder.Token(); err != nil || open != json.Delim('{') || !json.Valid(data) {
-		return fmt.Errorf("%s is not an object", excerpt(data))
+}
+
+// MarshalJSON writes the form that [ParseLimits] describes.
+func (l Limit) MarshalJSON() ([]byte, error) { return json.Marshal(l.form()) }
+
+// UnmarshalJSON reads and checks the form that [ParseLimits] describes. After
+// an error the limit is unchanged.
+func (l *Limit) UnmarshalJSON(data []byte) error {
+	var limit Limit
+	if err := limit.decode(data); err != nil {
+		return asConfigError("limit", err)
 	}
-	seen := make([]bool, len(members))
-	given := make([]bool, len(members))
-	for decoder.More() {
-		token, err := decoder.Token()
-		var value json.RawMessage
-		if err == nil {
-			err = decoder.Decode(&value)
-		}
-		if err != nil {
-			return err
-		}
-		name := fmt.Sprint(token)
-		i := slices.IndexFunc(members, func(m member) bool { return strings.EqualFold(m.name, name) })
-		switch {
-		case i < 0:
-			return fmt.Errorf("unknown field %q (the fields are %s)", name, memberNames(members))
-		case seen[i]:
-			return fmt.Errorf("field %q is given twice", name)
-		}
-		seen[i], given[i] = true, string(value) != "null"
-		if given[i] {
-			if err := json.Unmarshal(value, members[i].into); err != nil {
-				return fmt.Errorf("field %q: %w", name, err)
-			}
-		}
+	if err := limit.validate(fmt.Sprintf("Limit(%q)", clip(limit.Name))); err != nil {
+		return err
 	}
-	for i, m := range members {
-		if m.required && !given[i] {
-			return fmt.Errorf("field %q is missing", m.name)
-		}
-	}
+	*l = limit
 	return nil
 }
 
-func memberNames(members []member) string {
-	names := make([]string, len(members))
-	for i, m := range members {
-		names[i] = m.name
+func (l *Limit) decode(data []byte) error {
+	var (
+		variables  []strictjson.Name
+		conditions []conditionJSON
+	)
+	err := strictjson.Object(data,
+		strictjson.Required("namespace", &l.Namespace),
+		strictjson.Required("name", &l.Name),
+		strictjson.Required("max", (*strictjson.Amount)(&l.Max)),
+		strictjson.Optional("unit", (*strictjson.Name)(&l.Unit)),
+		strictjson.Optional("window", (*strictjson.Duration)(&l.Window)),
+		strictjson.Optional("sliding", &l.Sliding),
+		strictjson.Optional("concurrent", &l.Concurrent),
+		strictjson.Optional("period", (*strictjson.Keyword)(&l.Period)),
+		strictjson.Optional("variables", &variables),
+		strictjson.Optional("conditions", &conditions),
+		strictjson.Optional("global", &l.Global),
+		strictjson.Optional("shadow", &l.Shadow),
+		strictjson.Optional("fail_open", &l.FailOpen),
+	)
+	for _, variable := range variables {
+		l.Variables = append(l.Variables, string(variable))
 	}
-	return strings.Join(names, ", ")
+	for _, condition := range conditions {
+		l.Conditions = append(l.Conditions, Condition(condition))
+	}
+	if err != nil && l.Name != "" {
+		return fmt.Errorf("%q: %w", clip(l.Name), err)
+	}
+	return err
 }
 
-func excerpt(data []byte) string {
-	const longest = 40
-	if len(data) > longest {
-		return strings.ToValidUTF8(string(data[:longest]), "") + "..."
-	}
-	return string(data)
+// conditionForm is how a Condition is written, in JSON and in YAML.
+type conditionForm struct {
+	Attr   string   `json:"attr" yaml:"attr"`
+	Op     operator `json:"op" yaml:"op"`
+	Value  *string  `json:"value,omitempty" yaml:"value,omitempty"`
+	Values []string `json:"values,omitempty" yaml:"values,omitempty"`
 }
 
-// asConfigError makes err an ErrConfig, once.
+func (c Condition) form() conditionForm {
+	if c.op == opEquals || c.op == opNotEquals {
+		return conditionForm{Attr: c.attr, Op: c.op, Value: &c.values[0]}
+	}
+	return conditionForm{Attr: c.attr, Op: c.op, Values: c.values}
+}
+
+// MarshalJSON writes the form that [ParseLimits] describes.
+func (c Condition) MarshalJSON() ([]byte, error) { return json.Marshal(c.form()) }
+
+// UnmarshalJSON reads the form that [ParseLimits] describes.
+func (c *Condition) UnmarshalJSON(data []byte) error {
+	return asConfigError("condition", (*conditionJSON)(c).UnmarshalJSON(data))
+}
+
+// conditionJSON decodes a Condition with errors that are not yet an ErrConfig,
+// so that a limit can put its own name before them.
+type conditionJSON Condition
+
+func (c *conditionJSON) UnmarshalJSON(data []byte) error {
+	var (
+		read   conditionJSON
+		value  *string
+		values []strictjson.String
+	)
+	err := strictjson.Object(data,
+		strictjson.Required("attr", (*strictjson.Name)(&read.attr)),
+		strictjson.Required("op", (*strictjson.Keyword)(&read.op)),
+		strictjson.Optional("value", &value),
+		strictjson.Optional("values", &values),
+	)
+	if err != nil {
+		return err
+	}
+	for _, value := range values {
+		read.values = append(read.values, string(value))
+	}
+	switch read.op {
+	case opEquals, opNotEquals:
+		if value == nil || values != nil {
+			return fmt.Errorf(`operator %q takes a "value" and no "values"`, read.op)
+		}
+		read.values = []string{*value}
+	case opOneOf:
+		if value != nil || len(values) == 0 {
+			return fmt.Errorf(`operator %q takes "values", at least one, and no "value"`, read.op)
+		}
+	case opHas:
+		if value != nil || values != nil {
+			return fmt.Errorf(`operator %q takes no "value" or "values"`, read.op)
+		}
+	default:
+		return fmt.Errorf("unknown operator %q (the operators are %s, %s, %s, %s)", read.op, opEquals, opNotEquals, opOneOf, opHas)
+	}
+	*c = conditionJSON(newCondition(read.attr, read.op, read.values...))
+	return nil
+}
+
+type keyJSON struct {
+	Namespace Namespace         `json:"namespace"`
+	Limit     string            `json:"limit"`
+	Tenant    string            `json:"tenant,omitempty"`
+	Variables map[string]string `json:"variables,omitempty"`
+	Escaped   bool              `json:"escaped,omitempty"`
+}
+
+// MarshalJSON writes the key as
+//
+//	{"namespace": "shop", "limit": "keys", "tenant": "acme", "variables": {"user": "ann"}}
+//
+// JSON cannot hold text that is not UTF-8. If the key has any, its tenant and
+// values are escaped as in a URL's query, and "escaped" is true.
+func (k Key) MarshalJSON() ([]byte, error) {
+	form := keyJSON{Namespace: k.Namespace, Limit: k.Limit, Tenant: k.Tenant, Variables: k.Values()}
+	form.Escaped = !utf8.ValidString(k.Tenant)
+	for _, value := range form.Variables {
+		form.Escaped = form.Escaped || !utf8.ValidString(value)
+	}
+	if form.Escaped {
+		form.Tenant = keys.Escape(form.Tenant)
+		for variable, value := range form.Variables {
+			form.Variables[variable] = keys.Escape(value)
+		}
+	}
+	return json.Marshal(form)
+}
+
+// UnmarshalJSON reads what [Key.MarshalJSON] writes.
+func (k *Key) UnmarshalJSON(data []byte) error {
+	var (
+		form      keyJSON
+		variables map[string]strictjson.String
+	)
+	err := strictjson.Object(data,
+		strictjson.Required("namespace", &form.Namespace),
+		strictjson.Required("limit", &form.Limit),
+		strictjson.Optional("tenant", &form.Tenant),
+		strictjson.Optional("variables", &variables),
+		strictjson.Optional("escaped", &form.Escaped),
+	)
+	plain := func(text string) string {
+		if form.Escaped && err == nil {
+			text, err = url.QueryUnescape(text)
+		}
+		return text
+	}
+	values := make(map[string]string, len(variables))
+	for variable, value := range variables {
+		values[variable] = plain(string(value))
+	}
+	key := Key{Namespace: form.Namespace, Limit: form.Limit, Tenant: plain(form.Tenant), values: keys.EncodeValues(values)}
+	if err == nil {
+		*k = key
+	}
+	return asConfigError("key", err)
+}
+
+type counterJSON struct {
+	Key         Key                 `json:"key"`
+	Max         strictjson.Amount   `json:"max"`
+	Used        int64               `json:"used"`
+	Reserved    int64               `json:"reserved"`
+	Available   strictjson.Amount   `json:"available"`
+	Window      strictjson.Duration `json:"window,omitempty"`
+	ResetsIn    strictjson.Duration `json:"resets_in,omitempty"`
+	Concurrent  bool                `json:"concurrent,omitempty"`
+	PeriodStart time.Time           `json:"period_start,omitzero"`
+	PeriodEnd   time.Time           `json:"period_end,omitzero"`
+}
+
+// MarshalJSON writes the counter as
+//
+//	{"key": {...}, "max": 60, "used": 12, "reserved": 0, "available": 48, "window": "1m", "resets_in": "41.5s"}
+//
+// "max" and "available" may be "unlimited". The fields "window", "resets_in",
+// "concurrent", "period_start" and "period_end" are left out when they are unset.
+// Times are in RFC 3339.
+func (c Counter) MarshalJSON() ([]byte, error) {
+	return json.Marshal(counterJSON{
+		Key: c.Key, Max: strictjson.Amount(c.Max), Used: c.Used, Reserved: c.Reserved, Available: strictjson.Amount(c.Available()),
+		Window: strictjson.Duration(c.Window), ResetsIn: strictjson.Duration(c.ResetsIn),
+		Concurrent: c.Concurrent, PeriodStart: c.PeriodStart, PeriodEnd: c.PeriodEnd,
+	})
+}
+
+// UnmarshalJSON reads what [Counter.MarshalJSON] writes.
+func (c *Counter) UnmarshalJSON(data []byte) error {
+	var counter Counter
+	err := strictjson.Object(data,
+		strictjson.Required("key", &counter.Key),
+		strictjson.Required("max", (*strictjson.Amount)(&counter.Max)),
+		strictjson.Required("used", &counter.Used),
+		strictjson.Optional("reserved", &counter.Reserved),
+		strictjson.Optional("available", new(strictjson.Amount)), // It follows from the others.
+		strictjson.Optional("window", (*strictjson.Duration)(&counter.Window)),
+		strictjson.Optional("resets_in", (*strictjson.Duration)(&counter.ResetsIn)),
+		strictjson.Optional("concurrent", &counter.Concurrent),
+		strictjson.Optional("period_start", &counter.PeriodStart),
+		strictjson.Optional("period_end", &counter.PeriodEnd),
+	)
+	if err == nil {
+		*c = counter
+	}
+	return asConfigError("counter", err)
+}
+
+// asConfigError wraps err in ErrConfig, unless it is nil or already is one.
 func asConfigError(what string, err error) error {
 	if err == nil || errors.Is(err, ErrConfig) {
 		return err
 	}
 	return configErrorf("%s: %w", what, err)
-}
-
-// jsonString is for the elements of lists and maps, where encoding/json would
-// take null for "".
-type jsonString string
-
-func (s *jsonString) UnmarshalJSON(data []byte) error {
-	if data[0] != '"' {
-		return fmt.Errorf("%s is not a string", excerpt(data))
-	}
-	return json.Unmarshal(data, (*string)(s))
-}
-
-// jsonMax spells Unlimited out, since JavaScript cannot hold it.
-type jsonMax int64
-
-func (m jsonMax) MarshalJSON() ([]byte, error) {
-	if int64(m) == Unlimited {
-		return json.Marshal(unlimitedText)
-	}
-	return json.Marshal(int64(m))
-}
-
-// UnmarshalJSON also takes a whole number in quotes, or written as 1e6 or 100.0,
-// as templates and converters from YAML make them.
-func (m *jsonMax) UnmarshalJSON(data []byte) error {
-	text := strings.TrimSpace(strings.Trim(string(data), `"`))
-	if strings.EqualFold(text, unlimitedText) {
-		*m = jsonMax(Unlimited)
-		return nil
-	}
-	// ParseFloat goes first because it refuses a huge exponent quickly.
-	rough, err := strconv.ParseFloat(text, 64)
-	if err == nil && len(text) < 32 && json.Valid([]byte(text)) && (rough >= 1 || !strings.ContainsAny(text, "eE")) {
-		// In quotes "1.000" may be a thousand.
-		grouped := data[0] == '"' && strings.Contains(text, ".")
-		if exact, ok := new(big.Rat).SetString(text); ok && !grouped && exact.IsInt() && exact.Num().IsInt64() {
-			if n := exact.Num().Int64(); checkMax("", n) == nil {
-				*m = jsonMax(n)
-				return nil
-			}
-		}
-	}
-	return fmt.Errorf("%s is neither a whole number from 0 to %d nor %q", excerpt(data), MaxAmount, unlimitedText)
-}
-
-// jsonDuration is text such as "1m" or "1h30m".
-type jsonDuration time.Duration
-
-func (d jsonDuration) MarshalJSON() ([]byte, error) {
-	return json.Marshal(formatDuration(time.Duration(d)))
-}
-
-// splitNumber finds a space within a number: "1 h 30 m" is clear, "1 30m" is not.
-var splitNumber = regexp.MustCompile(`[\d.] +[\d.]`)
-
-func (d *jsonDuration) UnmarshalJSON(data []byte) error {
-	text := strings.ReplaceAll(strings.Trim(string(data), `"`), " ", "")
-	parsed, err := time.ParseDuration(text)
-	if err != nil || splitNumber.Match(data) {
-		return fmt.Errorf(`%s is not a duration such as "500ms", "30s", "1m" or "24h"`, excerpt(data))
-	}
-	*d = jsonDuration(parsed)
-	return nil
-}
-
-// formatDuration leaves out the zeros that Duration.String ends with.
-func formatDuration(d time.Duration) string {
-	text := d.String()
-	if strings.HasSuffix(text, "m0s") {
-		text = strings.TrimSuffix(text, "0s")
-	}
-	if strings.HasSuffix(text, "h0m") {
-		text = strings.TrimSuffix(text, "0m")
-	}
-	return text
 }

@@ -63,6 +63,15 @@ var limitSpellings = map[string]rediscaps.Limit{
 	`"max": 9007199254740991`:   projects(rediscaps.MaxAmount),
 	`"max": 1, "window": "0s"`:  projects(1),
 	`"max": 1, "variables": []`: projects(1),
+	`"max": 100.00`:             projects(100),
+	`"max": 100.0000`:           projects(100),
+	`"max": 1.234e3`:            projects(1234),
+	`"max": "\u0031\u00a0"`:     projects(1),
+
+	`"max": 1, "period": " Month"`: {Namespace: "shop", Name: "projects", Max: 1, Period: rediscaps.Month},
+	`"max": 1, "window": "1.234s"`: {Namespace: "shop", Name: "projects", Max: 1, Window: 1234 * time.Millisecond},
+	`"max": 1, "window": "0.500s"`: {Namespace: "shop", Name: "projects", Max: 1, Window: 500 * time.Millisecond},
+	`"max": 1, "conditions": [{"attr": "user id", "op": "Equals", "value": " ann "}]`: onlyIf(projects(1), rediscaps.Equals("user id", " ann ")),
 
 	`"max": 1, "window": null, "conditions": null`: projects(1),
 	`"max": 1, "window": " 1 h 30 m "`:             {Namespace: "shop", Name: "projects", Max: 1, Window: 90 * time.Minute},
@@ -119,6 +128,17 @@ var badLimits = map[string]string{
 	limitWith(`"max": 1, "conditions": [null]`):        "null is not an object",
 	limitWith("\"max\": 1, \"variables\": [\"\xe8\"]"): "not UTF-8",
 
+	limitWith(`"max": 10.000`):                     "may separate thousands",
+	limitWith(`"max": 1.500`):                      "may separate thousands",
+	limitWith(`"max": "1.000.000"`):                "may separate thousands",
+	limitWith(`"max": "010"`):                      "may mean octal",
+	limitWith(`"max": 1, "window": "3.600s"`):      "may separate thousands",
+	limitWith(`"max": 1, "period": "monthly"`):     `Period is "monthly", and must be`,
+	limitWith(`"max": 1, "sliding": true`):         "Sliding needs a Window",
+	limitWith(`"max": 1, "concurrent": 5`):         `field "concurrent": found 5, expected true or false`,
+	limitWith(`"max": 1, "unit": "tokens "`):       `"tokens " begins or ends with a space`,
+	limitWith(`"max": 1, "variables": ["\tuser"]`): `"\tuser" begins or ends with a space`,
+
 	limitWithCondition(`"value": "gpu"`):                          `"op" is missing`,
 	limitWithCondition(`"op": "like", "value": "gpu"`):            `unknown operator "like"`,
 	limitWithCondition(`"op": "equals", "val": "gpu"`):            `unknown field "val"`,
@@ -149,9 +169,10 @@ func TestABadLimitsFileSaysWhere(t *testing.T) {
 	good := limitWith(`"max": 1`)
 	for data, cause := range map[string]string{
 		"":                       "line 1",
+		"[\n  {“name”: 1}]":      "line 2, column 4: a curly quote",
 		"[]":                     "Limits is empty",
 		good:                     "must be a JSON array",
-		"[\n" + good + ",\n]":    "line 3",
+		"[\n" + good + ",\n]":    "line 2, column 52: a trailing comma",
 		"[" + good + "]\n[]":     "line 2",
 		"\xff\xfe[\x00]\x00":     "not UTF-8",
 		strings.Repeat(" ", 5e6): "the most is 4194304",
@@ -163,6 +184,64 @@ func TestABadLimitsFileSaysWhere(t *testing.T) {
 		assert.Nil(t, limits)
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, cause)
+	}
+}
+
+func TestTheOtherKindsOfLimitInJSON(t *testing.T) {
+	for fields, want := range map[string]rediscaps.Limit{
+		`"window": "1m", "sliding": true`:       {Window: time.Minute, Sliding: true},
+		`"concurrent": true, "fail_open": true`: {Concurrent: true, FailOpen: true},
+		`"period": "month", "unit": "tokens"`:   {Period: rediscaps.Month, Unit: "tokens"},
+	} {
+		want.Namespace, want.Name, want.Max = "shop", "projects", 5
+		form := limitWith(`"max": 5, ` + fields)
+		written, err := json.Marshal(want)
+		require.NoError(t, err)
+		assert.JSONEq(t, form, string(written))
+
+		var read rediscaps.Limit
+		require.NoError(t, json.Unmarshal([]byte(form), &read))
+		assert.Equal(t, want, read)
+	}
+}
+
+func TestEveryDecoderRefusesASpaceAtTheEndOfAName(t *testing.T) {
+	for _, space := range []string{" ", `\t`, `\n`, "\u00a0", "\u2009", "\u3000", "\u200b", "\ufeff"} {
+		for _, name := range []string{space + "user", "user" + space} {
+			condition := `{"attr": "` + name + `", "op": "has"}`
+			errs := []error{json.Unmarshal([]byte(condition), new(rediscaps.Condition))}
+			for _, fields := range []string{`"conditions": [` + condition + `]`, `"variables": ["` + name + `"]`} {
+				form := limitWith(`"max": 1, ` + fields)
+				_, inFile := rediscaps.ParseLimits([]byte("[" + form + "]"))
+				errs = append(errs, inFile, json.Unmarshal([]byte(form), new(rediscaps.Limit)))
+			}
+			for _, err := range errs {
+				require.ErrorIs(t, err, rediscaps.ErrConfig, "%q", name)
+				assert.ErrorContains(t, err, "begins or ends with a space")
+			}
+		}
+	}
+
+	inGo := onlyIf(projects(1), rediscaps.Has("user "))
+	inGo.Variables = []string{"user "}
+	assert.NoError(t, rediscaps.ValidateLimit(inGo, "Limit"))
+}
+
+func TestNoDecoderRepeatsAHugeInput(t *testing.T) {
+	huge := strings.Repeat("x", 1<<18)
+	for _, form := range []string{
+		`{"namespace": "shop", "max": 1, "name": "` + huge + `"}`,
+		`{"name": "` + huge + `"}`,
+		limitWith(`"` + huge + `": 1`),
+		limitWith(`"max": 1, "shadow": "` + huge + `"`),
+		limitWith(`"max": ` + huge),
+		limitWithCondition(`"op": "` + huge + `"`),
+	} {
+		_, inFile := rediscaps.ParseLimits([]byte("[" + form + "]"))
+		for _, err := range []error{inFile, new(rediscaps.Limit).UnmarshalJSON([]byte(form))} {
+			require.Error(t, err)
+			require.Less(t, len(err.Error()), 1000)
+		}
 	}
 }
 
