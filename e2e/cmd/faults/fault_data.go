@@ -53,23 +53,23 @@ func evict(ctx context.Context, t *trial) error {
 	evicted := events.Channel(redis.WithChannelSize(10_000))
 
 	filler := strings.Repeat("x", fillerSize)
-	if err := t.lose(
+	write := func() error { return client.Set(ctx, strconv.Itoa(rand.Int()), filler, 0).Err() }
+	counterEvicted := func() error {
+		for range len(evicted) {
+			if isCounter, _ := path.Match(counterKeys, (<-evicted).Payload); isCounter {
+				return nil
+			}
+		}
+		return errors.Join(errors.New("no counter was evicted"), write())
+	}
+	return t.lose(
 		configure(server, "notify-keyspace-events", "Ee"),
 		configure(server, "maxmemory-policy", "allkeys-random"),
 		configure(server, "maxmemory", used+headroom),
-		func() error {
-			return t.repeatedly(15*time.Millisecond, func() error { return client.Set(ctx, strconv.Itoa(rand.Int()), filler, 0).Err() })
-		},
+		func() error { return t.repeatedly(15*time.Millisecond, write) },
+		func() error { return await(counterEvicted) },
 		configure(server, "maxmemory", 0),
-	); err != nil {
-		return err
-	}
-	for range len(evicted) {
-		if isCounter, _ := path.Match(counterKeys, (<-evicted).Payload); isCounter {
-			return nil
-		}
-	}
-	return errors.New("no counter was evicted")
+	)
 }
 
 const (

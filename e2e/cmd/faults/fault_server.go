@@ -5,6 +5,8 @@ package main
 import (
 	"context"
 	"errors"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
@@ -12,12 +14,12 @@ import (
 	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
 
-func exhaustMemory(_ context.Context, t *trial) error {
-	return t.suffer(history.Outage{Failure: history.RedisReadOnly}, configure(t.server(), "maxmemory", 1), configure(t.server(), "maxmemory", 0))
+func exhaustMemory(_ context.Context, t *trial, hold func() error) error {
+	return t.sufferFor(hold, history.Outage{Failure: history.RedisReadOnly}, configure(t.server(), "maxmemory", 1), configure(t.server(), "maxmemory", 0))
 }
 
 // makeReadOnly has the server follow a frozen one, so that it keeps its own data.
-func makeReadOnly(_ context.Context, t *trial) error {
+func makeReadOnly(_ context.Context, t *trial, hold func() error) error {
 	silent, err := redisproc.Start(rig.RedisBinary())
 	if err != nil {
 		return err
@@ -26,23 +28,28 @@ func makeReadOnly(_ context.Context, t *trial) error {
 	if err := silent.Freeze(); err != nil {
 		return err
 	}
-	return t.suffer(history.Outage{Failure: history.RedisReadOnly},
+	return t.sufferFor(hold, history.Outage{Failure: history.RedisReadOnly},
 		command(t.server(), "REPLICAOF", "127.0.0.1", silent.Port()), command(t.server(), "REPLICAOF", "NO", "ONE"))
 }
 
-func freezeRedis(_ context.Context, t *trial) error {
-	return t.suffer(history.Outage{Failure: history.RedisDown}, freeze(t.server()), t.server().Thaw)
+func freezeRedis(_ context.Context, t *trial, hold func() error) error {
+	return t.sufferFor(hold, history.Outage{Failure: history.RedisDown}, freeze(t.server()), t.server().Thaw)
+}
+
+func restartEmpty(_ context.Context, t *trial, hold func() error) error {
+	return t.sufferFor(hold, history.Outage{Failure: history.RedisDown}, t.kill(t.server()), t.server().Restart)
 }
 
 // restartFromSnapshot brings back counters that say the idle tenants, by now full, have nothing.
-func restartFromSnapshot(_ context.Context, t *trial) error {
+func restartFromSnapshot(_ context.Context, t *trial, hold func() error) error {
 	const saved, lost = "saved", "lost"
 	server := t.server()
 	return inOrder(
 		command(server, "SET", saved, 1),
-		t.rollBack(command(server, "SAVE"), command(server, "SET", lost, 1), t.hold, t.kill(server)),
+		t.rollBack(command(server, "SAVE"), command(server, "SET", lost, 1), hold, t.kill(server)),
 		func() error { return t.outage(history.Outage{}, server.Restart) },
 		has(server, saved, true), has(server, lost, false),
+		func() error { return os.Remove(filepath.Join(server.Dir, "dump.rdb")) }, // or the next restart would load it too
 	)
 }
 
@@ -74,7 +81,7 @@ func (t *trial) kill(servers ...*redisproc.Server) func() error {
 func (t *trial) rollBack(steps ...func() error) func() error {
 	return func() error {
 		lost, err := span(steps...)
-		t.history.Rollbacks = append(t.history.Rollbacks, lost)
+		t.note(func(h *history.History) { h.Rollbacks = append(h.Rollbacks, lost) })
 		return err
 	}
 }

@@ -5,6 +5,8 @@ package main
 import (
 	"context"
 	"errors"
+	"math"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps"
@@ -13,77 +15,158 @@ import (
 )
 
 // killAt has a worker die at each of the steps, and replaces it.
-func killAt(steps ...worker.Step) func(context.Context, *trial) error {
+func killAt(steps ...worker.Step) fault {
 	return func(ctx context.Context, t *trial) error {
+		killed := 0
 		return t.repeatedly(t.length/2, func() error {
 			for _, step := range steps {
-				victim := t.workers[0]
-				t.workers = t.workers[1:]
-				if err := victim.Order(worker.Orders{DieAt: step}); err != nil {
+				if err := t.replaceWorker(ctx, killed%workers, func(victim *worker.Process) error { return dieAt(victim, step) }); err != nil {
 					return err
 				}
-				select {
-				case <-victim.Exited():
-					t.healed = time.Now()
-				case <-time.After(patience):
-					return errors.New("the worker never came to the step at which it was to die")
-				}
-				if err := errors.Join(victim.Stop(), t.addWorker(ctx)); err != nil {
-					return err
-				}
+				killed++
 			}
 			return nil
 		})
 	}
 }
 
-func outliveLeases(_ context.Context, t *trial) error {
-	if err := t.holdWith(t.length, worker.Orders{Slow: true}); err != nil {
+func dieAt(victim *worker.Process, step worker.Step) error {
+	if err := victim.Order(worker.Orders{DieAt: step}); err != nil {
 		return err
 	}
-	time.Sleep(worker.SlowCreate)
-	for _, renewing := range []bool{true, false} {
-		if err := t.require("create that took longer than a lease", func(c *history.Create) bool {
-			return c.Renewing == renewing && c.Landed.Sub(c.From) > history.Lease
-		}); err != nil {
-			return err
+	select {
+	case <-victim.Exited():
+		return nil
+	case <-time.After(patience):
+		return errors.New("the worker never came to the step at which it was to die")
+	}
+}
+
+// killWorker kills one wherever it is. With so many calls running, some are at each step.
+func killWorker(place int) heldFault {
+	return func(ctx context.Context, t *trial, _ func() error) error {
+		return t.replaceWorker(ctx, place, func(victim *worker.Process) error {
+			victim.Kill()
+			return nil
+		})
+	}
+}
+
+func outliveLeases(_ context.Context, t *trial) error {
+	slow := t.some("create that outlived its lease", func(c *history.Create) bool {
+		return !c.Renewing && c.Landed.Sub(c.From) > history.Lease
+	})
+	renewed := t.some("slow create whose lease was renewed", func(c *history.Create) bool { return c.Renewing && !c.Landed.IsZero() })
+	return inOrder(
+		func() error {
+			return t.holdUntil(worker.Orders{Slow: true}, func() error { return errors.Join(slow(), renewed()) })
+		},
+		pause(worker.SlowCreate),
+	)
+}
+
+// freezeWorker is a pause of one process, in which even Do cannot renew its leases.
+func freezeWorker(place int) heldFault {
+	return func(_ context.Context, t *trial, hold func() error) error {
+		victim := t.worker(place)
+		return t.outage(history.Outage{Failure: history.WorkerFrozen, Workers: []history.Worker{victim.ID}}, victim.Freeze, hold, victim.Thaw)
+	}
+}
+
+func freezePastLease(ctx context.Context, t *trial) error {
+	return freezeWorker(0)(ctx, t, pause(history.Lease+t.length/2))
+}
+
+func lowerLimit(ctx context.Context, t *trial) error {
+	return inOrder(t.changePlan(ctx, projects, initialLimit/2), t.hold)
+}
+
+func introduceLimit(ctx context.Context, t *trial) error {
+	return inOrder(t.changePlan(ctx, projects, rediscaps.Unlimited), pause(moment/2), t.changePlan(ctx, projects, 2*initialLimit), t.hold)
+}
+
+// changePlan changes a plan and calls Refresh, which must succeed.
+func (t *trial) changePlan(ctx context.Context, limit string, most int64) func() error {
+	return func() error {
+		return t.setPlan(ctx, history.Plan{Limit: limit, Max: most}, func() error { return t.refresh(ctx, limit, history.Owners()) })
+	}
+}
+
+// setPlan waits for the database if it is down, writes the plan, and returns the error of refresh.
+func (t *trial) setPlan(ctx context.Context, plan history.Plan, refresh func() error) (err error) {
+	plan.Change, err = span(func() error { return await(func() error { return t.db.SetMax(ctx, plan.Limit, plan.Max) }) })
+	if err == nil {
+		if err = refresh(); err == nil {
+			plan.Refreshed, plan.Change.To = true, time.Now()
 		}
+	}
+	t.note(func(h *history.History) { h.Plans = append(h.Plans, plan) })
+	return err
+}
+
+var errNoRefresh = errors.New("no Refresh")
+
+// tryPlan changes a plan among other faults. If Refresh is left out or fails, it holds after RefreshEvery.
+func tryPlan(limit string, most int64, withRefresh bool) heldFault {
+	return func(ctx context.Context, t *trial, _ func() error) error {
+		err := t.setPlan(ctx, history.Plan{Limit: limit, Max: most}, func() error {
+			if !withRefresh || t.refresh(ctx, limit, history.Owners()) != nil {
+				return errNoRefresh
+			}
+			return nil
+		})
+		if errors.Is(err, errNoRefresh) {
+			return nil
+		}
+		return err
+	}
+}
+
+// refresh leaves the other limits' counters alone, or it would mend what the faults did to them.
+func (t *trial) refresh(ctx context.Context, limit string, owners []history.Owner) error {
+	return t.administer(limit, owners, func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
+		return limits.Refresh(ctx, request)
+	})
+}
+
+// administer calls do for each owner, from a process that is no worker and knows only the one limit.
+func (t *trial) administer(limit string, owners []history.Owner, do worker.AdminCall) error {
+	cfg := t.workerConfig()
+	cfg.Setup.Limits = slices.DeleteFunc(slices.Clone(cfg.Setup.Limits), func(l rediscaps.Limit) bool { return l.Name != limit })
+	return worker.Administer(cfg, t.db, owners, do)
+}
+
+// following has the workers follow an order for a while. Setting it to its zero value takes it back.
+func following[T any](field func(*worker.Orders) *T, value T) heldFault {
+	return func(_ context.Context, t *trial, hold func() error) error {
+		set := func(value T) func() error {
+			return func() error { return t.amendOrders(func(o *worker.Orders) { *field(o) = value }) }
+		}
+		return inOrder(set(value), hold, set(*new(T)))
+	}
+}
+
+func breakCounter(how worker.CounterFault) heldFault {
+	broken := following(func(o *worker.Orders) *worker.CounterFault { return &o.Counter }, how)
+	return func(ctx context.Context, t *trial, hold func() error) error {
+		return t.outage(history.Outage{Failure: history.CounterDown}, func() error { return broken(ctx, t, hold) })
+	}
+}
+
+// emptyIdleTenants leaves them with counters that say so, which a later fault can make too low.
+func emptyIdleTenants(ctx context.Context, t *trial, _ func() error) error {
+	// Other faults may make any of this fail, and no guarantee rests on it.
+	for tenant := history.BusyTenants; tenant < history.Tenants; tenant++ {
+		_, _ = t.db.DeleteSome(ctx, tenant, math.MaxInt32)
+	}
+	for _, limit := range []string{projects, perUser} {
+		_ = t.refresh(ctx, limit, history.IdleOwners())
 	}
 	return nil
 }
 
-// freezeWorker is a pause of one process, in which even Do cannot renew its leases.
-func freezeWorker(_ context.Context, t *trial) error {
-	victim := t.workers[0]
-	return t.outage(history.Outage{Failure: history.WorkerFrozen, Workers: []history.Worker{victim.ID}},
-		victim.Freeze, pause(history.Lease+t.length/2), victim.Thaw)
-}
-
-func lowerLimit(ctx context.Context, t *trial) error {
-	return inOrder(t.changePlan(ctx, initialLimit/2), t.hold)
-}
-
-// introduceLimit notes a loss, since unlimited creates hold no reservation.
-func introduceLimit(ctx context.Context, t *trial) error {
-	if err := inOrder(t.changePlan(ctx, rediscaps.Unlimited), pause(moment/2)); err != nil {
-		return err
-	}
-	return errors.Join(t.lose(t.changePlan(ctx, 2*initialLimit)), t.hold())
-}
-
-func (t *trial) changePlan(ctx context.Context, limit int64) func() error {
-	return func() error {
-		change, err := span(
-			func() error { return t.db.SetMax(ctx, limit) },
-			func() error { return worker.Refresh(ctx, t.reach, t.db) },
-		)
-		t.history.Plans = append(t.history.Plans, history.Plan{Max: limit, Change: change})
-		return err
-	}
-}
-
-func stopPostgres(ctx context.Context, t *trial) error {
-	return t.suffer(history.Outage{Failure: history.DatabaseDown}, t.databaseDown, t.databaseUp(ctx))
+func stopPostgres(ctx context.Context, t *trial, hold func() error) error {
+	return t.sufferFor(hold, history.Outage{Failure: history.DatabaseDown}, t.databaseDown, t.databaseUp(ctx))
 }
 
 func stopBoth(ctx context.Context, t *trial) error {

@@ -4,15 +4,18 @@
 //	go run ./cmd/faults               # everything
 //	go run ./cmd/faults -short        # fewer and shorter faults
 //	go run ./cmd/faults -run failover # the scenarios and measurements whose name matches
+//	go run ./cmd/faults -run seeded -seed 7 -duration 5m # faults drawn at random, in a row and overlapping
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
@@ -26,6 +29,8 @@ import (
 type suite struct {
 	short    bool
 	selected regexp.Regexp
+	seed     uint64
+	duration time.Duration
 	failures []error
 }
 
@@ -33,6 +38,8 @@ func main() {
 	var s suite
 	flag.BoolVar(&s.short, "short", false, "run fewer and shorter faults")
 	flag.TextVar(&s.selected, "run", regexp.MustCompile(""), "run only what has a name that matches this `regexp`")
+	flag.Uint64Var(&s.seed, "seed", 1, "the seed of the first seeded round; each further round has the next")
+	flag.DurationVar(&s.duration, "duration", 0, "how long the seeded rounds draw faults for, in all (default 1m, or one round with -short)")
 	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
 	flag.Parse()
 	if *isWorker {
@@ -43,7 +50,15 @@ func main() {
 }
 
 func (s *suite) run(ctx context.Context) error {
-	chosen := slices.DeleteFunc(slices.Clone(scenarios), func(sc scenario) bool { return sc.long && s.short || !s.selected.MatchString(sc.name) })
+	if s.duration < 0 || s.duration > longestDuration {
+		return fmt.Errorf("-duration is %v, and must be from 0 to %v", s.duration, longestDuration)
+	}
+	duration := time.Minute
+	if s.short {
+		duration = roundLength
+	}
+	all := slices.Concat(scenarios, seededRounds(s.seed, cmp.Or(s.duration, duration)))
+	chosen := slices.DeleteFunc(all, func(sc scenario) bool { return sc.long && s.short || !s.selected.MatchString(sc.name) })
 	checks := slices.DeleteFunc(stayup.Checks(s.short), func(c stayup.Check) bool { return !s.selected.MatchString(c.Name) })
 	if len(chosen)+len(checks) == 0 {
 		return fmt.Errorf("nothing to run matches %q", s.selected.String())
@@ -84,15 +99,19 @@ func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
 		length = 1500 * time.Millisecond
 	}
 
-	markdown.Heading(fmt.Sprintf("Faults of %v, with %d workers and a limit of %d", length, workers, initialLimit), resultColumns...)
+	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v on a limit of %d, then schedules", workers, length, initialLimit), resultColumns...)
 	for _, sc := range chosen {
 		cells := make([]string, len(resultColumns)-2)
-		r, err := (&trial{scenario: sc, postgres: db, length: length}).run(ctx)
+		t := &trial{scenario: sc, postgres: db, length: length}
+		r, err := t.run(ctx)
 		if ctx.Err() != nil {
 			break
 		}
 		if err == nil {
 			cells, err = r.cells(), errors.Join(r.breaches...)
+		}
+		if err != nil {
+			err = fmt.Errorf("%w\n%s", err, strings.TrimSpace(t.story+"\n"+sc.hint))
 		}
 		verdict := s.verdict(sc.name, err)
 		if sc.habits.Naive && err == nil {

@@ -48,13 +48,17 @@ func (r *result) judge(t *trial) {
 		return
 	}
 	r.breaches = slices.Concat(r.rows.Breaches, r.cache.Breaches, judge.Answers(h))
+	if !t.overlapping {
+		r.breaches = append(r.breaches, judge.Outages(h)...)
+	}
 	if r.rows.Withheld > 0 {
 		r.breaches = append(r.breaches, errors.New("the counters at the end:"+t.counters()))
 	}
 	r.expect(r.outcomes[history.Refused] > 0, "the load never reached a limit")
-	// Where a fault orphans a recount, callers wait until its time is up.
-	allowed := history.Recovery + t.habits.CallbackTimeout
-	r.expect(r.recovered && r.recovery <= allowed, fmt.Sprintf("service did not return within %v", allowed))
+	r.expect(r.recovered, "service did not return")
+	if err := judge.Prompt(h, t.healed, t.recoveryAllowed()); err != nil {
+		r.breaches = append(r.breaches, err)
+	}
 }
 
 func (r *result) expect(ok bool, breach string) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
+	"github.com/rediscaps/rediscaps/e2e/internal/judge"
 	"github.com/rediscaps/rediscaps/e2e/internal/worker"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
 	"github.com/rediscaps/rediscaps/internal/redisproc/child"
@@ -46,38 +47,63 @@ func inOrder(steps ...func() error) error {
 // lose runs steps that make Redis forget reservations.
 func (t *trial) lose(steps ...func() error) error {
 	loss, err := span(steps...)
-	t.history.Losses = append(t.history.Losses, loss)
+	t.note(func(h *history.History) { h.Losses = append(h.Losses, loss) })
 	return err
 }
 
 // outage records that the failure was certain during the steps.
 func (t *trial) outage(o history.Outage, steps ...func() error) (err error) {
 	o.Span, err = span(steps...)
-	t.history.Outages = append(t.history.Outages, o)
-	t.healed = o.To
+	t.note(func(h *history.History) { h.Outages, t.healed = append(h.Outages, o), o.To })
 	return err
 }
 
-// suffer breaks something, holds, and mends it. While it is being mended, calls may go either way.
+// suffer breaks something, holds while all tenants create, and mends it.
 func (t *trial) suffer(o history.Outage, breakIt func() error, mend ...func() error) error {
+	return t.sufferFor(t.hold, o, breakIt, mend...)
+}
+
+// sufferFor breaks something, holds, and mends it. While it is being mended, calls may go either way.
+func (t *trial) sufferFor(hold func() error, o history.Outage, breakIt func() error, mend ...func() error) error {
 	if err := breakIt(); err != nil {
 		return err
 	}
-	if err := t.outage(o, t.hold); err != nil {
+	began := time.Now()
+	felt := func() error { // A slow machine may need longer than hold for that.
+		if t.overlapping {
+			return nil
+		}
+		return await(func() error {
+			soFar := o
+			soFar.Span = history.Span{From: began.Add(moment / 3), To: time.Now()}
+			return judge.Felt(soFar, t.soFar().Creates)
+		})
+	}
+	if err := t.outage(o, hold, felt); err != nil {
 		return err
 	}
 	o.Failure = history.RedisUnsteady
 	return t.outage(o, mend...)
 }
 
-// require fails the trial if its fault left no trace, since it would then prove nothing.
-func (t *trial) require(trace string, match func(*history.Create) bool) error {
-	return await(func() error {
+// holdUntil keeps a fault in place until it has left a trace, without which the trial would prove nothing.
+func (t *trial) holdUntil(orders worker.Orders, trace func() error) error {
+	orders.AllTenants = true
+	return inOrder(
+		func() error { return t.order(orders) },
+		func() error { return await(trace) },
+		func() error { return t.holdWith(t.length, orders) },
+	)
+}
+
+// some returns the trace of a create that matches.
+func (t *trial) some(trace string, match func(*history.Create) bool) func() error {
+	return func() error {
 		if !slices.ContainsFunc(t.soFar().Creates, match) {
 			return errors.New("the fault did not take hold: no " + trace)
 		}
 		return nil
-	})
+	}
 }
 
 // repeatedly runs a step at intervals for the length of a fault, while all tenants create.

@@ -3,7 +3,8 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -13,13 +14,11 @@ import (
 	"github.com/rediscaps/rediscaps/e2e/internal/proxy"
 	"github.com/rediscaps/rediscaps/e2e/internal/truth"
 	"github.com/rediscaps/rediscaps/e2e/internal/worker"
-	"github.com/rediscaps/rediscaps/internal/redisproc/child"
 )
 
 const (
-	workers      = 3
 	initialLimit = 10
-	patience     = 20 * time.Second // for anything that should take a few seconds
+	patience     = time.Minute // for anything that should take a few seconds
 	moment       = 300 * time.Millisecond
 )
 
@@ -31,13 +30,17 @@ type trial struct {
 	db       truth.DB
 	length   time.Duration // of a fault
 
-	workers []*worker.Process
 	proxies []*proxy.Proxy // one for each worker, if the scenario is proxied
-	lastID  history.Worker
-	healed  time.Time
+	story   string         // what happened, to print with a failure
 
-	recording sync.Mutex // guards the calls in history
-	history   history.History
+	ordering sync.Mutex // guards the next two
+	workers  [workers]*worker.Process
+	orders   worker.Orders
+
+	recording  sync.Mutex // guards the rest, while workers or overlapping faults add to it
+	history    history.History
+	unfinished map[int64]*history.Create // granted, by row
+	healed     time.Time
 }
 
 // run puts the deployment under load, breaks it, lets it recover, and then fills every tenant.
@@ -54,19 +57,21 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 		return nil, err
 	}
 	defer t.db.Close()
-	if err := t.db.Reset(ctx, initialLimit); err != nil {
+	if t.history.Setup = t.setup; t.setup.Limits == nil {
+		t.history.Setup = oneCap
+	}
+	if err := t.db.Reset(ctx, t.history.Limits); err != nil {
 		return nil, err
 	}
-	t.history.Plans = []history.Plan{{Max: initialLimit}}
+	t.unfinished = make(map[int64]*history.Create)
 
 	ctx, killWorkers := context.WithCancel(ctx)
 	defer killWorkers()
-	for range workers {
-		if err := t.addWorker(ctx); err != nil {
-			return nil, err
-		}
+	if err := t.startWorkers(ctx); err != nil {
+		return nil, err
 	}
 	time.Sleep(2 * moment)
+	t.note(func(h *history.History) { h.Start = time.Now() })
 	if err := t.fault(ctx, t); err != nil {
 		return nil, err
 	}
@@ -85,6 +90,7 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 			return nil, err
 		}
 	}
+	t.history.Creates = slices.AppendSeq(t.history.Creates, maps.Values(t.unfinished))
 	if t.history.Changes, err = t.db.Changes(ctx); err != nil {
 		return nil, err
 	}
@@ -92,35 +98,11 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 	return r, nil
 }
 
-func (t *trial) addWorker(ctx context.Context) error {
-	t.lastID++
-	cfg := worker.Config{Habits: t.habits, ID: t.lastID, Redis: t.reach, Postgres: t.postgres.Addr}
-	if t.proxied {
-		p, err := proxy.Start(ctx, t.server().Addr)
-		if err != nil {
-			return err
-		}
-		t.proxies = append(t.proxies, p)
-		cfg.Redis.Addrs = []string{p.Addr}
-	}
-	w, err := worker.Start(ctx, cfg, t.record)
-	if err == nil {
-		t.workers = append(t.workers, w)
-	}
-	return err
-}
-
-func (t *trial) record(r worker.Report) {
+// note adds to the history.
+func (t *trial) note(add func(*history.History)) {
 	t.recording.Lock()
 	defer t.recording.Unlock()
-	switch {
-	case r.Create != nil:
-		t.history.Creates = append(t.history.Creates, r.Create)
-	case r.Read != nil:
-		t.history.Reads = append(t.history.Reads, r.Read)
-	case r.Invalidation != nil:
-		t.history.Invalidations = append(t.history.Invalidations, r.Invalidation)
-	}
+	add(&t.history)
 }
 
 // soFar returns the history as it stands, while the workers go on.
@@ -128,15 +110,6 @@ func (t *trial) soFar() *history.History {
 	t.recording.Lock()
 	defer t.recording.Unlock()
 	return new(t.history)
-}
-
-func (t *trial) order(orders worker.Orders) error {
-	for _, w := range t.workers {
-		if err := w.Order(orders); err != nil {
-			return fmt.Errorf("worker %d has died: %w", w.ID, err)
-		}
-	}
-	return nil
 }
 
 var errNotYet = errors.New("not yet")
@@ -153,33 +126,60 @@ func (t *trial) awaitRecovery(ctx context.Context) (took time.Duration, ok bool)
 	return took, ok
 }
 
+// recoveryAllowed is how long service may take to return. Where a fault orphans a recount, callers wait
+// until its time is up. After faults that overlap, they may first have waited for one that failed.
+func (t *trial) recoveryAllowed() time.Duration {
+	if t.overlapping {
+		return history.Recovery + 2*t.habits.CallbackTimeout + history.RecheckAfter
+	}
+	return history.Recovery + t.habits.CallbackTimeout
+}
+
 // fill stops the deletes and lets every tenant take what it can get. A counter that was left too low
 // now admits too many, and one that was left too high withholds slots.
 func (t *trial) fill(ctx context.Context) error {
 	if err := t.order(worker.Orders{NoDeletes: true}); err != nil {
 		return err
 	}
-	// The idle tenants wait until what an outage admitted no longer excuses anything.
-	h := t.soFar()
-	for _, c := range h.Creates {
-		if c.Fallback && c.Outcome == history.Granted && c.Tenant >= history.BusyTenants {
-			time.Sleep(time.Until(judge.TellsRedisBy(h, c)))
-		}
-	}
-	if err := t.order(worker.Orders{NoDeletes: true, AllTenants: true}); err != nil {
-		return err
-	}
-
-	// Whatever is still empty at the deadline is the judge's to report.
-	var fullSince time.Time
-	_ = child.Await(history.Lease+history.RecheckAfter+history.Recovery+t.habits.CallbackTimeout, func() error {
-		if withRoom, err := t.db.TenantsWithRoom(ctx); err != nil || withRoom > 0 || fullSince.IsZero() {
-			fullSince = time.Now()
-		}
-		if time.Since(fullSince) < moment {
+	// The idle tenants wait until what an outage admitted no longer excuses anything. If a worker
+	// never reaches Redis again, the judge reports that.
+	_ = await(func() error {
+		h := t.soFar()
+		deliveries := judge.NewDeliveries(h)
+		if slices.ContainsFunc(h.Creates, func(c *history.Create) bool {
+			alive := t.worker(int(c.Worker-1)%workers).ID == c.Worker
+			return c.Fallback && c.Outcome == history.Granted && c.Tenant >= history.BusyTenants && alive && deliveries.OfCreate(c).After(time.Now())
+		}) {
+			time.Sleep(moment)
 			return errNotYet
 		}
 		return nil
 	})
+	if err := t.order(worker.Orders{NoDeletes: true, AllTenants: true}); err != nil {
+		return err
+	}
+
+	t.awaitFull(ctx)
 	return t.order(worker.Orders{NoDeletes: true})
+}
+
+// awaitFull waits until every owner has asked often enough to take what room there is. It counts
+// refusals, so it waits for a slow machine. Whatever is still empty then is the judge's to report.
+func (t *trial) awaitFull(ctx context.Context) {
+	var room int64
+	since := time.Now()
+	for deadline := since.Add(3 * patience); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(moment / 3) {
+		rows, err := t.db.Owners(ctx)
+		h := t.soFar()
+		if now := judge.Room(h, rows); err != nil || now != room {
+			room, since = now, time.Now()
+		}
+		due := since
+		if room > 0 {
+			due = since.Add(history.Lease + history.RecheckAfter + t.recoveryAllowed())
+		}
+		if judge.Exhausted(h, due) {
+			return
+		}
+	}
 }

@@ -3,40 +3,9 @@
 package history
 
 import (
-	"fmt"
 	"slices"
 	"time"
 )
-
-// The settings that the workers run with and the judges hold them to.
-const (
-	Lease        = 2 * time.Second
-	RecheckAfter = time.Second
-	Timeout      = 500 * time.Millisecond
-	Recovery     = 2 * time.Second // from the return of Redis to the return of service
-)
-
-// Tenant is one of Tenants tenants. The first BusyTenants create and delete all the time. The others
-// never delete and create only during a fault and at the end, so no stray recount mends their counters.
-type Tenant int
-
-// The numbers of tenants.
-const (
-	BusyTenants Tenant = 8
-	Tenants     Tenant = 12
-)
-
-// Strict reports whether the tenant's limiter has RequireRedis, so that each run tests both modes.
-func (t Tenant) Strict() bool { return t%2 == 0 }
-
-// Name is what the library knows the tenant by. No name contains another.
-func (t Tenant) Name() string { return fmt.Sprintf("tenant-%02d", int(t)) }
-
-// ParseTenant is the inverse of Name.
-func ParseTenant(name string) (t Tenant, err error) {
-	_, err = fmt.Sscanf(name, "tenant-%d", &t)
-	return t, err
-}
 
 // Worker identifies one process.
 type Worker int
@@ -49,6 +18,12 @@ func (s Span) Overlaps(other Span) bool { return !s.From.After(other.To) && !oth
 
 // Contains reports whether other lies wholly within s.
 func (s Span) Contains(other Span) bool { return !other.From.Before(s.From) && !other.To.After(s.To) }
+
+// Length returns how long the span lasts.
+func (s Span) Length() time.Duration { return s.To.Sub(s.From) }
+
+// Plus returns the span with an end that is d later.
+func (s Span) Plus(d time.Duration) Span { return Span{s.From, s.To.Add(d)} }
 
 // Outcome is the limiter's answer to a create.
 type Outcome string
@@ -70,18 +45,25 @@ type Call struct {
 	Err      string // empty on success
 }
 
-// Create is one attempt to create a row. The fields after Outcome are for a granted one.
+// Create is one attempt to create a row.
 type Create struct {
 	Call
-	Outcome Outcome
+	User      User
+	Outcome   Outcome
+	RefusedBy string // the limit's name
+	Mixed     bool   // Fallback is set, but Redis may have decided some of the limits
 
+	// The rest is for a granted one. If its worker was killed, it has only Row.
 	Row       int64
 	Landed    time.Time // the INSERT had returned
 	Ended     time.Time // Commit or Cancel had returned
-	Renewing  bool      // slow on purpose, under Do, which must keep its lease
+	Renewing  bool      // slow on purpose, under Do, and nothing kept Do from renewing its lease
 	Confirmed bool      // Commit returned nil
 	Overrun   bool      // told of ErrOverrun, and undone
 }
+
+// Owner returns whom the row is for.
+func (c *Create) Owner() Owner { return Owner{c.Tenant, c.User} }
 
 // InFlight is the time in which the row may have been granted but not yet visible.
 func (c *Create) InFlight() Span { return Span{c.From, c.Landed} }
@@ -107,16 +89,30 @@ type Invalidation struct {
 
 // Change is one row that the database inserted or deleted.
 type Change struct {
-	Tenant   Tenant
+	Owner
 	Row      int64
 	Inserted bool
 	At       time.Time
 }
 
-// Plan is a limit for every tenant. It was written to the database and refreshed within Change.
+// Plan is a new Max for all counters of one limit.
 type Plan struct {
-	Max    int64
-	Change Span
+	Limit     string
+	Max       int64
+	Change    Span // in which it was written to the database
+	Refreshed bool // Refresh returned nil for every counter, also within Change
+}
+
+// CallbackFailure is a recount or a load that failed.
+type CallbackFailure struct {
+	Span
+	CounterOnly bool // MaxFunc had answered
+}
+
+// Stall is a time in which a worker did not run, because it was frozen or the machine was busy.
+type Stall struct {
+	Span
+	Worker Worker
 }
 
 // Failure says what did not work during an Outage.
@@ -130,7 +126,11 @@ const (
 	DatabaseDown
 	BothDown
 	WorkerFrozen
+	CounterDown // MaxFunc and the rest of the database work
 )
+
+// SparesRedis reports whether Redis could be reached during the failure.
+func (f Failure) SparesRedis() bool { return f == DatabaseDown || f == CounterDown }
 
 // Outage is a failure, for some workers and tenants. A nil list stands for all.
 type Outage struct {
@@ -147,13 +147,22 @@ func (o Outage) Hits(c Call) bool {
 
 // History is everything that is known of a run.
 type History struct {
-	Creates       []*Create
-	Reads         []*Read
-	Invalidations []*Invalidation
-	Changes       []Change // in the order in which each tenant's were committed
+	Setup
+	Start time.Time // of the faults
 
+	// What the workers reported.
+	Creates          []*Create
+	Reads            []*Read
+	Invalidations    []*Invalidation
+	CallbackFailures []CallbackFailure
+	Stalls           []Stall
+
+	Changes []Change // the database's log, in the order of the commits
+
+	// What was done to the deployment.
 	Plans     []Plan
 	Outages   []Outage
+	Kills     []Span // in which a worker died
 	Losses    []Span // moments at which Redis forgot reservations
 	Rollbacks []Span // stretches whose acknowledged writes Redis lost, while it kept older ones
 }

@@ -13,22 +13,28 @@ import (
 // not zero because a busy machine can stall a process for longer than the timeout.
 const maxDegraded = 0.25
 
-// Answers checks that each outage got the answers promised for it, and affected nobody else.
+// Answers checks that no call got an answer that its outage rules out, and that Redis decided the others.
 func Answers(h *history.History) (breaches []error) {
 	for _, c := range h.Creates {
 		if why := wrongAnswer(h, c); why != "" {
-			breaches = append(breaches, fmt.Errorf("%s: %+v", why, *c))
+			breaches = append(breaches, fmt.Errorf("%s:%s", why, h.Describe(c)))
 			break
 		}
 	}
-	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) }); err != nil {
+	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) && !(degraded(c) && stalled(h, c.Span)) }); err != nil {
 		breaches = append(breaches, fmt.Errorf("outside any outage, %w", err))
 	}
+	return breaches
+}
+
+// Outages checks that each outage was felt, and by nobody whom it did not concern. That can be told
+// only while faults come one at a time.
+func Outages(h *history.History) (breaches []error) {
 	if err := spared(h); err != nil {
 		breaches = append(breaches, fmt.Errorf("of those whom the outage did not concern, %w", err))
 	}
 	for _, outage := range h.Outages {
-		if err := felt(outage, h.Creates); err != nil {
+		if err := Felt(outage, h.Creates); err != nil {
 			breaches = append(breaches, err)
 		}
 	}
@@ -72,8 +78,8 @@ func wrongAnswer(h *history.History, c *history.Create) string {
 	return ""
 }
 
-// felt also keeps a fault that never took hold from passing.
-func felt(outage history.Outage, creates []*history.Create) error {
+// Felt checks that calls got the answers that the outage calls for, so a fault that never took hold does not pass.
+func Felt(outage history.Outage, creates []*history.Create) error {
 	some := func(match func(*history.Create) bool) bool {
 		return slices.ContainsFunc(creates, func(c *history.Create) bool {
 			return outage.Overlaps(c.Span) && outage.Hits(c.Call) && match(c)
@@ -83,11 +89,11 @@ func felt(outage history.Outage, creates []*history.Create) error {
 		return nil
 	}
 	if !some(func(c *history.Create) bool { return c.Outcome == history.Unavailable }) {
-		return fmt.Errorf("no call got ErrUnavailable in an outage of %v", outage.To.Sub(outage.From))
+		return fmt.Errorf("no call got ErrUnavailable in an outage of %v", outage.Length())
 	}
 	counterWorks := outage.Failure == history.RedisDown || outage.Failure == history.RedisReadOnly
 	if counterWorks && !some(func(c *history.Create) bool { return c.Fallback && c.Outcome == history.Granted }) {
-		return fmt.Errorf("nothing was granted by Counter in an outage of %v", outage.To.Sub(outage.From))
+		return fmt.Errorf("nothing was granted by Counter in an outage of %v", outage.Length())
 	}
 	return nil
 }
@@ -95,8 +101,7 @@ func felt(outage history.Outage, creates []*history.Create) error {
 // disturbed reports whether the call ran during an outage or the recovery from it.
 func disturbed(h *history.History, c history.Call) bool {
 	return slices.ContainsFunc(h.Outages, func(outage history.Outage) bool {
-		outage.To = outage.To.Add(history.Recovery)
-		return outage.Hits(c) && outage.Overlaps(c.Span)
+		return outage.Hits(c) && outage.Plus(history.Recovery).Overlaps(c.Span)
 	})
 }
 
@@ -125,16 +130,39 @@ func servedByRedis(creates []*history.Create, counts func(*history.Create) bool)
 	return nil
 }
 
+// Prompt checks that Redis decided again within allowed of healed. It goes by the calls that began later
+// than that, and not by when the first answer came, which on a slow machine says nothing of the library.
+func Prompt(h *history.History, healed time.Time, allowed time.Duration) error {
+	served := make(map[route]bool)
+	for _, c := range h.Creates {
+		switch key := (route{c.Worker, c.Tenant}); {
+		case c.From.Before(healed) || c.Tenant >= history.BusyTenants || served[key]:
+		case !degraded(c):
+			served[key] = true
+		case c.From.After(healed.Add(allowed)) && !stalled(h, history.Span{From: healed, To: c.To}):
+			return fmt.Errorf("service did not return within %v of %s:%s", allowed, h.Clock(healed), h.Describe(c))
+		}
+	}
+	return nil
+}
+
+// stalled reports whether some worker did not run for a part of s.
+func stalled(h *history.History, s history.Span) bool {
+	return slices.ContainsFunc(h.Stalls, func(stall history.Stall) bool { return stall.Overlaps(s) })
+}
+
+// route is one worker's calls for one tenant.
+type route struct {
+	worker history.Worker
+	tenant history.Tenant
+}
+
 // Recovered returns how long after healed each of the workers had had an answer from Redis for each
 // busy tenant, or false if that is still to come.
 func Recovered(h *history.History, workers []history.Worker, healed time.Time) (time.Duration, bool) {
-	type pair struct {
-		worker history.Worker
-		tenant history.Tenant
-	}
-	first := make(map[pair]time.Duration)
+	first := make(map[route]time.Duration)
 	for _, c := range h.Creates {
-		key, after := pair{c.Worker, c.Tenant}, c.To.Sub(healed)
+		key, after := route{c.Worker, c.Tenant}, c.To.Sub(healed)
 		if known, ok := first[key]; c.From.After(healed) && !degraded(c) && (!ok || after < known) {
 			first[key] = after
 		}
@@ -142,7 +170,7 @@ func Recovered(h *history.History, workers []history.Worker, healed time.Time) (
 	var slowest time.Duration
 	for _, worker := range workers {
 		for tenant := range history.BusyTenants {
-			after, ok := first[pair{worker, tenant}]
+			after, ok := first[route{worker, tenant}]
 			if !ok {
 				return 0, false
 			}

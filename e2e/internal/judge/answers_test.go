@@ -34,7 +34,7 @@ func TestAnOutageOfOneWorkerMustSpareTheOthers(t *testing.T) {
 			for ms := range 10 {
 				h.Creates = append(h.Creates, refusal(bystander, ms, false))
 			}
-			if err := errors.Join(judge.Answers(&h)...); c.breach == "" {
+			if err := errors.Join(judge.Outages(&h)...); c.breach == "" {
 				require.NoError(t, err)
 			} else {
 				require.ErrorContains(t, err, c.breach)

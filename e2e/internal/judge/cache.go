@@ -11,20 +11,20 @@ import (
 
 // Reads is the verdict on the cache.
 type Reads struct {
-	Excused   int // older than a completed Delete, in one of the documented cases
+	Excused   int // older than a Delete that it should know of, in one of the documented cases
 	Unexcused int
 	Breaches  []error
 }
 
-// Cache checks that no read is older than a Delete or Clear that had returned nil when the read began,
-// that reads fail only when their loader may, and that there are hits again after healed.
+// Cache checks that no read is older than a Delete or Clear that had returned when the read began, that
+// reads fail only when their loader may, and that there are hits again after healed. A Delete that
+// failed binds its own process at once, and the others when that process has reached Redis.
 func Cache(h *history.History, healed time.Time) Reads {
-	var completed [history.Tenants][]*history.Invalidation
+	var invalidations [history.Tenants][]*history.Invalidation
 	for _, inv := range h.Invalidations {
-		if inv.Err == "" {
-			completed[inv.Tenant] = append(completed[inv.Tenant], inv)
-		}
+		invalidations[inv.Tenant] = append(invalidations[inv.Tenant], inv)
 	}
+	deliveries := NewDeliveries(h)
 
 	var verdict Reads
 	var stale, failed error
@@ -32,20 +32,23 @@ func Cache(h *history.History, healed time.Time) Reads {
 	for _, read := range h.Reads {
 		if read.Err != "" {
 			if !mayFail(h, read.Call) {
-				failed = fmt.Errorf("GetOrLoad failed while its loader worked: %+v", *read)
+				failed = fmt.Errorf("GetOrLoad failed while its loader worked: %s", h.DescribeCall(read.Call))
 			}
 			continue
 		}
 		if read.Doc.Loader != read.Worker && read.Doc.Load.From.After(healed) {
 			noHits = nil
 		}
-		missed, excused := missedBy(h, read, completed[read.Tenant])
+		missed, excused := missedBy(h, deliveries, read, invalidations[read.Tenant])
 		switch {
 		case excused:
 			verdict.Excused++
 		case missed != nil:
-			verdict.Unexcused++
-			stale = fmt.Errorf("read %+v is older than the completed invalidation %+v", *read, *missed)
+			if verdict.Unexcused++; stale == nil {
+				stale = fmt.Errorf("a read (%s) got version %d, which worker %d loaded from %s to %s, after the delete of version %d (%s)",
+					h.DescribeCall(read.Call), read.Doc.Version, read.Doc.Loader, h.Clock(read.Doc.Load.From), h.Clock(read.Doc.Load.To),
+					missed.Version, h.DescribeCall(missed.Call))
+			}
 		}
 	}
 	verdict.Breaches = slices.DeleteFunc([]error{stale, failed, noHits}, func(err error) bool { return err == nil })
@@ -53,12 +56,19 @@ func Cache(h *history.History, healed time.Time) Reads {
 }
 
 // missedBy returns an invalidation that read is older than, if possible one without an excuse.
-func missedBy(h *history.History, read *history.Read, completed []*history.Invalidation) (missed *history.Invalidation, excused bool) {
-	for _, inv := range completed {
+func missedBy(h *history.History, d Deliveries, read *history.Read, all []*history.Invalidation) (missed *history.Invalidation, excused bool) {
+	for _, inv := range all {
 		if inv.Version <= read.Doc.Version || !inv.To.Before(read.From) {
 			continue
 		}
-		if !slices.ContainsFunc(h.Rollbacks, inv.Overlaps) && !sharedWhileCutOff(h, read, inv) {
+		pending := history.Span{From: inv.From, To: d.ofInvalidation(inv)}
+		if inv.Worker != read.Worker && !pending.To.Before(read.From) {
+			continue
+		}
+		lost := slices.ContainsFunc(h.Rollbacks, func(rollback history.Span) bool {
+			return rollback.Overlaps(pending) && rollback.From.Before(read.To)
+		})
+		if !lost && !sharedWhileCutOff(h, read, inv) {
 			return inv, false
 		}
 		missed = inv
@@ -68,16 +78,22 @@ func missedBy(h *history.History, read *history.Read, completed []*history.Inval
 
 // sharedWhileCutOff reports whether read joined a running load in a process that could not hear of inv.
 func sharedWhileCutOff(h *history.History, read *history.Read, inv *history.Invalidation) bool {
-	running := read.Doc.Load
-	running.To = running.To.Add(history.Timeout) // it may go on to wait for Redis
-	return (read.Fallback || disturbed(h, read.Call)) &&
-		read.Doc.Loader == read.Worker && inv.Worker != read.Worker &&
-		running.Contains(history.Span{From: inv.To, To: read.From})
+	if !read.Fallback && !disturbed(h, read.Call) || read.Doc.Loader != read.Worker || inv.Worker == read.Worker {
+		return false
+	}
+	// A load may go on to wait for Redis. It is over when the call that started it returns.
+	return !read.Doc.Load.To.Add(history.Timeout).Before(read.From) || slices.ContainsFunc(h.Reads, func(first *history.Read) bool {
+		return first.Worker == read.Worker && first.Tenant == read.Tenant && first.Contains(history.Span{From: read.Doc.Load.From, To: read.From})
+	})
 }
 
-// mayFail reports whether the loader could fail: it had no database, or was frozen past its deadline.
+// mayFail reports whether the loader could fail: it had no database, or was stalled past its deadline.
 func mayFail(h *history.History, c history.Call) bool {
-	return disturbed(h, c) && slices.ContainsFunc(h.Outages, func(outage history.Outage) bool {
-		return outage.Failure == history.DatabaseDown || outage.Failure == history.BothDown || outage.Failure == history.WorkerFrozen
-	})
+	return slices.ContainsFunc(h.CallbackFailures, func(f history.CallbackFailure) bool {
+		return !f.CounterOnly && f.Plus(history.Timeout).Overlaps(c.Span)
+	}) ||
+		slices.ContainsFunc(h.Stalls, func(stall history.Stall) bool { return stall.Plus(history.Timeout).Overlaps(c.Span) }) ||
+		slices.ContainsFunc(h.Outages, func(o history.Outage) bool {
+			return (o.Failure == history.DatabaseDown || o.Failure == history.BothDown) && o.Plus(history.Recovery).Overlaps(c.Span)
+		})
 }

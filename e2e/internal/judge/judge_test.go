@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 	"github.com/rediscaps/rediscaps/e2e/internal/judge"
 )
@@ -13,6 +14,10 @@ import (
 func at(ms int) time.Time { return time.Unix(1e9, 0).Add(time.Duration(ms) * time.Millisecond) }
 
 func span(from, to int) history.Span { return history.Span{From: at(from), To: at(to)} }
+
+func capOf(most int64) history.Setup {
+	return history.Setup{Limits: []rediscaps.Limit{{Name: "projects", Max: most}}, RefreshEvery: time.Hour}
+}
 
 // row is a create that is granted at once and ends as it lands.
 type row struct {
@@ -28,30 +33,34 @@ func TestASecondRowOverALimitOfOneNeedsAnExcuse(t *testing.T) {
 		history.History
 		breach bool
 	}{
-		"no fault":                 {first: row{landed: 20}, second: row{asked: 15, landed: 25}, breach: true},
-		"in flight at a loss":      {first: row{landed: 20}, second: row{asked: 15, landed: 25}, History: history.History{Losses: loss}},
-		"landed before a loss":     {first: row{landed: 5}, second: row{asked: 15, landed: 25}, History: history.History{Losses: loss}, breach: true},
-		"both granted before it":   {first: row{landed: 20}, second: row{asked: 5, landed: 25}, History: history.History{Losses: loss}, breach: true},
-		"both confirmed, after it": {first: row{landed: 20, confirmed: true}, second: row{asked: 15, landed: 25, confirmed: true}, History: history.History{Losses: loss}, breach: true},
-		"lease outlived":           {first: row{landed: 3000}, second: row{asked: 2500, landed: 3001}},
-		"lease outlived under Do":  {first: row{landed: 3000, renewing: true}, second: row{asked: 2500, landed: 3001}, breach: true},
-		"outage, another process":  {first: row{landed: 20, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}},
-		"outage, the same process": {first: row{landed: 20, fallback: true}, second: row{asked: 15, landed: 25, fallback: true}, breach: true},
-		"outage, already landed":   {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}, breach: true},
-		"just after an outage":     {first: row{landed: 5, fallback: true}, second: row{asked: 2050, landed: 2060}, History: history.History{Outages: outage}},
-		"long after an outage":     {first: row{landed: 5, fallback: true}, second: row{asked: 2150, landed: 2160}, History: history.History{Outages: outage}, breach: true},
+		"no fault":                   {first: row{landed: 20}, second: row{asked: 15, landed: 25}, breach: true},
+		"in flight at a loss":        {first: row{landed: 20}, second: row{asked: 15, landed: 25}, History: history.History{Losses: loss}},
+		"landed before a loss":       {first: row{landed: 5}, second: row{asked: 15, landed: 25}, History: history.History{Losses: loss}, breach: true},
+		"both granted before it":     {first: row{landed: 20}, second: row{asked: 5, landed: 25}, History: history.History{Losses: loss}, breach: true},
+		"both confirmed, after it":   {first: row{landed: 20, confirmed: true}, second: row{asked: 15, landed: 25, confirmed: true}, History: history.History{Losses: loss}, breach: true},
+		"lease outlived":             {first: row{landed: 3000}, second: row{asked: 2500, landed: 3001}},
+		"lease outlived under Do":    {first: row{landed: 3000, renewing: true}, second: row{asked: 2500, landed: 3001}, breach: true},
+		"outage, another process":    {first: row{landed: 20, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}},
+		"outage, the same process":   {first: row{landed: 20, fallback: true}, second: row{asked: 15, landed: 25, fallback: true}, breach: true},
+		"outage, already landed":     {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}, breach: true},
+		"just after an outage":       {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 850, landed: 860}, History: history.History{Outages: outage}},
+		"long after an outage":       {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 2150, landed: 2160}, History: history.History{Outages: outage}, breach: true},
+		"after it, the same process": {first: row{landed: 5, fallback: true}, second: row{asked: 850, landed: 860}, History: history.History{Outages: outage}, breach: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h := c.History
-			h.Plans = []history.Plan{{Max: 1}}
+			h.Setup = capOf(1)
 			for tenant := range history.Tenants {
+				for ms := 200; ms < 3000; ms += 250 { // The first process reaches Redis again.
+					h.Creates = append(h.Creates, &history.Create{Call: history.Call{Tenant: tenant, Span: span(ms, ms+1)}, Outcome: history.Refused})
+				}
 				for i, r := range []row{c.first, c.second} {
 					id := int64(tenant)*2 + int64(i)
 					h.Creates = append(h.Creates, &history.Create{
 						Call:    history.Call{Worker: r.worker, Tenant: tenant, Span: span(r.asked, r.asked), Fallback: r.fallback},
 						Outcome: history.Granted, Row: id, Landed: at(r.landed), Ended: at(r.landed), Renewing: r.renewing, Confirmed: r.confirmed,
 					})
-					h.Changes = append(h.Changes, history.Change{Tenant: tenant, Row: id, Inserted: true, At: at(r.landed)})
+					h.Changes = append(h.Changes, history.Change{Owner: history.Owner{Tenant: tenant}, Row: id, Inserted: true, At: at(r.landed)})
 				}
 			}
 			verdict := judge.Limits(&h)
@@ -62,7 +71,7 @@ func TestASecondRowOverALimitOfOneNeedsAnExcuse(t *testing.T) {
 }
 
 func TestEmptySlotsAtTheEndAreABreach(t *testing.T) {
-	verdict := judge.Limits(&history.History{Plans: []history.Plan{{Max: 2}}})
+	verdict := judge.Limits(&history.History{Setup: capOf(2)})
 	require.EqualValues(t, 2*history.Tenants, verdict.Withheld)
 	require.NotEmpty(t, verdict.Breaches)
 }
@@ -73,14 +82,15 @@ func TestAReadOlderThanADeleteNeedsAnExcuse(t *testing.T) {
 		rollbacks          []history.Span
 		excused, unexcused int
 	}{
-		"after the Delete":      {read: history.Call{Span: span(30, 40)}, unexcused: 1},
-		"during the Delete":     {read: history.Call{Span: span(15, 40)}},
-		"the Delete failed":     {read: history.Call{Span: span(30, 40)}, deletion: history.Call{Err: "down"}},
-		"the Delete was lost":   {read: history.Call{Span: span(30, 40)}, rollbacks: []history.Span{span(5, 25)}, excused: 1},
-		"later writes were":     {read: history.Call{Span: span(30, 40)}, rollbacks: []history.Span{span(22, 25)}, unexcused: 1},
-		"cut off":               {read: history.Call{Span: span(30, 40), Fallback: true}, deletion: history.Call{Worker: 1}, excused: 1},
-		"cut off, own Delete":   {read: history.Call{Span: span(30, 40), Fallback: true}, unexcused: 1},
-		"cut off, load is over": {read: history.Call{Span: span(900, 910), Fallback: true}, deletion: history.Call{Worker: 1}, unexcused: 1},
+		"after the Delete":        {read: history.Call{Span: span(30, 40)}, unexcused: 1},
+		"during the Delete":       {read: history.Call{Span: span(15, 40)}},
+		"another's Delete failed": {read: history.Call{Span: span(30, 40)}, deletion: history.Call{Worker: 1, Err: "down"}},
+		"its own Delete failed":   {read: history.Call{Span: span(30, 40)}, deletion: history.Call{Err: "down"}, unexcused: 1},
+		"the Delete was lost":     {read: history.Call{Span: span(30, 40)}, rollbacks: []history.Span{span(5, 25)}, excused: 1},
+		"later writes were":       {read: history.Call{Span: span(30, 40)}, rollbacks: []history.Span{span(22, 25)}, unexcused: 1},
+		"cut off":                 {read: history.Call{Span: span(30, 40), Fallback: true}, deletion: history.Call{Worker: 1}, excused: 1},
+		"cut off, own Delete":     {read: history.Call{Span: span(30, 40), Fallback: true}, unexcused: 1},
+		"cut off, load is over":   {read: history.Call{Span: span(900, 910), Fallback: true}, deletion: history.Call{Worker: 1}, unexcused: 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.deletion.Span = span(10, 20)

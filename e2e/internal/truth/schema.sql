@@ -1,19 +1,20 @@
 DROP SCHEMA public CASCADE;
 CREATE SCHEMA public;
 
-CREATE TABLE tenants (id int PRIMARY KEY, max_projects bigint NOT NULL, version bigint NOT NULL DEFAULT 0);
-CREATE TABLE projects (id bigint PRIMARY KEY, tenant int NOT NULL);
-CREATE INDEX ON projects (tenant);
+CREATE TABLE plans (name text PRIMARY KEY, most bigint NOT NULL);
+CREATE TABLE tenants (id int PRIMARY KEY, version bigint NOT NULL DEFAULT 0);
+CREATE TABLE projects (id bigint PRIMARY KEY, tenant int NOT NULL, member int NOT NULL, strict bool NOT NULL);
 
-CREATE TABLE changes (seq bigserial PRIMARY KEY, tenant int, project bigint, inserted bool, at timestamptz);
+CREATE TABLE changes (seq bigserial PRIMARY KEY, tenant int, member int, project bigint, inserted bool, at timestamptz);
 
--- The lock is held until the commit, so a tenant's changes are numbered in the
--- order in which they become visible. It checks nothing and refuses nothing.
+-- The lock is held until the commit, so changes are numbered in the order in
+-- which they become visible. It checks nothing and refuses nothing.
 CREATE FUNCTION log_change() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM pg_advisory_xact_lock(coalesce(NEW.tenant, OLD.tenant));
-  INSERT INTO changes (tenant, project, inserted, at)
-  VALUES (coalesce(NEW.tenant, OLD.tenant), coalesce(NEW.id, OLD.id), TG_OP = 'INSERT', clock_timestamp());
+  PERFORM pg_advisory_xact_lock(0);
+  INSERT INTO changes (tenant, member, project, inserted, at)
+  VALUES (coalesce(NEW.tenant, OLD.tenant), coalesce(NEW.member, OLD.member), coalesce(NEW.id, OLD.id),
+    TG_OP = 'INSERT', clock_timestamp());
   RETURN NULL;
 END $$;
 

@@ -5,10 +5,12 @@ package truth
 import (
 	"context"
 	_ "embed"
+	"errors"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
 )
@@ -31,50 +33,50 @@ func (db DB) Close() { db.pool.Close() }
 // Reconnect drops the connections, which a restart of the server has broken.
 func (db DB) Reconnect() { db.pool.Reset() }
 
-// Reset empties the database and gives every tenant the limit.
-func (db DB) Reset(ctx context.Context, limit int64) error {
-	if err := db.exec(ctx, schema); err != nil {
-		return err
+// Reset empties the database and gives each limit its first plan.
+func (db DB) Reset(ctx context.Context, limits []rediscaps.Limit) error {
+	err := errors.Join(db.exec(ctx, schema), db.exec(ctx, `INSERT INTO tenants SELECT generate_series(0, $1 - 1)`, history.Tenants))
+	for _, limit := range limits {
+		err = errors.Join(err, db.exec(ctx, `INSERT INTO plans VALUES ($1, $2)`, limit.Name, limit.Max))
 	}
-	return db.exec(ctx, `INSERT INTO tenants SELECT generate_series(0, $1 - 1), $2::bigint`, history.Tenants, limit)
+	return err
 }
 
-// SetMax changes every tenant's limit.
-func (db DB) SetMax(ctx context.Context, limit int64) error {
-	return db.exec(ctx, `UPDATE tenants SET max_projects = $1`, limit)
+// SetMax changes a limit's plan, for all its counters.
+func (db DB) SetMax(ctx context.Context, limit string, most int64) error {
+	return db.exec(ctx, `UPDATE plans SET most = $2 WHERE name = $1`, limit, most)
 }
 
-// Max returns the tenant's limit.
-func (db DB) Max(ctx context.Context, tenant history.Tenant) (int64, error) {
-	return db.number(ctx, `SELECT max_projects FROM tenants WHERE id = $1`, tenant)
+// Max returns a limit's plan.
+func (db DB) Max(ctx context.Context, limit string) (int64, error) {
+	return db.number(ctx, `SELECT most FROM plans WHERE name = $1`, limit)
 }
 
-// Count returns the tenant's number of rows.
-func (db DB) Count(ctx context.Context, tenant history.Tenant) (int64, error) {
-	return db.number(ctx, `SELECT count(*) FROM projects WHERE tenant = $1`, tenant)
+// Count returns the number of rows under a counter.
+func (db DB) Count(ctx context.Context, c history.Counter) (int64, error) {
+	return db.number(ctx, `SELECT count(*) FROM projects WHERE strict = $1 AND $2::int IN (tenant, $4::int) AND $3::int IN (member, $4::int)`,
+		c.Strict, c.Tenant, c.User, history.All)
 }
 
-// TenantsWithRoom returns the number of tenants below their limit.
-func (db DB) TenantsWithRoom(ctx context.Context) (int64, error) {
-	return db.number(ctx, `SELECT count(*) FROM tenants t WHERE max_projects > (SELECT count(*) FROM projects WHERE tenant = t.id)`)
+// Owners returns the owner of each row.
+func (db DB) Owners(ctx context.Context) ([]history.Owner, error) {
+	return list[history.Owner](ctx, db, `SELECT tenant, member FROM projects`)
 }
 
-// Insert adds a row, whatever the limit.
-func (db DB) Insert(ctx context.Context, tenant history.Tenant, row int64) error {
-	return db.exec(ctx, `INSERT INTO projects VALUES ($1, $2)`, row, tenant)
+// Insert adds a row, whatever the limits.
+func (db DB) Insert(ctx context.Context, owner history.Owner, row int64) error {
+	return db.exec(ctx, `INSERT INTO projects VALUES ($1, $2, $3, $4)`, row, owner.Tenant, owner.User, owner.Tenant.Strict())
 }
 
-// Delete removes a row, and returns 1 if it was there.
-func (db DB) Delete(ctx context.Context, row int64) (int64, error) {
-	tag, err := db.pool.Exec(ctx, `DELETE FROM projects WHERE id = $1`, row)
-	return tag.RowsAffected(), err
+// Delete removes a row, and returns its owner if it was there.
+func (db DB) Delete(ctx context.Context, row int64) ([]history.Owner, error) {
+	return list[history.Owner](ctx, db, `DELETE FROM projects WHERE id = $1 RETURNING tenant, member`, row)
 }
 
-// DeleteSome removes up to n of the tenant's rows, and returns how many it did.
-func (db DB) DeleteSome(ctx context.Context, tenant history.Tenant, n int) (int64, error) {
-	tag, err := db.pool.Exec(ctx,
-		`DELETE FROM projects WHERE id = ANY(ARRAY(SELECT id FROM projects WHERE tenant = $1 LIMIT $2 FOR UPDATE SKIP LOCKED))`, tenant, n)
-	return tag.RowsAffected(), err
+// DeleteSome removes up to n of the tenant's rows, and returns their owners.
+func (db DB) DeleteSome(ctx context.Context, tenant history.Tenant, n int) ([]history.Owner, error) {
+	return list[history.Owner](ctx, db, `DELETE FROM projects
+		WHERE id = ANY(ARRAY(SELECT id FROM projects WHERE tenant = $1 LIMIT $2 FOR UPDATE SKIP LOCKED)) RETURNING tenant, member`, tenant, n)
 }
 
 // Version returns the number that the cache holds for the tenant.
@@ -89,11 +91,15 @@ func (db DB) NextVersion(ctx context.Context, tenant history.Tenant) (int64, err
 
 // Changes returns the log of inserts and deletes.
 func (db DB) Changes(ctx context.Context) ([]history.Change, error) {
-	rows, err := db.pool.Query(ctx, `SELECT tenant, project, inserted, at FROM changes ORDER BY seq`)
+	return list[history.Change](ctx, db, `SELECT tenant, member, project, inserted, at FROM changes ORDER BY seq`)
+}
+
+func list[T any](ctx context.Context, db DB, sql string, args ...any) ([]T, error) {
+	rows, err := db.pool.Query(ctx, sql, args...)
 	if err != nil {
 		return nil, err
 	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[history.Change])
+	return pgx.CollectRows(rows, pgx.RowToStructByPos[T])
 }
 
 func (db DB) exec(ctx context.Context, sql string, args ...any) error {

@@ -12,10 +12,10 @@ import (
 
 // limiter is the library, or the control.
 type limiter interface {
-	// do runs create if the tenant has room, and sets c.Fallback and c.Overrun. It renews the lease if
-	// asked to. Once create has run, it returns create's error.
+	// do runs create if the owner has room, and notes in c what the observer was told. It renews the
+	// lease if asked to. Once create has run, it returns create's error.
 	do(ctx context.Context, c *history.Create, renew bool, create func(context.Context) error) error
-	release(ctx context.Context, tenant history.Tenant, n int64)
+	release(ctx context.Context, owner history.Owner, n int64)
 }
 
 var errCreateFailed = errors.New("the create failed")
@@ -25,11 +25,12 @@ func (w *worker) create(ctx context.Context) {
 	if orders.AllTenants {
 		tenants = history.Tenants
 	}
-	c := &history.Create{Call: w.begin(rand.N(tenants))}
+	c := &history.Create{Call: w.begin(rand.N(tenants)), User: rand.N(history.Users)}
 	renew := oneIn(2)
 	err := w.limits.do(ctx, c, renew, func(ctx context.Context) error {
 		end(&c.Call, nil)
-		c.Outcome = history.Granted
+		c.Outcome, c.Row = history.Granted, int64(w.ID)<<32|w.rows.Add(1)
+		w.report(Report{Grant: c})
 		if orders.Slow && oneIn(12) {
 			c.Renewing = renew
 			time.Sleep(SlowCreate)
@@ -41,8 +42,12 @@ func (w *worker) create(ctx context.Context) {
 	case c.Outcome == history.Granted:
 		c.Ended = time.Now()
 		c.Confirmed = err == nil && !c.Overrun
+		c.Renewing = c.Renewing && !w.stalls.since(c.From)
 	case errors.Is(err, rediscaps.ErrLimitExceeded):
 		c.Outcome = history.Refused
+		if refusal, ok := errors.AsType[*rediscaps.LimitError](err); ok {
+			c.RefusedBy = refusal.Counter.Key.Limit
+		}
 	case errors.Is(err, rediscaps.ErrUnavailable):
 		c.Outcome = history.Unavailable
 	default:
@@ -59,13 +64,12 @@ func (w *worker) create(ctx context.Context) {
 
 // insert pauses on both sides of the write, which is where recounts and faults must fall.
 func (w *worker) insert(ctx context.Context, c *history.Create) error {
-	c.Row = int64(w.ID)<<32 | w.rows.Add(1)
 	time.Sleep(rand.N(50 * time.Millisecond))
 	w.reach(BeforeInsert)
 	if oneIn(20) {
 		return errCreateFailed
 	}
-	err := w.db.Insert(ctx, c.Tenant, c.Row)
+	err := w.db.Insert(ctx, c.Owner(), c.Row)
 	c.Landed = time.Now()
 	w.reach(AfterInsert)
 	time.Sleep(rand.N(10 * time.Millisecond))
@@ -78,8 +82,8 @@ func (w *worker) insert(ctx context.Context, c *history.Create) error {
 // undo is what a user who needs a hard cap does on ErrOverrun.
 func (w *worker) undo(ctx context.Context, c *history.Create) {
 	for ctx.Err() == nil {
-		if n, err := w.db.Delete(ctx, c.Row); err == nil {
-			w.limits.release(ctx, c.Tenant, n)
+		if deleted, err := w.db.Delete(ctx, c.Row); err == nil {
+			w.release(ctx, deleted)
 			return
 		}
 		time.Sleep(20 * time.Millisecond)
@@ -91,8 +95,7 @@ func (w *worker) delete(ctx context.Context) {
 	if w.orders.Load().NoDeletes {
 		return
 	}
-	tenant := rand.N(history.BusyTenants)
-	n, err := w.db.DeleteSome(ctx, tenant, 1+rand.N(8))
+	deleted, err := w.db.DeleteSome(ctx, rand.N(history.BusyTenants), 1+rand.N(8))
 	if err != nil {
 		return
 	}
@@ -101,6 +104,17 @@ func (w *worker) delete(ctx context.Context) {
 		releases = rand.N(4)
 	}
 	for range releases {
-		w.limits.release(ctx, tenant, n)
+		w.release(ctx, deleted)
+	}
+}
+
+// release takes the owner of each deleted row.
+func (w *worker) release(ctx context.Context, deleted []history.Owner) {
+	amounts := make(map[history.Owner]int64)
+	for _, owner := range deleted {
+		amounts[owner]++
+	}
+	for owner, n := range amounts {
+		w.limits.release(ctx, owner, n)
 	}
 }

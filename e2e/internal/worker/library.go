@@ -2,8 +2,11 @@ package worker
 
 import (
 	"context"
+	"encoding/gob"
 	"errors"
-	"sync/atomic"
+	"io"
+	"slices"
+	"strconv"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -11,83 +14,112 @@ import (
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 	"github.com/rediscaps/rediscaps/e2e/internal/truth"
+	"github.com/rediscaps/rediscaps/internal/redisproc/child"
 )
 
-const (
-	namespace = "faults"
-	docID     = "doc"
-)
-
-// notes is what the observer learns about one call, which finds it in the call's context.
-type notes struct{ fallback, overrun atomic.Bool }
-
-type notesKey struct{}
-
-func withNotes(ctx context.Context) (context.Context, *notes) {
-	n := new(notes)
-	return context.WithValue(ctx, notesKey{}, n), n
-}
-
-func observe(ctx context.Context, e rediscaps.Event) {
-	switch n, ok := ctx.Value(notesKey{}).(*notes); {
-	case !ok:
-	case e.Outcome == rediscaps.OutcomeOverrun:
-		n.overrun.Store(true)
-	case e.Outcome == rediscaps.OutcomeFallback && (e.Op == rediscaps.OpReserve || e.Op == rediscaps.OpGet):
-		n.fallback.Store(true)
-	}
-}
+var errCounterFailed = errors.New("the count failed")
 
 // libraryLimiter is a limiter with RequireRedis and one without.
-type libraryLimiter struct{ strict, lenient *rediscaps.CountLimiter }
-
-// newLimiter calls counted between a Counter's query and its return.
-func newLimiter(client redis.UniversalClient, db truth.DB, habits Habits, counted func()) (libraryLimiter, error) {
-	cfg := rediscaps.CountConfig{
-		Limits: []rediscaps.Limit{{Namespace: namespace, Name: "projects"}},
-		Counter: func(ctx context.Context, key rediscaps.Key) (int64, error) {
-			defer counted()
-			return ask(ctx, key, db.Count)
-		},
-		MaxFunc: func(ctx context.Context, key rediscaps.Key, _ rediscaps.Limit) (int64, error) {
-			return ask(ctx, key, db.Max)
-		},
-		Lease: history.Lease, RecheckAfter: history.RecheckAfter, Timeout: history.Timeout, CallbackTimeout: habits.CallbackTimeout,
-		RefreshEvery: time.Hour, // so that age mends nothing
-		Observer:     observe,
-	}
-	lenient, lenientErr := rediscaps.NewCountLimiter(client, cfg)
-	cfg.RequireRedis = true
-	strict, strictErr := rediscaps.NewCountLimiter(client, cfg)
-	return libraryLimiter{strict, lenient}, errors.Join(lenientErr, strictErr)
+type libraryLimiter struct {
+	strict, lenient *rediscaps.CountLimiter
+	hasGlobal       bool
 }
 
-func ask(ctx context.Context, key rediscaps.Key, query func(context.Context, history.Tenant) (int64, error)) (int64, error) {
-	tenant, err := history.ParseTenant(key.Tenant)
+func (w *worker) newLimiter(client redis.UniversalClient) (libraryLimiter, error) {
+	strict, strictErr := rediscaps.NewCountLimiter(client, w.limiterConfig(true))
+	lenient, lenientErr := rediscaps.NewCountLimiter(client, w.limiterConfig(false))
+	hasGlobal := slices.ContainsFunc(w.Setup.Limits, func(l rediscaps.Limit) bool { return l.Global })
+	return libraryLimiter{strict, lenient, hasGlobal}, errors.Join(strictErr, lenientErr)
+}
+
+func (w *worker) limiterConfig(strict bool) rediscaps.CountConfig {
+	limits := slices.Clone(w.Setup.Limits)
+	if strict {
+		for i := range limits {
+			limits[i].Namespace += "-strict" // so that a Global limit has a counter for each mode
+			limits[i].FailOpen = false
+		}
+	}
+	return rediscaps.CountConfig{
+		Limits:       limits,
+		RequireRedis: strict,
+		Counter:      func(ctx context.Context, key rediscaps.Key) (int64, error) { return w.count(ctx, key, strict) },
+		MaxFunc: func(ctx context.Context, key rediscaps.Key, _ rediscaps.Limit) (int64, error) {
+			return w.db.Max(ctx, key.Limit)
+		},
+		Lease: history.Lease, RecheckAfter: history.RecheckAfter, Timeout: history.Timeout,
+		RefreshEvery: w.Setup.RefreshEvery, CallbackTimeout: w.CallbackTimeout,
+		Observer: w.observe,
+	}
+}
+
+// count is the Counter callback.
+func (w *worker) count(ctx context.Context, key rediscaps.Key, strict bool) (int64, error) {
+	switch w.orders.Load().Counter {
+	case CounterFails:
+		return 0, errCounterFailed
+	case CounterHangs:
+		<-ctx.Done()
+		return 0, errCounterFailed
+	}
+	counter, err := parseCounter(key, strict)
 	if err != nil {
 		return 0, err
 	}
-	return query(ctx, tenant)
+	n, err := w.db.Count(ctx, counter)
+	w.reach(InRecount)
+	if oneIn(4) {
+		time.Sleep(20 * time.Millisecond) // time for creates to land behind the count's back
+	}
+	return n, err
 }
 
-func (l libraryLimiter) of(tenant history.Tenant) (*rediscaps.CountLimiter, rediscaps.Request) {
-	if tenant.Strict() {
-		return l.strict, rediscaps.For(tenant.Name())
+func parseCounter(key rediscaps.Key, strict bool) (c history.Counter, err error) {
+	c = history.Counter{Strict: strict, Tenant: history.All, User: history.All}
+	if key.Tenant != "" {
+		if c.Tenant, err = history.ParseTenant(key.Tenant); err != nil {
+			return c, err
+		}
 	}
-	return l.lenient, rediscaps.For(tenant.Name())
+	if name := key.Value(history.UserVariable); name != "" {
+		user, err := strconv.Atoi(name)
+		c.User = history.User(user)
+		return c, err
+	}
+	return c, nil
+}
+
+func (l libraryLimiter) of(owner history.Owner) (*rediscaps.CountLimiter, rediscaps.Request) {
+	request := rediscaps.For(owner.Tenant.Name()).With(history.UserVariable, strconv.Itoa(int(owner.User)))
+	if owner.Tenant.Strict() {
+		return l.strict, request
+	}
+	return l.lenient, request
 }
 
 func (l libraryLimiter) do(ctx context.Context, c *history.Create, renew bool, create func(context.Context) error) error {
 	ctx, notes := withNotes(ctx)
-	defer func() { c.Fallback = notes.fallback.Load() }()
-	limits, request := l.of(c.Tenant)
+	decided := func() {
+		own, global := notes.fallback.Load(), notes.globalFallback.Load()
+		c.Fallback = own || global
+		// A tenant's limits and the Global ones are taken in two steps, and taken again if that was slow.
+		c.Mixed = c.Fallback && l.hasGlobal && (own != global || time.Since(c.From) > history.Lease/3)
+	}
+	limits, request := l.of(c.Owner())
 	if renew {
-		err := limits.Do(ctx, request, create)
-		c.Overrun = notes.overrun.Load()
+		err := limits.Do(ctx, request, func(ctx context.Context) error {
+			decided()
+			return create(ctx)
+		})
+		if c.Outcome != history.Granted {
+			decided()
+		}
+		c.Overrun, c.Renewing = notes.overrun.Load(), c.Renewing && !notes.renewalFailed.Load()
 		return err
 	}
 
 	reservation, err := limits.Reserve(ctx, request)
+	decided()
 	if err != nil {
 		return err
 	}
@@ -101,55 +133,48 @@ func (l libraryLimiter) do(ctx context.Context, c *history.Create, renew bool, c
 	return nil
 }
 
-func (l libraryLimiter) release(ctx context.Context, tenant history.Tenant, n int64) {
-	limits, request := l.of(tenant)
+func (l libraryLimiter) release(ctx context.Context, owner history.Owner, n int64) {
+	limits, request := l.of(owner)
 	_ = limits.Release(ctx, request.N(n)) // no guarantee rests on it
 }
 
-// Refresh has all workers read every tenant's limit again, as a billing service would.
-func Refresh(ctx context.Context, reach Redis, db truth.DB) error {
-	client := reach.Connect()
+// AdminCall is a call on behalf of one owner, with the limiter of its mode.
+type AdminCall func(*rediscaps.CountLimiter, history.Owner, rediscaps.Request) error
+
+// Administer calls do for each owner, on limiters of its own, as a billing service would.
+func Administer(cfg Config, db truth.DB, owners []history.Owner, do AdminCall) error {
+	client := cfg.Redis.Connect()
 	defer func() { _ = client.Close() }()
-	l, err := newLimiter(client, db, Habits{}, func() {})
-	for tenant := history.Tenant(0); tenant < history.Tenants && err == nil; tenant++ {
-		limits, request := l.of(tenant)
-		err = limits.Refresh(ctx, request)
+	w := &worker{Config: cfg, db: db, reports: gob.NewEncoder(io.Discard)}
+	w.orders.Store(&Orders{})
+	l, err := w.newLimiter(client)
+	if err != nil {
+		return err
 	}
-	return err
-}
-
-type libraryCache struct {
-	store *rediscaps.HashStore[history.Doc]
-}
-
-func (c libraryCache) getOrLoad(ctx context.Context, call *history.Call, load func(context.Context) (history.Doc, error)) (history.Doc, error) {
-	ctx, notes := withNotes(ctx)
-	defer func() { call.Fallback = notes.fallback.Load() }()
-	return c.store.GetOrLoad(ctx, call.Tenant.Name(), docID, load)
-}
-
-func (c libraryCache) invalidate(ctx context.Context, tenant history.Tenant) error {
-	if oneIn(5) {
-		return c.store.Clear(ctx, tenant.Name())
-	}
-	return c.store.Delete(ctx, tenant.Name(), docID)
-}
-
-// openLibrary leaves every tenant with a counter, so that a fault has one to make stale.
-func (w *worker) openLibrary(ctx context.Context, client redis.UniversalClient) (limiter, cache, error) {
-	l, err := newLimiter(client, w.db, w.Habits, func() {
-		w.reach(InRecount)
-		if oneIn(4) {
-			time.Sleep(20 * time.Millisecond) // time for creates to land behind the count's back
+	for _, owner := range owners {
+		limits, request := l.of(owner)
+		if err := do(limits, owner, request); err != nil {
+			return err
 		}
-	})
-	for tenant := history.Tenant(0); tenant < history.Tenants && err == nil; tenant++ {
-		limits, request := l.of(tenant)
-		_, err = limits.Counters(ctx, request)
+	}
+	return nil
+}
+
+// openLibrary leaves every owner with a counter, so that a fault has one to make stale.
+func (w *worker) openLibrary(ctx context.Context, client redis.UniversalClient) (limiter, cache, error) {
+	l, err := w.newLimiter(client)
+	for _, owner := range history.Owners() {
+		if err == nil && !w.Replacement {
+			limits, request := l.of(owner)
+			err = child.Await(time.Minute, func() error {
+				_, err := limits.Counters(ctx, request)
+				return err
+			})
+		}
 	}
 	store, storeErr := rediscaps.NewHashStore[history.Doc](client, rediscaps.HashConfig{
-		Namespace: namespace, Name: "docs", TTL: time.Hour,
-		Timeout: history.Timeout, CallbackTimeout: w.CallbackTimeout, Observer: observe,
+		Namespace: "faults", Name: "docs", TTL: time.Hour,
+		Timeout: history.Timeout, CallbackTimeout: w.CallbackTimeout, Observer: w.observe,
 	})
 	return l, libraryCache{store}, errors.Join(err, storeErr)
 }

@@ -14,11 +14,14 @@ import (
 )
 
 // naiveLimiter is the control: it checks and then creates. A judge that passes it is blind.
-type naiveLimiter struct{ db truth.DB }
+type naiveLimiter struct {
+	db    truth.DB
+	limit rediscaps.Limit
+}
 
 func (l naiveLimiter) do(ctx context.Context, c *history.Create, _ bool, create func(context.Context) error) error {
-	limit, maxErr := l.db.Max(ctx, c.Tenant)
-	count, countErr := l.db.Count(ctx, c.Tenant)
+	limit, maxErr := l.db.Max(ctx, l.limit.Name)
+	count, countErr := l.db.Count(ctx, c.Owner().Counter(l.limit))
 	if err := errors.Join(maxErr, countErr); err != nil {
 		return err
 	}
@@ -28,7 +31,7 @@ func (l naiveLimiter) do(ctx context.Context, c *history.Create, _ bool, create 
 	return create(ctx)
 }
 
-func (naiveLimiter) release(context.Context, history.Tenant, int64) {}
+func (naiveLimiter) release(context.Context, history.Owner, int64) {}
 
 // naiveCache is the cache's control: a slow load can store its value after a delete.
 type naiveCache struct{ client redis.UniversalClient }

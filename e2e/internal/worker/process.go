@@ -5,6 +5,7 @@ package worker
 import (
 	"context"
 	"encoding/gob"
+	"encoding/json"
 	"errors"
 	"io"
 	"os"
@@ -42,9 +43,12 @@ type Habits struct {
 // Config is a worker's setup.
 type Config struct {
 	Habits
-	ID       history.Worker
-	Redis    Redis
-	Postgres string
+	Setup       history.Setup
+	ID          history.Worker
+	Redis       Redis
+	Postgres    string
+	FirstOrders Orders
+	Replacement bool // of a killed worker, so Redis or the database may be down when it starts
 }
 
 // Step is a point in a worker's work.
@@ -66,13 +70,26 @@ type Orders struct {
 	NoDeletes  bool
 	Slow       bool // let a few creates take longer than their lease
 	DieAt      Step // by SIGKILL
+	Counter    CounterFault
 }
 
-// Report is one call; one field is set. The first, empty report says that the worker is ready.
+// CounterFault is how the Counter callback misbehaves, while MaxFunc works.
+type CounterFault int
+
+// The faults of Counter. The zero value is none.
+const (
+	CounterFails CounterFault = iota + 1
+	CounterHangs              // until its deadline
+)
+
+// Report is one thing that happened; one field is set. The first, empty report says that the worker is ready.
 type Report struct {
-	Create       *history.Create
-	Read         *history.Read
-	Invalidation *history.Invalidation
+	Grant           *history.Create // as soon as it is granted, in case the worker dies before it ends
+	Create          *history.Create
+	Read            *history.Read
+	Invalidation    *history.Invalidation
+	CallbackFailure *history.CallbackFailure
+	Stall           *history.Stall
 }
 
 // Process is the parent's handle on a worker.
@@ -81,7 +98,7 @@ type Process struct {
 	ID history.Worker
 
 	input   io.Closer
-	orders  *gob.Encoder
+	orders  *json.Encoder // not gob, which cannot encode a rediscaps.Limit
 	drained chan struct{}
 }
 
@@ -106,7 +123,7 @@ func Start(ctx context.Context, cfg Config, record func(Report)) (*Process, erro
 		return nil, errors.Join(err, output.Close())
 	}
 
-	p := &Process{Process: proc, ID: cfg.ID, input: input, orders: gob.NewEncoder(input), drained: make(chan struct{})}
+	p := &Process{Process: proc, ID: cfg.ID, input: input, orders: json.NewEncoder(input), drained: make(chan struct{})}
 	reports := gob.NewDecoder(output)
 	if err := errors.Join(p.orders.Encode(cfg), reports.Decode(new(Report))); err != nil {
 		proc.Kill()

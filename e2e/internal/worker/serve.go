@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"encoding/gob"
+	"encoding/json"
 	"math/rand/v2"
 	"os"
 	"sync"
@@ -21,6 +22,7 @@ type worker struct {
 	cache  cache
 	orders atomic.Pointer[Orders]
 	rows   atomic.Int64
+	stalls stallWatch
 
 	reporting sync.Mutex
 	reports   *gob.Encoder
@@ -29,17 +31,17 @@ type worker struct {
 // Serve is the worker's side: it works until its standard input is closed.
 func Serve(ctx context.Context) (err error) {
 	w := &worker{reports: gob.NewEncoder(os.Stdout)}
-	w.orders.Store(&Orders{})
-	input := gob.NewDecoder(os.Stdin)
+	input := json.NewDecoder(os.Stdin)
 	if err := input.Decode(&w.Config); err != nil {
 		return err
 	}
+	w.orders.Store(&w.FirstOrders)
 	if w.db, err = truth.Open(ctx, w.Postgres); err != nil {
 		return err
 	}
 	client := w.Redis.Connect()
 	if w.Naive {
-		w.limits, w.cache = naiveLimiter{w.db}, naiveCache{client}
+		w.limits, w.cache = naiveLimiter{w.db, w.Setup.Limits[0]}, naiveCache{client}
 	} else if w.limits, w.cache, err = w.openLibrary(ctx, client); err != nil {
 		return err
 	}
@@ -56,6 +58,7 @@ func Serve(ctx context.Context) (err error) {
 		{1, 50 * time.Millisecond, w.delete},
 		{3, 8 * time.Millisecond, w.read},
 		{1, 30 * time.Millisecond, w.write},
+		{1, 10 * time.Millisecond, w.noteStall},
 	} {
 		for range job.callers {
 			loops.Go(func() {

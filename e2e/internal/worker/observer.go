@@ -1,0 +1,48 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+)
+
+// notes is what the observer learns about one call, which finds it in the call's context.
+type notes struct {
+	fallback       atomic.Bool // on the tenant's own limits, or in the cache
+	globalFallback atomic.Bool
+	overrun        atomic.Bool
+	renewalFailed  atomic.Bool
+}
+
+type notesKey struct{}
+
+func withNotes(ctx context.Context) (context.Context, *notes) {
+	n := new(notes)
+	return context.WithValue(ctx, notesKey{}, n), n
+}
+
+func (w *worker) observe(ctx context.Context, e rediscaps.Event) {
+	if e.Op == rediscaps.OpRecount && e.Outcome == rediscaps.OutcomeFailed {
+		now := time.Now()
+		w.report(Report{CallbackFailure: &history.CallbackFailure{
+			Span:        history.Span{From: now.Add(-e.Duration), To: now},
+			CounterOnly: errors.Is(e.Err, errCounterFailed) || w.orders.Load().Counter == CounterHangs,
+		}})
+	}
+	fellBack := e.Outcome == rediscaps.OutcomeFallback && (e.Op == rediscaps.OpReserve || e.Op == rediscaps.OpGet)
+	switch n, ok := ctx.Value(notesKey{}).(*notes); {
+	case !ok:
+	case e.Outcome == rediscaps.OutcomeOverrun:
+		n.overrun.Store(true)
+	case e.Op == rediscaps.OpExtend && e.Err != nil:
+		n.renewalFailed.Store(true)
+	case fellBack && e.Counter.Key.Tenant == "":
+		n.globalFallback.Store(true)
+	case fellBack:
+		n.fallback.Store(true)
+	}
+}
