@@ -2,6 +2,8 @@ package rediscaps
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/link"
@@ -65,25 +67,22 @@ func (l *limiter) reportGrant(ctx context.Context, start time.Time, req Request,
 // takeAll takes the tenant's own counters and then the global ones.
 func (l *limiter) takeAll(ctx context.Context, start time.Time, targets []target) ([]hold, error) {
 	own, global := bySlot(targets, (*target).global)
-	holds, err := l.take(ctx, start, own)
+	holds, err := l.take(ctx, start, own, global)
 	if len(global) == 0 {
 		return holds, err
 	}
 	if refusal, ok := err.(*LimitError); ok && refusal.RetryAfter > 0 { //nolint:errorlint // ours is never wrapped
 		// Don't ask the client to wait for what a global limit would refuse then.
 		// If that can't be told, the first refusal still stands.
-		readings, _ := l.read(ctx, global, query{need: needRoom})
-		for i := range readings {
-			refusal = harder(refusal, readings[i].refusal())
-		}
-		return nil, refusal
+		globalRefusal, _ := l.peek(ctx, global, skipCold)
+		return nil, harder(refusal, globalRefusal)
 	}
 	if err != nil {
 		return nil, err
 	}
 
 	granted := time.Now()
-	more, err := l.take(ctx, start, global)
+	more, err := l.take(ctx, start, global, nil)
 	// A slow global recount may have used up the first step's lease.
 	if err == nil && time.Since(granted) > l.cfg.Lease/3 {
 		if holds, err = l.retake(ctx, start, own, holds); err == nil {
@@ -104,15 +103,26 @@ func (l *limiter) retake(ctx context.Context, start time.Time, targets []target,
 		return holds, nil
 	}
 	l.abort(ctx, holds)
-	return l.take(ctx, start, targets)
+	return l.take(ctx, start, targets, nil)
 }
 
-// take reserves on counters that share a hash tag.
-func (l *limiter) take(ctx context.Context, start time.Time, targets []target) ([]hold, error) {
+// peek returns the refusal that targets would give, if any, and takes nothing.
+func (l *limiter) peek(ctx context.Context, targets []target, cold coldPolicy) (refusal *LimitError, err error) {
+	enforced := slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return t.rule.Shadow })
+	readings, err := l.read(ctx, enforced, query{need: needRoom, cold: cold})
+	for i := range readings {
+		refusal = harder(refusal, readings[i].refusal())
+	}
+	return refusal, err
+}
+
+// take reserves on counters that share a hash tag. Before it counts a cold one,
+// it checks that the request's later counters have room.
+func (l *limiter) take(ctx context.Context, start time.Time, targets, later []target) ([]hold, error) {
 	if len(targets) == 0 {
 		return nil, nil
 	}
-	holds, err := l.takeInRedis(ctx, targets)
+	holds, err := l.takeInRedis(ctx, targets, later)
 	switch {
 	case err == nil:
 		return holds, nil
@@ -121,10 +131,13 @@ func (l *limiter) take(ctx context.Context, start time.Time, targets []target) (
 	case isCancellation(ctx, err):
 		return nil, err
 	}
+	if _, refused := err.(*LimitError); refused { //nolint:errorlint // ours is never wrapped
+		return nil, err // Even if targets are all shadows, it may be from a later counter.
+	}
 	return nil, optionalError(targets, err)
 }
 
-func (l *limiter) takeInRedis(ctx context.Context, targets []target) ([]hold, error) {
+func (l *limiter) takeInRedis(ctx context.Context, targets, later []target) ([]hold, error) {
 	if err := l.backlog.flush(ctx, targets); err != nil {
 		return nil, err
 	}
@@ -154,7 +167,17 @@ func (l *limiter) takeInRedis(ctx context.Context, targets []target) ([]hold, er
 		if refusal != nil && refusal.RetryAfter == 0 {
 			return nil, refusal // No recount of the others could change that.
 		}
-		again, err := l.recountAsNeeded(ctx, inquiries, query{need: needRoom})
+		how := query{need: needRoom, cold: countColdIfRoom}
+		if len(later) > 0 && !how.skipsCold(inquiries) && slices.ContainsFunc(inquiries, func(q inquiry) bool { return q.cold() }) {
+			// A callback's failure would end the later step too. If Redis fails, that step has the fallback.
+			if refused, err := l.peek(ctx, later, countColdIfRoom); refused != nil {
+				return nil, refused
+			} else if errors.Is(err, ErrUnavailable) && anyEnforced(targets) {
+				return nil, err
+			}
+			later = nil
+		}
+		again, err := l.recountAsNeeded(ctx, inquiries, how)
 		if err != nil {
 			return nil, err
 		}

@@ -3,6 +3,7 @@ package rediscaps
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -23,7 +24,13 @@ const (
 
 	// maxOwedEndings bounds one counter's debt. The rest wait out their leases.
 	maxOwedEndings = 4096
+
+	// maxOwedCounters bounds the backlog. Only work that is already under way
+	// adds to a full one.
+	maxOwedCounters = 250_000
 )
+
+var errBacklogFull = fmt.Errorf("%d counters already have changes that Redis has not been told of", maxOwedCounters)
 
 // debt is what a process has yet to tell Redis about one counter.
 type debt struct {
@@ -36,9 +43,9 @@ type debt struct {
 type backlog struct {
 	link *link.Link
 
-	// patience is how long a debt matters. After it, leases have run out and
-	// the count is read again anyway.
-	patience time.Duration
+	// lease is how long endings are kept. A stale mark is kept until it is sent,
+	// since an old count stays in force for as long as Counter fails.
+	lease time.Duration
 
 	size     atomic.Int64
 	mu       sync.Mutex
@@ -72,12 +79,20 @@ func (b *backlog) note(key string, d debt) {
 		b.size.Add(1)
 	}
 	a.add(d)
-	a.expires = time.Now().Add(b.patience)
+	a.expires = time.Now().Add(b.lease)
 }
 
 func (d *debt) add(more debt) {
-	d.stale = d.stale || more.stale
-	d.endings = append(d.endings, more.endings[:min(len(more.endings), maxOwedEndings-len(d.endings))]...)
+	fit := min(len(more.endings), maxOwedEndings-len(d.endings))
+	d.stale = d.stale || more.stale || slices.ContainsFunc(more.endings[fit:], ending.mayHaveCreated)
+	d.endings = append(d.endings, more.endings[:fit]...)
+}
+
+// hasRoom reports whether a debt on key keeps the backlog within its bound.
+func (b *backlog) hasRoom(key string) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return len(b.accounts) < maxOwedCounters || b.accounts[key] != nil
 }
 
 func (b *backlog) wake() {
@@ -167,7 +182,10 @@ func (b *backlog) pay(ctx context.Context, key string) error {
 	defer b.mu.Unlock()
 	close(a.paying)
 	a.paying = nil
-	if err != nil && !errors.Is(err, redis.ErrClosed) && time.Now().Before(a.expires) {
+	if err != nil && !errors.Is(err, redis.ErrClosed) {
+		if time.Now().After(a.expires) {
+			owed = debt{stale: owed.stale || slices.ContainsFunc(owed.endings, ending.mayHaveCreated)}
+		}
 		owed.add(a.debt)
 		a.debt = owed
 	}
@@ -179,8 +197,12 @@ func (b *backlog) pay(ctx context.Context, key string) error {
 }
 
 func (b *backlog) send(ctx context.Context, key string, d debt) error {
-	if _, err := settle(ctx, b.link, d.endings); err != nil || !d.stale {
+	lost, err := settle(ctx, b.link, d.endings)
+	if err != nil {
 		return err
+	}
+	if !d.stale && !slices.ContainsFunc(lost, func(i int) bool { return d.endings[i].mayHaveCreated() }) {
+		return nil
 	}
 	return invalidate(ctx, b.link, key, forgetCount)
 }

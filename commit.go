@@ -5,7 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 var errCommitLate = fmt.Errorf("%w: %w: %w", ErrOverrun, ErrUnavailable, context.DeadlineExceeded)
@@ -15,30 +18,56 @@ func (l *limiter) end(ctx context.Context, op Op, holds []hold, created Request)
 	if !slices.ContainsFunc(holds, func(h hold) bool { return h.inRedis || h.local != nil }) {
 		return nil
 	}
-	if !endsWithin(ctx, l.cfg.Timeout) {
-		return l.endAll(ctx, op, holds, created) // It spares the hot path a closure.
+	if _, ok := ctx.Deadline(); !ok {
+		// This spares the hot path a closure.
+		return l.endAll(context.WithoutCancel(ctx), op, holds, created, func() {})
 	}
-	var late error
-	if op == OpCommit {
-		late = errCommitLate
-	}
-	return finishing(ctx, l.cfg.Timeout, late, func(ctx context.Context) error { return l.endAll(ctx, op, holds, created) })
-}
-
-func (l *limiter) endAll(caller context.Context, op Op, holds []hold, created Request) error {
-	ctx, start := context.WithoutCancel(caller), l.observer.start()
-	own, global := bySlot(holds, (*hold).global)
-	unvouched, outage := l.endSlot(ctx, own, created)
-	if len(global) > 0 {
-		more, err := l.endSlot(ctx, global, created)
-		unvouched, outage = append(unvouched, more...), cmp.Or(outage, err)
-	}
-
-	if len(unvouched) == 0 {
-		l.reportEnd(ctx, start, op, &holds[0], outage)
+	var confirmed atomic.Bool
+	confirmed.Store(!needsConfirming(holds, created))
+	err := flight.Finish(ctx, errCommitLate, func(ctx context.Context) error {
+		return l.endAll(ctx, op, holds, created, func() { confirmed.Store(true) })
+	})
+	if confirmed.Load() {
 		return nil
 	}
-	return l.vouchAll(caller, start, unvouched, func(ctx context.Context) { l.reportEnd(ctx, start, op, &holds[0], outage) })
+	return err
+}
+
+// needsConfirming reports whether something was created under an enforced cap.
+func needsConfirming(holds []hold, created Request) bool {
+	return slices.ContainsFunc(holds, func(h hold) bool {
+		return h.rule.counted && !h.rule.Shadow && (h.inRedis || h.local != nil) && created.AmountFor(h.rule.Name) > 0
+	})
+}
+
+// endAll calls confirm as soon as no enforced cap can have been overrun.
+func (l *limiter) endAll(ctx context.Context, op Op, holds []hold, created Request, confirm func()) error {
+	start := l.observer.start()
+	own, global := bySlot(holds, (*hold).global)
+	unvouched, stale, outage := l.endSlot(ctx, own, created)
+	if len(global) > 0 {
+		if len(unvouched) == 0 && !needsConfirming(global, created) {
+			confirm()
+		}
+		moreUnvouched, moreStale, err := l.endSlot(ctx, global, created)
+		unvouched, stale, outage = append(unvouched, moreUnvouched...), append(stale, moreStale...), cmp.Or(outage, err)
+	}
+	l.markStale(stale)
+
+	var overrun error
+	for _, t := range unvouched {
+		overrun = cmp.Or(overrun, l.vouch(ctx, start, t))
+	}
+	if overrun == nil {
+		confirm()
+	}
+	if outage == nil {
+		_ = l.backlog.flush(ctx, stale) // What fails stays owed.
+	}
+	if overrun == nil {
+		l.reportEnd(ctx, start, op, &holds[0], outage)
+	}
+	return overrun
 }
 
 func (l *limiter) reportEnd(ctx context.Context, start time.Time, op Op, first *hold, outage error) {
@@ -51,14 +80,15 @@ func (l *limiter) reportEnd(ctx context.Context, start time.Time, op Op, first *
 	}
 }
 
-// endSlot ends holds that share a hash tag. It returns the counters on which
-// something was created that Redis cannot vouch for, and Redis's error if any.
-func (l *limiter) endSlot(ctx context.Context, holds []hold, created Request) (unvouched []target, err error) {
+// endSlot ends holds that share a hash tag. Of the counters where Redis cannot
+// vouch for the reservation, it returns the enforced ones on which something was
+// created as unvouched, and the others as stale. err is Redis's.
+func (l *limiter) endSlot(ctx context.Context, holds []hold, created Request) (unvouched, stale []target, err error) {
 	doubt := func(h *hold) {
 		switch {
 		case !h.rule.counted:
 		case created.AmountFor(h.rule.Name) == 0 || h.rule.Shadow:
-			l.markStale([]target{*h.target})
+			stale = append(stale, *h.target)
 		case !slices.ContainsFunc(unvouched, func(t target) bool { return t.redisKey == h.redisKey }):
 			unvouched = append(unvouched, *h.target)
 		}
@@ -83,13 +113,14 @@ func (l *limiter) endSlot(ctx context.Context, holds []hold, created Request) (u
 		if err != nil {
 			l.backlog.owe(e.redisKey, debt{endings: []ending{e}})
 		}
-		// A cancel that finds nothing has nothing to free.
-		if e.amount > 0 && (err != nil || slices.Contains(lost, next)) {
+		// A cancelled create may have landed, after a recount that dropped its
+		// reservation. If the cancel is still owed, the backlog finds that out.
+		if slices.Contains(lost, next) || err != nil && e.amount > 0 {
 			doubt(&holds[i])
 		}
 		next++
 	}
-	return unvouched, err
+	return unvouched, stale, err
 }
 
 // ending gives the hold its share of what was created, after the earlier holds
@@ -114,19 +145,6 @@ func (h *hold) ending(created Request, earlier []hold) ending {
 		e.action = actCommitShared
 	}
 	return e
-}
-
-// vouchAll can wait on the database, so any deadline of the caller's counts.
-func (l *limiter) vouchAll(ctx context.Context, start time.Time, targets []target, vouched func(context.Context)) error {
-	return finishing(ctx, longestDuration, errCommitLate, func(ctx context.Context) (overrun error) {
-		for _, t := range targets {
-			overrun = cmp.Or(overrun, l.vouch(ctx, start, t))
-		}
-		if overrun == nil {
-			vouched(ctx)
-		}
-		return overrun
-	})
 }
 
 // vouch checks, by a recount that begins now, that there was room for a create

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // CountConfig configures a [CountLimiter]. A zero setting has its default.
@@ -43,7 +46,9 @@ type CountConfig struct {
 
 	// MaxCallbacks is how many counters may be in their callbacks at once, so
 	// that a flush or an outage does not stampede the database. Shadow limits
-	// get as many again. The default is 32.
+	// get as many again. Tenants share them: one may start a callback if it has
+	// none running or fewer than half of the free slots, and those that wait take
+	// turns. The default is 32.
 	MaxCallbacks int
 
 	// RequireRedis refuses with [ErrUnavailable] while Redis is down. Without it
@@ -136,7 +141,7 @@ func (l *CountLimiter) Release(ctx context.Context, req Request) error {
 	if len(targets) == 0 {
 		return nil
 	}
-	return finishing(ctx, core.cfg.Timeout, nil, func(ctx context.Context) error {
+	return flight.Finish(ctx, nil, func(ctx context.Context) error {
 		own, global := bySlot(targets, (*target).global)
 		err := cmp.Or(core.release(ctx, own), core.release(ctx, global))
 		if err != nil && !isOutage(err) {
@@ -161,7 +166,8 @@ func (l *limiter) release(ctx context.Context, targets []target) error {
 	}
 	_, err := call.numbers(ctx, l.link, 0)
 	if isOutage(err) {
-		l.markStale(targets)
+		// A lost Release admits nobody, so it adds nothing to a full backlog.
+		l.markStale(slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return !l.backlog.hasRoom(t.redisKey) }))
 	}
 	return err
 }
@@ -206,8 +212,10 @@ func (l *CountLimiter) Counters(ctx context.Context, req Request) ([]Counter, er
 // limiter. It passes over limits whose attributes req lacks, so a limit for each
 // user needs a call for each user, or RefreshEvery.
 //
-// Even if it fails, no process decides by the old numbers once Redis has heard
-// of it, which this one sees to.
+// It waits for a recount that began after the call, and creates are decided
+// meanwhile. If ctx ends first, the work goes on. If the recount fails, the old
+// numbers are dropped; if Redis is down, this process retries that in the
+// background.
 func (l *CountLimiter) Refresh(ctx context.Context, req Request) error {
 	return l.core.refresh(ctx, req)
 }

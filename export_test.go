@@ -8,7 +8,7 @@ var ScriptNames = func() map[string]string {
 	for name, script := range map[string]*link.Script{
 		"reserve": reserveScript, "read": readScript, "settle": settleScript, "extend": extendScript,
 		"release": releaseScript, "invalidate": invalidateScript, "sweep": sweepScript,
-		"begin": beginScript, "prolong": prolongScript, "finish": finishScript,
+		"begin": beginScript, "prolong": prolongScript, "setmax": setMaxScript, "finish": finishScript,
 	} {
 		names[script.SHA()] = name
 	}

@@ -68,7 +68,7 @@ func (f *fallback) join(ctx context.Context, t *target, mustCount bool) tally {
 
 	ctx = context.WithoutCancel(ctx)
 	next := &census{rule: t.rule, mustCount: mustCount, done: make(chan struct{})}
-	next.run = func() (facts, error) { return f.callbacks.ask(ctx, t, mustCount) }
+	next.run = func() (facts, error) { return f.callbacks.ask(ctx, t, mustCount, nil) }
 	book.waiting = append(book.waiting, next)
 	if !book.running {
 		book.running = true

@@ -95,6 +95,7 @@ func TestAnAbortDoesNotRefundALaterWindow(t *testing.T) {
 	// With a MaxFunc the key, and the reservation in it, outlive the window.
 	longLived := func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 2 * hourly(0).Window }
 	slow, other := s.start(s.withPlans, longLived), s.start(s.withPlans, longLived)
+	require.EqualValues(t, 5, slow.available(acme)) // Or the global cap would be asked first.
 	aborting := slow.holdBefore("settle")
 	wait := background(t, func() error { return slow.create(acme.With("gpu", "1")) })
 	aborting.await()

@@ -44,6 +44,7 @@ type inquiry struct {
 	recounts int
 
 	dispensable bool  // the recount that it waits for is due only to age
+	joined      bool  // that recount was already running
 	failure     error // of a recount
 	waived      bool  // it is a shadow, and the call goes on without it
 }
@@ -150,17 +151,41 @@ type query struct {
 	need      needFunc
 	mustCount bool // count even if the counter is unlimited
 	strict    bool // a failed recount fails the call, even for a shadow
+	cold      coldPolicy
+}
+
+// coldPolicy says when a call counts the counters that have no count yet.
+type coldPolicy int
+
+const (
+	countCold       coldPolicy = iota
+	countColdIfRoom            // unless a counter that has a count lacks room
+	skipCold
+)
+
+// cold reports whether the counter has no count or limit to decide by.
+func (q *inquiry) cold() bool { return q.seen.basis == 0 && !q.rule.certain() }
+
+// skipsCold reports whether this look leaves the cold counters uncounted.
+func (how query) skipsCold(inquiries []inquiry) bool {
+	full := func(q inquiry) bool {
+		r := q.seen.reading(q.target)
+		return !q.cold() && r.refusal() != nil
+	}
+	return how.cold == skipCold || how.cold == countColdIfRoom && slices.ContainsFunc(inquiries, full)
 }
 
 // recountAsNeeded runs the recounts that the last look calls for, all at once,
 // and reports whether the call should look again.
 func (l *limiter) recountAsNeeded(ctx context.Context, inquiries []inquiry, how query) (again bool, err error) {
 	flights := make([]*recount, len(inquiries))
+	skipsCold := how.skipsCold(inquiries)
 	for i := range inquiries {
 		q := &inquiries[i]
 		why := how.need(&l.cfg, q)
 		switch {
 		case q.waived || why == noNeed || why == needAged && q.failure != nil:
+		case skipsCold && q.cold():
 		case q.rule.Shadow && !how.strict && (q.failure != nil || q.recounts == maxShadowRecounts):
 			q.waived, again = true, true
 		case q.failure != nil:
@@ -208,6 +233,9 @@ func (l *limiter) awaitRecount(ctx context.Context, q *inquiry, flight *recount,
 	}
 	if flight.redisErr != nil || flight.failure == nil {
 		return flight.redisErr
+	}
+	if how.strict && q.joined && q.recounts == 1 {
+		return nil // That recount may be older than the call, which gets one of its own.
 	}
 	if !optional && (how.strict || isVerdict(flight.failure)) {
 		return flight.failure

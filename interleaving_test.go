@@ -126,7 +126,7 @@ func TestACountFromBeforeARestartIsNotTrusted(t *testing.T) {
 	p.mustRefuse(acme)
 }
 
-func TestRefreshKillsARecountThatReadTheOldPlan(t *testing.T) {
+func TestRefreshOutlastsARecountThatReadTheOldPlan(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(2))
 	recounter, billing := s.start(s.withPlans), s.start(s.withPlans)
@@ -134,8 +134,9 @@ func TestRefreshKillsARecountThatReadTheOldPlan(t *testing.T) {
 
 	finish := startHeldRecount(recounter, recheckAfter) // It has read the limit 2.
 	s.setPlan("acme", 1)
-	require.NoError(t, billing.Refresh(t.Context(), acme))
+	refreshed := billing.startRefresh(t.Context())
 	finish()
+	require.NoError(t, refreshed())
 
 	assert.EqualValues(t, 1, billing.mustRefuse(acme).Counter.Max)
 }

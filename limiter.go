@@ -3,6 +3,7 @@ package rediscaps
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
 	"slices"
 	"sync"
@@ -27,6 +28,8 @@ type limiter struct {
 	fallback  fallback
 	backlog   backlog
 	keepalive keepalive
+
+	noticed atomic.Bool // the observer has been told that scripts cannot read INFO
 
 	replacing sync.Mutex
 	rules     atomic.Pointer[ruleSet]
@@ -65,13 +68,13 @@ func newLimiter(client redis.UniversalClient, store Store, kind keyKind, cfg Cou
 			max:     cfg.MaxFunc,
 			timeout: cfg.CallbackTimeout,
 
-			slots:       make(chan struct{}, cfg.MaxCallbacks),
-			shadowSlots: make(chan struct{}, cfg.MaxCallbacks),
+			slots:       newFairSlots(cfg.MaxCallbacks),
+			shadowSlots: newFairSlots(cfg.MaxCallbacks),
 		},
 	}
 	l.fallback.callbacks = l.callbacks
 	l.keepalive.lease = cfg.Lease
-	l.backlog.link, l.backlog.patience = l.link, max(cfg.RefreshEvery, cfg.Lease)
+	l.backlog.link, l.backlog.lease = l.link, cfg.Lease
 	if err := l.setLimits(cfg.Limits); err != nil {
 		return nil, err
 	}
@@ -162,31 +165,48 @@ func (l *limiter) refresh(ctx context.Context, req Request) error {
 		return l.fail(ctx, start, OpRefresh, req, nil, err)
 	}
 	targets = slices.DeleteFunc(targets, func(t target) bool { return t.rule.certain() && !t.rule.counted })
-	// Through the backlog, it holds even if Redis is down or the caller leaves.
-	own, global := bySlot(targets, func(t *target) bool { return t.rule.Global && !t.rule.certain() })
-	for i := range own {
-		l.backlog.note(own[i].redisKey, debt{stale: true})
-	}
-	defer l.backlog.wake()
-	if _, err = l.read(ctx, own, query{need: needBasis, strict: true}); err == nil {
-		err = l.refreshGlobal(ctx, global)
+	done := make(chan struct{})
+	var failure error
+	go func(ctx context.Context) {
+		defer close(done)
+		own, global := bySlot(targets, (*target).global)
+		failure = cmp.Or(l.refreshSlot(ctx, own), l.refreshSlot(ctx, global))
+	}(context.WithoutCancel(ctx))
+	if err = await(ctx, done); err == nil {
+		err = failure
 	}
 	if err != nil {
-		for i := range global {
-			l.backlog.note(global[i].redisKey, debt{stale: true})
-		}
 		return l.fail(ctx, start, OpRefresh, req, targets, err)
 	}
 	l.observer.emit(ctx, start, l.requestEvent(OpRefresh, req, targets))
 	return nil
 }
 
-// refreshGlobal waits for the next recount. Any tenant's Refresh reaches a global
-// counter, and if each killed the running one, none might ever finish.
-func (l *limiter) refreshGlobal(ctx context.Context, global []target) error {
-	_, err := l.read(ctx, global, query{need: needWitness, strict: true})
-	for i := 0; i < len(global) && err == nil; i++ {
-		err = invalidate(ctx, l.link, global[i].redisKey, forgetOthers)
+// refreshSlot waits for the next recount, and drops the old numbers only if that
+// fails. If each Refresh killed the running recount, none might ever finish.
+func (l *limiter) refreshSlot(ctx context.Context, targets []target) error {
+	recounted := slices.DeleteFunc(slices.Clone(targets), func(t target) bool { return t.rule.certain() })
+	_, err := l.read(ctx, recounted, query{need: needWitness, strict: true})
+	for i := 0; i < len(targets) && err == nil; i++ {
+		what := forgetOthers
+		if targets[i].rule.certain() {
+			what = forgetCount // It is unlimited here, but maybe not in other processes.
+		}
+		err = invalidate(ctx, l.link, targets[i].redisKey, what)
+	}
+	if err == nil {
+		return nil
+	}
+
+	defer l.backlog.wake()
+	for i := range targets {
+		if !l.backlog.hasRoom(targets[i].redisKey) {
+			return fmt.Errorf("%w, and it will not be retried: %w", err, errBacklogFull)
+		}
+		l.backlog.note(targets[i].redisKey, debt{stale: true})
+	}
+	if !isOutage(err) {
+		_ = l.backlog.flush(ctx, targets) // What fails stays owed.
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package rediscaps_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -27,6 +28,11 @@ type model struct {
 	recount   func()   // ends the slow recount, if one is running
 	delayed   []func() // commands that the network will deliver again
 	hasCounts bool
+
+	options []func(*rediscaps.CountConfig) // of every process
+	plan    int64
+	faulty  bool // the steps include faults
+	failing bool // Counter fails
 }
 
 type modelCreate struct {
@@ -39,11 +45,7 @@ func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(25) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			s := newShop(t, projects(modelLimit))
-			m := &model{shop: s, random: rand.New(rand.NewPCG(seed, 0)), actor: s.start(modelTimes)}
-			if seed%2 == 1 {
-				m.actor = s.start(modelTimes, unobserved)
-			}
+			m := newModel(newShop(t, projects(modelLimit)), seed, modelTimes)
 			steps := []func(){
 				m.reserve, m.reserve, m.reserve, m.land, m.land, m.end, m.end, m.grow,
 				m.delete, m.release, m.toggleRecount, m.delay, m.deliver,
@@ -53,9 +55,42 @@ func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 				require.LessOrEqual(t, m.promised(), int64(modelLimit), "after step %d", step)
 			}
 			m.calmDown()
-			require.Equal(t, modelLimit-s.table.Total("acme"), m.actor.available(acme), "no slot is withheld for good")
+			require.Equal(t, modelLimit-m.table.Total("acme"), m.actor.available(acme), "no slot is withheld for good")
 		})
 	}
+}
+
+// A lowered plan can leave a tenant over its limit, so here each grant is judged.
+func TestRandomHistoriesWithFaultsGrantOnlyWithinThePlan(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(15) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			s := newShop(t, projects(modelLimit))
+			m := newModel(s, seed, s.withPlans, modelTimes, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
+			m.faulty = true
+			steps := []func(){
+				m.reserve, m.reserve, m.reserve, m.reserve, m.land, m.land, m.end, m.end, m.grow,
+				m.delete, m.delete, m.delete, m.release, m.toggleRecount, m.delay, m.deliver,
+				m.toggleCounter, m.changePlan, m.longOutage,
+			}
+			for range 100 {
+				steps[m.random.IntN(len(steps))]()
+			}
+			s.table.SetError(nil)
+			s.setPlan("acme", 1000)
+			m.calmDown()
+			require.Equal(t, 1000-s.table.Total("acme"), m.actor.available(acme), "no slot is withheld for good")
+		})
+	}
+}
+
+func newModel(s *shop, seed uint64, options ...func(*rediscaps.CountConfig)) *model {
+	m := &model{shop: s, random: rand.New(rand.NewPCG(seed, 0)), options: options, plan: modelLimit}
+	if seed%2 == 1 {
+		m.options = append(m.options, unobserved)
+	}
+	m.actor = s.start(m.options...)
+	return m
 }
 
 // Nothing ages by itself, even on a real server.
@@ -75,7 +110,10 @@ func (m *model) promised() int64 {
 }
 
 // attempt makes a request. If that needs a recount, the slow one ends first.
-func (m *model) attempt(request func() error) bool {
+func (m *model) attempt(amount int64, request func() error) bool {
+	if m.faulty && m.recount == nil {
+		m.advance(time.Minute) // Any backoff ends, and so does the token of a late Begin.
+	}
 	done := make(chan error, 1)
 	waiting := make(chan struct{}, 1)
 	m.actor.once("begin", func(send func() error) error {
@@ -96,12 +134,21 @@ func (m *model) attempt(request func() error) bool {
 	}
 	m.actor.disarm()
 	m.hasCounts = true
-	return granted(m.t, []error{err}) == 1
+	return m.judge(amount, err)
+}
+
+// judge reports whether err is a grant, and requires that a grant had room.
+func (m *model) judge(amount int64, err error) bool {
+	if m.failing && errors.Is(err, errDatabase) || granted(m.t, []error{err}) == 0 {
+		return false
+	}
+	require.LessOrEqual(m.t, m.promised()+amount, m.plan)
+	return true
 }
 
 func (m *model) reserve() {
 	c := &modelCreate{amount: 1 + m.random.Int64N(2)}
-	if m.attempt(func() (err error) {
+	if m.attempt(c.amount, func() (err error) {
 		c.Reservation, err = m.actor.Reserve(context.Background(), acme.N(c.amount))
 		return err
 	}) {
@@ -117,7 +164,7 @@ func (m *model) someCreate(f func(*modelCreate)) {
 
 func (m *model) grow() {
 	m.someCreate(func(c *modelCreate) {
-		if !c.landed && m.attempt(func() error { return c.Grow(context.Background(), 1) }) {
+		if !c.landed && m.attempt(1, func() error { return c.Grow(context.Background(), 1) }) {
 			c.amount++
 		}
 	})
@@ -160,11 +207,11 @@ func (m *model) release() {
 }
 
 func (m *model) toggleRecount() {
-	if m.recount != nil || !m.hasCounts {
+	if m.recount != nil || !m.hasCounts || m.failing || m.plan == rediscaps.Unlimited {
 		m.endRecount()
 		return
 	}
-	recounter := m.start(modelTimes)
+	recounter := m.start(m.options...)
 	endHeld := startHeldRecount(recounter, time.Minute)
 	m.recount = func() {
 		endHeld()
@@ -194,6 +241,63 @@ func (m *model) deliver() {
 	if len(m.delayed) > 0 {
 		m.delayed[m.random.IntN(len(m.delayed))]()
 	}
+}
+
+// pause lands every create, since neither an outage nor an unlimited plan keeps
+// count of those in flight.
+func (m *model) pause() {
+	m.endRecount()
+	m.advance(time.Minute)
+	for _, c := range m.creates {
+		if !c.landed {
+			c.landed = true
+			m.table.Insert(acme.N(c.amount))
+		}
+	}
+}
+
+func (m *model) toggleCounter() {
+	m.endRecount()
+	m.table.SetError(nil)
+	if m.failing = !m.failing; m.failing {
+		m.table.SetError(errDatabase)
+	}
+}
+
+// changePlan has the new plan take effect, by Refresh or by RefreshEvery.
+func (m *model) changePlan() {
+	m.pause()
+	m.plan = max(0, m.table.Total("acme")-1+m.random.Int64N(modelLimit))
+	if m.random.IntN(5) == 0 {
+		m.plan = rediscaps.Unlimited
+	}
+	m.setPlan("acme", m.plan)
+	if m.random.IntN(2) == 0 {
+		m.advance(time.Hour)
+	} else if err := m.actor.Refresh(context.Background(), acme); !m.failing {
+		require.NoError(m.t, err)
+	}
+}
+
+// longOutage has a process create without Redis, for longer than its Lease and
+// RefreshEvery. Counter may begin to fail just as Redis returns.
+func (m *model) longOutage() {
+	m.pause()
+	cut := m.start(m.withPlans, briefTimes)
+	cut.setDown(true)
+	for range 1 + m.random.IntN(3) {
+		r, err := cut.Reserve(context.Background(), acme)
+		if m.judge(1, err) {
+			m.table.Insert(acme)
+			require.NoError(m.t, r.Commit(context.Background()))
+		}
+	}
+	cut.stayDown(acme)
+	if m.random.IntN(2) == 0 {
+		m.toggleCounter()
+	}
+	cut.setDown(false)
+	_, _ = cut.Available(context.Background(), acme) // It sends what is pending first.
 }
 
 func (m *model) calmDown() {

@@ -74,6 +74,11 @@ func (l *limiter) awaitCensus(ctx context.Context, t tally) error {
 
 // takeLocally decides by the callbacks.
 func (l *limiter) takeLocally(ctx context.Context, start time.Time, targets []target, outage error) ([]hold, error) {
+	for i := range targets {
+		if t := &targets[i]; t.rule.counted && !t.rule.Shadow && !l.backlog.hasRoom(t.redisKey) {
+			return nil, fmt.Errorf("%w: %w, and %w", ErrUnavailable, errBacklogFull, outage)
+		}
+	}
 	for round := 1; ; round++ {
 		tallies, err := l.tallyInstead(ctx, start, OpReserve, targets, false, outage)
 		if err != nil {
@@ -93,10 +98,10 @@ func (l *limiter) takeLocally(ctx context.Context, start time.Time, targets []ta
 }
 
 // markStale has Redis recount, once it answers, the counters that it has missed
-// a change to.
+// a change to. A shadow admits nobody, so it adds nothing to a full backlog.
 func (l *limiter) markStale(targets []target) {
 	for _, t := range targets {
-		if t.rule.counted {
+		if t.rule.counted && (!t.rule.Shadow || l.backlog.hasRoom(t.redisKey)) {
 			l.backlog.owe(t.redisKey, debt{stale: true})
 		}
 	}

@@ -125,7 +125,7 @@ func (l *limiter) readSlot(ctx context.Context, targets []target, how query) ([]
 		}
 		var readings []reading
 		for i := range inquiries {
-			if q := &inquiries[i]; !q.waived {
+			if q := &inquiries[i]; !q.waived && !q.cold() {
 				readings = append(readings, q.seen.reading(q.target))
 			}
 		}

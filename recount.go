@@ -57,8 +57,10 @@ func (l *limiter) startRecount(ctx context.Context, q *inquiry, how query) *reco
 	all := &l.recounts
 	all.mu.Lock()
 	defer all.mu.Unlock()
+	q.joined = false
 	flight := &recount{done: make(chan struct{}), running: true}
 	if last := all.latest[key]; last != nil {
+		q.joined = last.running
 		if last.running || !how.strict && last.retry.holds(&q.seen) {
 			return last
 		}
@@ -124,13 +126,19 @@ func (l *limiter) runRecount(ctx context.Context, flight *recount, t *target, se
 	}
 
 	stopProlonging := l.prolongIfSlow(ctx, t, serial)
-	found, failure := l.callbacks.ask(ctx, t, mustCount)
+	found, failure := l.callbacks.ask(ctx, t, mustCount, func(limit int64) {
+		if seen.basis != 0 && limit != seen.max {
+			l.storeMax(ctx, t, serial, limit)
+		}
+	})
 	stopProlonging()
 	args := []any{appendRule(nil, t.rule), serial}
 	if failure == nil {
 		if args = append(args, maxToScript(found.max)); found.count != noCount {
 			args = append(args, found.count)
 		}
+	} else if isVerdict(failure) {
+		args = append(args, "drop")
 	}
 	reply, err := (&scriptCall{script: finishScript, keys: []string{t.redisKey}, args: args}).numbers(ctx, l.link, 3)
 	if err != nil {
@@ -153,4 +161,13 @@ func (l *limiter) runRecount(ctx context.Context, flight *recount, t *target, se
 		event.Drift = reply[1]
 	}
 	return event, true
+}
+
+// storeMax puts a changed limit beside the old count, so that it holds even if
+// Counter then fails or hangs.
+func (l *limiter) storeMax(ctx context.Context, t *target, serial, limit int64) {
+	call := &scriptCall{script: setMaxScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), serial, maxToScript(limit)}}
+	if _, err := call.numbers(ctx, l.link, 0); err != nil {
+		l.backlog.owe(t.redisKey, debt{stale: true})
+	}
 }

@@ -37,8 +37,9 @@ type Reservation struct {
 // calls Release.
 //
 // The error matches [ErrUnavailable] too if no recount was possible, or if ctx's
-// deadline passed while Commit waited for an answer. To wait for the answer in
-// any case, pass a context with no deadline.
+// deadline passed before an enforced cap was confirmed. A deadline that is near or
+// has passed still allows 50 ms. To wait for the answer in any case, pass a
+// context with no deadline.
 func (r *Reservation) Commit(ctx context.Context) error {
 	return r.end(ctx, OpCommit, func() (Request, error) { return r.req, nil })
 }
@@ -81,7 +82,8 @@ func (r *Reservation) CommitFor(ctx context.Context, amounts map[string]int64) e
 }
 
 // Cancel says that the create has failed, so its slots come free, except in a
-// window. If Redis is down it is told later, and Cancel returns nil.
+// window. If Redis is down it is told later, and Cancel returns nil. If Redis has
+// lost the reservation, the next request recounts, in case the create did land.
 func (r *Reservation) Cancel(ctx context.Context) error {
 	return r.end(ctx, OpCancel, func() (Request, error) { return Request{}, nil })
 }

@@ -27,6 +27,7 @@ var (
 	sweepScript      = loadScript("sweep")
 	beginScript      = loadScript("begin")
 	prolongScript    = loadScript("prolong")
+	setMaxScript     = loadScript("setmax")
 	finishScript     = loadScript("finish")
 )
 

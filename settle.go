@@ -35,6 +35,12 @@ type ending struct {
 	amount   int64
 }
 
+// mayHaveCreated reports whether the reservation was on a cap and its create ran.
+// Even a create that was cancelled may have landed.
+func (e ending) mayHaveCreated() bool {
+	return e.action == actKeep || e.action == actCommit || e.action == actCommitShared
+}
+
 // abortion ends a reservation whose create will never run.
 func abortion(t *target, at ticket) ending {
 	if t.rule.Window > 0 {

@@ -77,14 +77,17 @@ func TestARefusalThatWaitingWillNotFixComesFirst(t *testing.T) {
 	}
 }
 
-func TestAFullWindowDoesNotHideACapThatHasYetToBeCounted(t *testing.T) {
+func TestAFullWindowHidesACapThatHasYetToBeCounted(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, hourly(1), splitBy(capNamed("own", 1), "user"))
 	p := s.start()
 	p.mustCreate(acme.With("user", "ann"), 1)
 	s.table.Insert(acme.With("user", "bob"))
+	assert.Equal(t, "own", p.refusedBy(acme.With("user", "ann")))
+	assert.Equal(t, "hourly", p.refusedBy(acme.With("user", "bob")))
+
+	s.advance(hourly(0).Window)
 	assert.Equal(t, "own", p.refusedBy(acme.With("user", "bob")))
-	assert.Equal(t, "hourly", p.refusedBy(acme.With("user", "cy")))
 }
 
 func TestAnAmountAboveMaxIsRefusedOnAFreshCounter(t *testing.T) {

@@ -18,7 +18,11 @@ const (
 	beginSweepFirst
 )
 
-var errTokenBusy = errors.New("other processes' recounts keep failing")
+var (
+	errTokenBusy = errors.New("other processes' recounts keep failing")
+	errNoInfo    = errors.New("rediscaps: scripts cannot read INFO replication, so a restart or failover " +
+		"that loses writes is not detected, and a cap can be passed until its next recount")
+)
 
 // takeToken returns the serial of the recount that it has begun, or 0 if one
 // has finished elsewhere since the basis that the caller saw.
@@ -40,9 +44,14 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 			script: beginScript, keys: []string{t.redisKey}, args: []any{appendRule(nil, t.rule), attempt},
 			orphan: func() { l.backlog.owe(t.redisKey, debt{stale: true}) },
 		}
-		reply, err := call.numbers(ctx, l.link, 3)
+		reply, err := call.numbers(ctx, l.link, 4)
 		if err != nil {
 			return 0, err
+		}
+		if reply[3] == 1 && l.noticed.CompareAndSwap(false, true) {
+			e := l.requestEvent(OpNotice, Request{}, nil)
+			e.Err = errNoInfo
+			l.observer.emit(ctx, l.observer.start(), e)
 		}
 		switch code, serial := reply[0], reply[1]; code {
 		case beginStarted:

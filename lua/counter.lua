@@ -19,10 +19,11 @@ local UNLIMITED = -1
 local NONE = {}
 
 -- server_identity changes whenever acknowledged writes may have been lost.
-local identity
+-- info is the reply to INFO, or its error.
+local identity, info
 local function server_identity()
   if not identity then
-    local info = redis.pcall('INFO', 'replication')
+    info = redis.pcall('INFO', 'replication')
     local at = type(info) == 'string' and string.find(info, 'master_replid:', 1, true)
     identity = at and string.sub(info, at + 14, at + 21) or '-'
   end

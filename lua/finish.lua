@@ -3,7 +3,8 @@
 --
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the recount's serial; then, unless a callback
---          failed, the limit; then, if it was read, the count
+--          failed, the limit; then, if it was read, the count. In place of
+--          the limit, 'drop' says that the old numbers must not be used
 -- Reply    1 if the token stood, else 0; the drift; the time on the counter
 --
 -- include: token
@@ -20,6 +21,9 @@ if not token then
 end
 redis.call('HDEL', counter.key, 'recount')
 if not max then
+  if ARGV[3] == 'drop' then
+    redis.call('HDEL', counter.key, 'basis', 'other')
+  end
   return { 1, 0, counter.now }
 end
 

@@ -74,7 +74,11 @@ function actions.refund(key, id, seat)
   local amount, deadline = vacate(key, id, seat)
   if amount and tonumber(redis.call('HGET', key, 'resets')) == deadline
     and redis.pcall('HINCRBY', key, 'bound', digits(-amount)) == 0 then
-    redis.call('HDEL', key, 'resets')
+    if redis.call('HGET', key, 'serial') then
+      redis.call('HDEL', key, 'resets')
+    else
+      redis.call('UNLINK', key) -- It holds nothing else, and a refusal should leave no key.
+    end
   end
   return HELD
 end
