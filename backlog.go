@@ -12,6 +12,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/rediscaps/rediscaps/internal/flight"
 	"github.com/rediscaps/rediscaps/internal/link"
 )
 
@@ -162,7 +163,7 @@ func (b *backlog) pay(ctx context.Context, key string) error {
 	for a != nil && a.paying != nil {
 		paying := a.paying
 		b.mu.Unlock()
-		if err := await(ctx, paying); err != nil {
+		if err := flight.Await(ctx, paying); err != nil {
 			return err
 		}
 		b.mu.Lock()

@@ -2,10 +2,10 @@ package rediscaps
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"runtime/debug"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // noCount stands for a count that was not read.
@@ -38,7 +38,7 @@ func (c *callbacks) ask(ctx context.Context, t *target, mustCount bool, gotMax f
 		return facts{}, fmt.Errorf("%w: %v: its tenant's share of the %d MaxCallbacks stayed busy for %v",
 			ErrUnavailable, t.key, slots.size, c.timeout)
 	}
-	found, err := guarded(ctx, func(ctx context.Context) (facts, error) {
+	found, err := flight.Guard(ctx, func(ctx context.Context) (facts, error) {
 		defer slots.release(t.key.Tenant) // Not before: a callback that overstays still loads the database.
 		return c.run(ctx, t, mustCount, gotMax)
 	})
@@ -70,32 +70,4 @@ func (c *callbacks) run(ctx context.Context, t *target, mustCount bool, gotMax f
 		}
 	}
 	return found, nil
-}
-
-// guarded runs a user's function on behalf of several callers. It returns when
-// ctx ends even if f does not, and turns a panic into an error.
-func guarded[T any](ctx context.Context, f func(context.Context) (T, error)) (T, error) {
-	type result struct {
-		value T
-		err   error
-	}
-	done := make(chan result, 1)
-	go func() {
-		r := result{err: errors.New("the callback ended its goroutine")}
-		defer func() {
-			if cause := recover(); cause != nil {
-				r.err = fmt.Errorf("the callback panicked: %v\n%s", cause, debug.Stack())
-			}
-			done <- r
-		}()
-		r.value, r.err = f(ctx)
-	}()
-
-	select {
-	case r := <-done:
-		return r.value, r.err
-	case <-ctx.Done():
-		var zero T
-		return zero, fmt.Errorf("the callback outlasted CallbackTimeout: %w", ctx.Err())
-	}
 }

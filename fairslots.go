@@ -4,6 +4,8 @@ import (
 	"container/list"
 	"context"
 	"sync"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // fairSlots is a semaphore that no tenant can fill. A tenant may take a slot if
@@ -44,7 +46,7 @@ func (s *fairSlots) acquire(ctx context.Context, tenant string) bool {
 	s.handOut()
 	s.mu.Unlock()
 
-	if await(ctx, given) == nil {
+	if flight.Await(ctx, given) == nil {
 		return true
 	}
 	s.mu.Lock()

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 const (
@@ -178,7 +180,7 @@ func (how query) skipsCold(inquiries []inquiry) bool {
 // recountAsNeeded runs the recounts that the last look calls for, all at once,
 // and reports whether the call should look again.
 func (l *limiter) recountAsNeeded(ctx context.Context, inquiries []inquiry, how query) (again bool, err error) {
-	flights := make([]*recount, len(inquiries))
+	recounts := make([]*recount, len(inquiries))
 	skipsCold := how.skipsCold(inquiries)
 	for i := range inquiries {
 		q := &inquiries[i]
@@ -196,50 +198,50 @@ func (l *limiter) recountAsNeeded(ctx context.Context, inquiries []inquiry, how 
 			}
 			q.recounts++
 			q.dispensable = why == needAged
-			flights[i], again = l.startRecount(ctx, q, how), true
+			recounts[i], again = l.startRecount(ctx, q, how), true
 		}
 	}
-	for i, flight := range flights {
-		if flight == nil {
+	for i, running := range recounts {
+		if running == nil {
 			continue
 		}
-		if err := l.awaitRecount(ctx, &inquiries[i], flight, how); err != nil {
+		if err := l.awaitRecount(ctx, &inquiries[i], running, how); err != nil {
 			return false, err
 		}
 	}
 	return again, nil
 }
 
-func (l *limiter) awaitRecount(ctx context.Context, q *inquiry, flight *recount, how query) error {
+func (l *limiter) awaitRecount(ctx context.Context, q *inquiry, running *recount, how query) error {
 	optional := q.rule.Shadow && !how.strict
 	limited := ctx
 	if optional {
 		// A slow database must not hold up a request for a limit that is on trial.
 		var cancel context.CancelFunc
-		limited, cancel = briefly(ctx, l.cfg.Timeout)
+		limited, cancel = flight.Briefly(ctx, l.cfg.Timeout)
 		defer cancel()
-	} else if q.dispensable && !flight.retried.IsZero() {
+	} else if q.dispensable && !running.retried.IsZero() {
 		// Nor must one that has hung before, when there is an old count to go by.
 		var cancel context.CancelFunc
-		limited, cancel = briefly(ctx, l.cfg.Timeout-time.Since(flight.retried))
+		limited, cancel = flight.Briefly(ctx, l.cfg.Timeout-time.Since(running.retried))
 		defer cancel()
 	}
-	if err := await(limited, flight.done); err != nil {
+	if err := flight.Await(limited, running.done); err != nil {
 		if ctx.Err() != nil {
 			return err
 		}
 		q.failure = fmt.Errorf("%w: %v: the recount is slow", ErrUnavailable, q.key)
 		return nil
 	}
-	if flight.redisErr != nil || flight.failure == nil {
-		return flight.redisErr
+	if running.redisErr != nil || running.failure == nil {
+		return running.redisErr
 	}
 	if how.strict && q.joined && q.recounts == 1 {
 		return nil // That recount may be older than the call, which gets one of its own.
 	}
-	if !optional && (how.strict || isVerdict(flight.failure)) {
-		return flight.failure
+	if !optional && (how.strict || isVerdict(running.failure)) {
+		return running.failure
 	}
-	q.failure = flight.failure
+	q.failure = running.failure
 	return nil
 }

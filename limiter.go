@@ -12,6 +12,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/rediscaps/rediscaps/internal/flight"
 	"github.com/rediscaps/rediscaps/internal/link"
 )
 
@@ -172,7 +173,7 @@ func (l *limiter) refresh(ctx context.Context, req Request) error {
 		own, global := bySlot(targets, (*target).global)
 		failure = cmp.Or(l.refreshSlot(ctx, own), l.refreshSlot(ctx, global))
 	}(context.WithoutCancel(ctx))
-	if err = await(ctx, done); err == nil {
+	if err = flight.Await(ctx, done); err == nil {
 		err = failure
 	}
 	if err != nil {

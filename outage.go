@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // maxCensuses bounds the counts that one call takes while Redis is down.
@@ -60,10 +62,10 @@ func (l *limiter) tallyInstead(
 func (l *limiter) awaitCensus(ctx context.Context, t tally) error {
 	if t.rule.Shadow {
 		var cancel context.CancelFunc
-		ctx, cancel = briefly(ctx, l.cfg.Timeout)
+		ctx, cancel = flight.Briefly(ctx, l.cfg.Timeout)
 		defer cancel()
 	}
-	if err := await(ctx, t.census.done); err != nil {
+	if err := flight.Await(ctx, t.census.done); err != nil {
 		return err
 	}
 	if t.census.err == nil && t.rule.Window > 0 && t.census.max != Unlimited {

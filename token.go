@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"sync/atomic"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 // The replies of lua/begin.lua.
@@ -31,7 +33,7 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 	giveUp := time.Now().Add(2 * longest)
 	owner := newToken()
 	var (
-		poll             poller
+		poll             flight.Poller
 		swept            bool
 		holder, overrule int64
 		holderLeft       int64
@@ -70,7 +72,7 @@ func (l *limiter) takeToken(ctx context.Context, t *target, seen int64, mustCoun
 				overrule = holder
 			}
 			holder, holderLeft = serial, left
-			err = poll.wait(ctx)
+			err = poll.Wait(ctx)
 		}
 		if err == nil && time.Now().After(giveUp) {
 			err = errTokenBusy
