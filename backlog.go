@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -19,6 +18,7 @@ import (
 const (
 	backlogPause   = 100 * time.Millisecond
 	backlogWorkers = 64
+	keysPerPass    = 8192
 
 	// maxFailuresInARow ends a worker's pass over a server that keeps refusing.
 	maxFailuresInARow = 8
@@ -146,15 +146,20 @@ func (b *backlog) paySome(keys []string) {
 	}
 }
 
-// due returns the keys with debts. If there are none, the goroutine has retired.
-func (b *backlog) due() []string {
+// due returns some keys with debts. If there are none, the goroutine has retired.
+func (b *backlog) due() (keys []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.running = len(b.accounts) > 0
 	if !b.running {
 		b.accounts = nil // A map never shrinks.
 	}
-	return slices.Collect(maps.Keys(b.accounts))
+	for key := range b.accounts {
+		if keys = append(keys, key); len(keys) == keysPerPass {
+			break
+		}
+	}
+	return keys
 }
 
 func (b *backlog) pay(ctx context.Context, key string) error {

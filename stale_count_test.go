@@ -194,16 +194,15 @@ func TestAnOutageThatTouchesTooManyCountersFailsClosed(t *testing.T) {
 		_ = p.client.Close() // That drops what is pending.
 		p.setDown(false)
 	})
-	attempt := func(tenant int) error {
-		r, err := p.Reserve(t.Context(), rediscaps.For(fmt.Sprint(tenant)))
-		_ = r.Cancel(t.Context())
-		return err
+	tenants := 0
+	fillTo := func(counters int) { // Refresh is the cheapest way to leave a count stale.
+		for ; tenants*caps < counters; tenants++ {
+			require.Error(t, p.Refresh(t.Context(), rediscaps.For(fmt.Sprint(tenants))))
+		}
 	}
 
-	tenants := 0
-	for tenants*caps < 2*about && attempt(tenants) == nil {
-		tenants++
-	}
-	assert.InEpsilon(t, about, tenants*caps, 0.1)
-	require.ErrorIs(t, attempt(tenants), rediscaps.ErrUnavailable)
+	fillTo(about * 9 / 10)
+	p.mustCreate(acme, 1)
+	fillTo(about * 11 / 10)
+	require.ErrorIs(t, p.create(rediscaps.For("late")), rediscaps.ErrUnavailable)
 }
