@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
 	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
@@ -18,22 +17,6 @@ const (
 	manyTenants   = 10_000
 )
 
-// target is a ratio of throughputs to reach, with targetCallers on loopback.
-type target struct {
-	ours         string
-	tenants      int
-	against      []string // the fastest of them counts
-	atLeast, aim float64
-}
-
-var targets = []target{
-	{nameDo, 1, []string{nameRedisRate, nameUlule}, 2, 3},
-	{nameDo, 1, []string{nameRueidis}, 1, 1.5},
-	{nameDo, manyTenants, []string{nameRedisRate, nameUlule}, 1, 2},
-	{nameGetOrLoad, 1, []string{nameCacheGet}, 2, 3},
-	{nameGetOrLoad, manyTenants, []string{nameCacheGet}, 2, 3},
-}
-
 // results holds each contender's samples under one load.
 type results map[string][]sample
 
@@ -42,7 +25,11 @@ func (r results) median(name string, figure func(sample) float64) float64 {
 	for _, s := range r[name] {
 		values = append(values, figure(s))
 	}
-	slices.Sort(values)
+	return median(values)
+}
+
+func median(values []float64) float64 {
+	values = slices.Sorted(slices.Values(values))
 	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
 }
 
@@ -50,41 +37,82 @@ func (r results) speed(name string) float64 {
 	return r.median(name, func(s sample) float64 { return s.perSecond })
 }
 
+// contest is some contenders under one load.
+type contest struct {
+	load
+	contenders []contender
+}
+
+// plan returns the contests that the flags ask for.
+func (opts options) plan() (plan []contest, err error) {
+	if opts.targets != nil {
+		return planTargets(opts.targets, opts.contenders)
+	}
+	chosen := slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool { return !opts.contenders.MatchString(c.name) })
+	if len(chosen) == 0 {
+		return nil, fmt.Errorf("no contender matches %q: see -list", opts.contenders)
+	}
+	for _, via := range opts.links {
+		for _, callers := range opts.callers {
+			for _, tenants := range opts.tenants {
+				plan = append(plan, contest{load{via, callers, tenants}, chosen})
+			}
+		}
+	}
+	return plan, nil
+}
+
+func (c contest) needsPostgres() bool {
+	return slices.ContainsFunc(c.contenders, func(c contender) bool { return c.onPostgres })
+}
+
+func contenderNamed(name string) (contender, error) {
+	i := slices.IndexFunc(contenders, func(c contender) bool { return c.name == name })
+	if i < 0 {
+		return contender{}, fmt.Errorf("there is no contender %q", name)
+	}
+	return contenders[i], nil
+}
+
+func (opts options) printMethod() {
+	observer := "a counting Observer"
+	if opts.noObserver {
+		observer = "no Observer"
+	}
+	fmt.Printf("Medians of %s of %v, with pools of %d connections. Ours have %s.\n", plural(opts.rounds, "run"), opts.duration, opts.pool, observer)
+}
+
 // compare runs the chosen contenders under the chosen loads, and prints the tables.
 func compare(ctx context.Context, server *redisproc.Server, opts options) error {
 	ctx, closeLinks := context.WithCancel(ctx)
 	defer closeLinks()
-	chosen := slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool { return !opts.contenders.MatchString(c.name) })
-	if len(chosen) == 0 {
-		return fmt.Errorf("no contender matches %q", opts.contenders)
+	plan, err := opts.plan()
+	if err != nil {
+		return err
 	}
 	var db *postgres.Server
-	if slices.ContainsFunc(chosen, func(c contender) bool { return c.onPostgres }) {
-		var err error
+	if slices.ContainsFunc(plan, contest.needsPostgres) {
 		if db, err = postgres.Start(ctx); err != nil {
 			return err
 		}
 		defer db.Stop()
 	}
-	fmt.Printf("Medians of %d runs of %v, with pools of %d connections.\n", opts.rounds, opts.duration, opts.pool)
+	opts.printMethod()
 
 	all := make(map[load]results)
-	for _, via := range opts.links {
-		a, err := openArena(ctx, via, server, db)
-		if err != nil {
-			return err
-		}
-		for _, callers := range opts.callers {
-			for _, tenants := range opts.tenants {
-				l := load{via, callers, tenants}
-				if all[l], err = a.contest(ctx, chosen, l, opts); err != nil {
-					return err
-				}
-				printResults(l, chosen, all[l])
+	var a arena
+	for i, c := range plan {
+		if i == 0 || c.link != plan[i-1].link {
+			if a, err = openArena(ctx, c.link, server, db); err != nil {
+				return err
 			}
 		}
+		if all[c.load], err = a.run(ctx, c, opts); err != nil {
+			return err
+		}
+		printResults(c.load, c.contenders, all[c.load])
 	}
-	printTargets(all)
+	printTargets(all, opts.targets)
 	return nil
 }
 
@@ -104,33 +132,45 @@ func openArena(ctx context.Context, via link, server *redisproc.Server, db *post
 			return a, err
 		}
 	}
-	if via == delayed {
-		err = checkDelay(ctx, server.Addr, a.redisAddr)
+	if via != loopback {
+		err = via.checkDelay(ctx, server.Addr, a.redisAddr)
 	}
 	return a, err
 }
 
-// contest lets the contenders take turns, so that a slow spell of the machine hits them all.
-func (a arena) contest(ctx context.Context, chosen []contender, l load, opts options) (results, error) {
-	tenants := make([]string, l.tenants)
+// run lets the contenders take turns, so that a slow spell of the machine hits them all.
+func (a arena) run(ctx context.Context, game contest, opts options) (results, error) {
+	tenants := make([]string, game.tenants)
 	for i := range tenants {
 		tenants[i] = rig.Tenant(i)
 	}
 	r := make(results)
 	for range opts.rounds {
-		for _, c := range chosen {
-			e := &env{addr: a.redisAddr, pool: opts.pool, tenants: tenants}
+		for i, c := range game.contenders {
+			e := opts.newEnv(a.redisAddr, tenants)
 			if c.onPostgres {
 				e.addr = a.postgresAddr
 			}
-			s, err := measure(ctx, a.server, c, e, l, opts)
+			opts := opts
+			if i > 0 {
+				opts.cpuProfile = ""
+			}
+			s, err := measure(ctx, a.server, c, e, game.load, opts)
 			if err != nil {
-				return nil, fmt.Errorf("%s, %v: %w", c.name, l, err)
+				return nil, fmt.Errorf("%s, %v: %w", c.name, game.load, err)
 			}
 			r[c.name] = append(r[c.name], s)
 		}
 	}
 	return r, nil
+}
+
+func (opts options) newEnv(addr string, tenants []string) *env {
+	e := &env{addr: addr, pool: opts.pool, tenants: tenants}
+	if !opts.noObserver {
+		e.events = new(eventCounter)
+	}
+	return e
 }
 
 func (l load) String() string {
@@ -155,45 +195,13 @@ func printResults(l load, chosen []contender, r results) {
 			ratio = fmt.Sprintf("%.2fx", r.speed(c.rivalOf)/r.speed(c.name))
 		}
 		if !c.onPostgres {
-			redisCPU = cell("%.2f", func(s sample) float64 { return s.redisCPU })
+			redisCPU = cell("%.3f", func(s sample) float64 { return s.redisCPU })
 		}
 		markdown.Row(c.name, fmt.Sprintf("%.0f", r.speed(c.name)), ratio,
-			cell("%.0f", func(s sample) float64 { return s.p50 }),
-			cell("%.0f", func(s sample) float64 { return s.p99 }),
+			cell("%.1f", func(s sample) float64 { return s.p50 }),
+			cell("%.1f", func(s sample) float64 { return s.p99 }),
 			cell("%.1f", func(s sample) float64 { return s.allocs }),
 			cell("%.0f", func(s sample) float64 { return s.bytes }),
 			redisCPU)
-	}
-}
-
-// printTargets passes over the targets for which a contender or the load was left out.
-func printTargets(all map[load]results) {
-	var rows [][]string
-	for _, t := range targets {
-		r := all[load{loopback, targetCallers, t.tenants}]
-		if r[t.ours] == nil || slices.ContainsFunc(t.against, func(name string) bool { return r[name] == nil }) {
-			continue
-		}
-		var fastest float64
-		for _, name := range t.against {
-			fastest = max(fastest, r.speed(name))
-		}
-		ratio, verdict := r.speed(t.ours)/fastest, "missed"
-		switch {
-		case ratio >= t.aim:
-			verdict = "aim met"
-		case ratio >= t.atLeast:
-			verdict = "met"
-		}
-		rows = append(rows, []string{
-			t.ours + ", " + plural(t.tenants, "tenant"), strings.Join(t.against, " or "),
-			fmt.Sprintf("%.2fx", ratio), fmt.Sprintf("%gx", t.atLeast), fmt.Sprintf("%gx", t.aim), verdict,
-		})
-	}
-	if len(rows) > 0 {
-		markdown.Heading(fmt.Sprintf("Targets, at %d callers on loopback", targetCallers), "work", "against the faster of", "ratio", "at least", "aim", "verdict")
-	}
-	for _, row := range rows {
-		markdown.Row(row...)
 	}
 }

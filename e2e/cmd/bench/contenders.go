@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -15,9 +16,11 @@ import (
 	"github.com/redis/rueidis"
 	"github.com/ulule/limiter/v3"
 	ululeredis "github.com/ulule/limiter/v3/drivers/store/redis"
+	"golang.org/x/time/rate"
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
+	"github.com/rediscaps/rediscaps/e2e/internal/rig"
 )
 
 // roomy is a limit that no run reaches, so that every operation takes the granting path.
@@ -29,28 +32,40 @@ type contender struct {
 	name       string
 	rivalOf    string // the operation of ours that it is compared with
 	open       func(context.Context, *env) (operation, error)
+	warmUp     time.Duration // if it needs longer than most to reach a steady state
 	onPostgres bool
+	inRelease  bool // it is ours, and the released commit can run it
 }
 
 const (
-	nameDo        = "Do"
-	nameRedisRate = "redis_rate"
-	nameUlule     = "ulule"
-	nameRueidis   = "rueidis script"
-	nameGetOrLoad = "GetOrLoad"
-	nameCacheGet  = "go-redis/cache Get"
-	nameCacheOnce = "go-redis/cache Once"
+	nameDo           = "Do"
+	nameDoWindow     = "Do window"
+	nameDoRefused    = "Do refused"
+	nameUluleRefused = "ulule refused"
+	nameTimeRate     = "x/time/rate"
+	nameNothing      = "empty loop"
+	nameRedisRate    = "redis_rate"
+	nameUlule        = "ulule"
+	nameRueidis      = "rueidis script"
+	nameGetOrLoad    = "GetOrLoad"
+	nameCacheGet     = "go-redis/cache Get"
+	nameCacheOnce    = "go-redis/cache Once"
 )
 
 var contenders = []contender{
-	{name: nameDo, open: openDo},
+	{name: nameDo, open: ours{limit: capLimit}.open, inRelease: true},
+	{name: nameDoWindow, open: ours{limit: windowLimit}.open, inRelease: true},
 	{name: nameRedisRate, rivalOf: nameDo, open: plain(openRedisRate)},
 	{name: nameRedisRate + " AutoPipeline", rivalOf: nameDo, open: autoPipelined(openRedisRate)},
-	{name: nameUlule, rivalOf: nameDo, open: plain(openUlule)},
-	{name: nameUlule + " AutoPipeline", rivalOf: nameDo, open: autoPipelined(openUlule)},
+	{name: nameUlule, rivalOf: nameDo, open: plain(ululeOf(roomy))},
+	{name: nameUlule + " AutoPipeline", rivalOf: nameDo, open: autoPipelined(ululeOf(roomy))},
 	{name: nameRueidis, rivalOf: nameDo, open: openRueidis},
 	{name: "PostgreSQL lock and count", rivalOf: nameDo, open: openPostgres, onPostgres: true},
-	{name: nameGetOrLoad, open: openGetOrLoad},
+	{name: nameDoRefused, open: flooded(ours{limit: smallWindow}.open), inRelease: true},
+	{name: nameUluleRefused, rivalOf: nameDoRefused, open: flooded(plain(ululeOf(smallMax)))},
+	{name: nameTimeRate, open: openTimeRate},
+	{name: nameNothing, open: openNothing},
+	{name: nameGetOrLoad, open: openGetOrLoad, inRelease: true},
 	{name: nameCacheGet, rivalOf: nameGetOrLoad, open: openCacheGet},
 	{name: nameCacheOnce, rivalOf: nameGetOrLoad, open: openCacheOnce},
 }
@@ -63,6 +78,7 @@ type env struct {
 
 	// sourceReads counts calls of Counter and of loaders. A warm run that makes one is void.
 	sourceReads atomic.Int64
+	events      *eventCounter // nil for no Observer
 	closers     []func()
 }
 
@@ -73,7 +89,7 @@ func (e *env) goRedis() *redis.Client {
 }
 
 func (e *env) close() {
-	for _, closer := range e.closers {
+	for _, closer := range slices.Backward(e.closers) {
 		closer()
 	}
 }
@@ -94,26 +110,6 @@ func autoPipelined(open goRedisOpener) func(context.Context, *env) (operation, e
 	}
 }
 
-// openDo is a whole Do with the default settings: a reservation, an empty create and a commit.
-func openDo(_ context.Context, e *env) (operation, error) {
-	limits, err := e.countLimiter(rediscaps.CountConfig{}, roomy)
-	return func(ctx context.Context, tenant int) error {
-		return limits.Do(ctx, rediscaps.For(e.tenants[tenant]), createNothing)
-	}, err
-}
-
-func createNothing(context.Context) error { return nil }
-
-// countLimiter completes cfg with one limit, and a Counter that is true of createNothing.
-func (e *env) countLimiter(cfg rediscaps.CountConfig, limit int64) (*rediscaps.CountLimiter, error) {
-	cfg.Limits = []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: limit}}
-	cfg.Counter = func(context.Context, rediscaps.Key) (int64, error) {
-		e.sourceReads.Add(1)
-		return 0, nil
-	}
-	return rediscaps.NewCountLimiter(e.goRedis(), cfg)
-}
-
 func openRedisRate(client redis.UniversalClient, e *env) (operation, error) {
 	limits := redis_rate.NewLimiter(client)
 	limit := redis_rate.Limit{Rate: 1, Period: time.Hour, Burst: roomy} // a slow refill keeps the keys warm
@@ -126,16 +122,58 @@ func openRedisRate(client redis.UniversalClient, e *env) (operation, error) {
 	}, nil
 }
 
-func openUlule(client redis.UniversalClient, e *env) (operation, error) {
-	store, err := ululeredis.NewStore(client)
-	limits := limiter.New(store, limiter.Rate{Limit: roomy, Period: time.Hour})
-	return func(ctx context.Context, tenant int) error {
-		result, err := limits.Get(ctx, e.tenants[tenant])
-		if err == nil && result.Reached {
+func ululeOf(limit int64) goRedisOpener {
+	return func(client redis.UniversalClient, e *env) (operation, error) {
+		store, err := ululeredis.NewStore(client)
+		limits := limiter.New(store, limiter.Rate{Limit: limit, Period: time.Hour})
+		return func(ctx context.Context, tenant int) error {
+			result, err := limits.Get(ctx, e.tenants[tenant])
+			if err == nil && result.Reached {
+				return errRefused
+			}
+			return err
+		}, err
+	}
+}
+
+// openTimeRate finds each tenant's limiter by name, as a service must. It shares nothing between processes.
+func openTimeRate(_ context.Context, e *env) (operation, error) {
+	limiters := make(map[string]*rate.Limiter) // never written again, so it needs no lock
+	for _, tenant := range e.tenants {
+		limiters[tenant] = rate.NewLimiter(rate.Every(time.Hour), roomy)
+	}
+	return func(_ context.Context, tenant int) error {
+		if !limiters[e.tenants[tenant]].Allow() {
 			return errRefused
 		}
-		return err
-	}, err
+		return nil
+	}, nil
+}
+
+// openNothing shows what the timing itself costs, which matters for decisions in memory.
+func openNothing(context.Context, *env) (operation, error) {
+	return func(context.Context, int) error { return nil }, nil
+}
+
+// flooded fills every tenant's limit of smallMax, and then times refusals.
+func flooded(open func(context.Context, *env) (operation, error)) func(context.Context, *env) (operation, error) {
+	return func(ctx context.Context, e *env) (operation, error) {
+		op, err := open(ctx, e)
+		if err != nil {
+			return nil, err
+		}
+		err = rig.Each(ctx, e.pool, smallMax*len(e.tenants), func(ctx context.Context, i int) error { return op(ctx, i%len(e.tenants)) })
+		return func(ctx context.Context, tenant int) error {
+			err := op(ctx, tenant)
+			switch {
+			case err == nil:
+				return errors.New("granted past the limit")
+			case errors.Is(err, errRefused), errors.Is(err, rediscaps.ErrLimitExceeded):
+				return nil
+			}
+			return err
+		}, err
+	}
 }
 
 const checkAndIncr = `
@@ -212,7 +250,7 @@ func (p *project) belongsTo(tenant int, err error) error {
 }
 
 func openGetOrLoad(_ context.Context, e *env) (operation, error) {
-	store, err := rediscaps.NewHashStore[project](e.goRedis(), rediscaps.HashConfig{Namespace: "shop", Name: "projects", TTL: time.Hour})
+	store, err := rediscaps.NewHashStore[project](e.goRedis(), rediscaps.HashConfig{Namespace: "shop", Name: "projects", TTL: time.Hour, Observer: e.events.observer()})
 	return func(ctx context.Context, tenant int) error {
 		p, err := store.GetOrLoad(ctx, e.tenants[tenant], "1", func(context.Context) (project, error) { return e.loadProject(tenant), nil })
 		return p.belongsTo(tenant, err)

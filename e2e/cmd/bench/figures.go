@@ -34,7 +34,7 @@ type lab struct {
 }
 
 func printFigures(ctx context.Context, server *redisproc.Server) error {
-	l := lab{server: server, env: &env{addr: server.Addr, pool: targetCallers}}
+	l := lab{server: server, env: &env{addr: server.Addr, pool: targetCallers, events: new(eventCounter)}}
 	defer l.env.close()
 	l.admin = l.env.goRedis()
 	for _, figure := range []func(context.Context) error{l.printReserveCost, l.printLongestScript, l.printIdleMemory} {

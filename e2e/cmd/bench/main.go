@@ -1,9 +1,15 @@
 // Bench compares rediscaps with other limiters and caches, on servers that it starts on loopback.
 //
-//	go run ./cmd/bench                             # every contender under every load
-//	go run ./cmd/bench -callers 64 -links loopback # the loads that have targets
-//	go run ./cmd/bench -figures                    # cost at scale, longest script, memory
-//	go run ./cmd/bench -contenders '^Do$' -callers 64 -tenants 1 -links loopback -cpuprofile cpu.out
+//	go run ./cmd/bench                     # every contender under every load
+//	go run ./cmd/bench -targets .          # only what the targets need; -list names them
+//	go run ./cmd/bench -targets '^do-hot$' -rounds 1 -cpuprofile cpu.out
+//	go run ./cmd/bench -contenders '^Do$' -callers 64 -tenants 1 -links loopback
+//	go run ./cmd/bench -released -callers 64 -links loopback # against the released commit
+//	go run ./cmd/bench -regions            # one limit in three regions
+//	go run ./cmd/bench -figures            # cost at scale, longest script, memory
+//
+// -released builds this command against the released commit too. So a file that
+// needs newer API begins with "//go:build !released", and adds its rows in init.
 package main
 
 import (
@@ -22,11 +28,13 @@ import (
 
 type options struct {
 	contenders       *regexp.Regexp
+	targets          *regexp.Regexp // nil unless the targets choose the contenders and loads
 	callers, tenants []int
 	links            []link
 	rounds, pool     int
 	duration         time.Duration
 	cpuProfile       string
+	noObserver       bool
 }
 
 func main() {
@@ -37,20 +45,35 @@ func main() {
 		links:      []link{loopback, delayed},
 	}
 	flag.TextVar(opts.contenders, "contenders", regexp.MustCompile(""), "run only the contenders whose name matches this `regexp`")
+	flag.Func("targets", "run the targets whose name matches this `regexp`, each with its own contenders and load", func(text string) (err error) {
+		opts.targets, err = regexp.Compile(text)
+		return err
+	})
 	listVar(&opts.callers, "callers", "numbers of concurrent callers", parseCount)
 	listVar(&opts.tenants, "tenants", "numbers of tenants", parseCount)
-	listVar(&opts.links, "links", "links to the servers", parseLink)
+	listVar(&opts.links, "links", "links to the servers, each loopback or a delay", parseLink)
 	flag.IntVar(&opts.rounds, "rounds", 3, "runs of each contender under each load; the median counts")
 	flag.IntVar(&opts.pool, "pool", 64, "size of every connection pool")
 	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one run")
-	flag.StringVar(&opts.cpuProfile, "cpuprofile", "", "write the CPU profile of the last timed run to this `file`")
+	flag.StringVar(&opts.cpuProfile, "cpuprofile", "", "write the CPU profile of the first contender's last timed run to this `file`")
 	figures := flag.Bool("figures", false, "measure cost at scale, the longest script call and memory instead")
-	proxyTo := flag.String(proxyFlag, "", "internal: serve as the delaying proxy for this `address`")
+	flag.BoolVar(&opts.noObserver, "no-observer", false, "set no Observer in our contenders")
+	released := flag.Bool("released", false, "compare our contenders with themselves at the commit in .ci/released instead")
+	regions := flag.Bool("regions", false, "share one limit among three regions instead")
+	list := flag.Bool("list", false, "name the targets and contenders instead")
+	proxyTo := flag.String(proxyFlag, "", "internal: serve as the proxy of the first link to this `address`")
+	sampleOf := flag.String(sampleFlag, "", "internal: print one sample of this `contender` under the first load")
 	flag.Parse()
 
 	rig.Main(func(ctx context.Context) error {
-		if *proxyTo != "" {
-			return serveProxy(ctx, *proxyTo)
+		switch {
+		case flag.NArg() > 0:
+			return fmt.Errorf("%q is not a flag: see -help", flag.Arg(0))
+		case *list:
+			printNames()
+			return nil
+		case *proxyTo != "":
+			return opts.links[0].serveProxy(ctx, *proxyTo)
 		}
 		if opts.rounds < 1 || opts.pool < 1 || opts.duration <= 0 {
 			return errors.New("-rounds, -pool and -duration must be positive")
@@ -60,13 +83,21 @@ func main() {
 			return err
 		}
 		defer server.Stop()
+		if *sampleOf != "" {
+			return printSample(ctx, server, *sampleOf, opts)
+		}
 		setting, err := rig.Setting(server)
 		if err != nil {
 			return err
 		}
 		fmt.Println(setting + ".")
-		if *figures {
+		switch {
+		case *figures:
 			return printFigures(ctx, server)
+		case *regions:
+			return printRegions(ctx, server, opts)
+		case *released:
+			return compareWithReleased(ctx, opts)
 		}
 		return compare(ctx, server, opts)
 	})
@@ -76,7 +107,7 @@ func listVar[T any](list *[]T, name, usage string, parse func(string) (T, error)
 	flag.Func(name, fmt.Sprintf("%s, as a `list` with commas (default %v)", usage, *list), func(text string) error {
 		*list = nil
 		for field := range strings.SplitSeq(text, ",") {
-			value, err := parse(field)
+			value, err := parse(strings.TrimSpace(field))
 			if err != nil {
 				return err
 			}

@@ -47,7 +47,7 @@ func measure(ctx context.Context, server *redisproc.Server, c contender, e *env,
 	if err := rig.Each(ctx, opts.pool, max(keys, opts.pool), func(ctx context.Context, i int) error { return op(ctx, i%l.tenants) }); err != nil {
 		return sample{}, fmt.Errorf("warming: %w", err)
 	}
-	if _, err := drive(ctx, op, l, warmUp); err != nil {
+	if _, err := drive(ctx, op, l, max(warmUp, c.warmUp)); err != nil {
 		return sample{}, fmt.Errorf("warming: %w", err)
 	}
 	e.sourceReads.Store(0)
@@ -68,7 +68,7 @@ func measure(ctx context.Context, server *redisproc.Server, c contender, e *env,
 	if n := e.sourceReads.Load(); n > 0 {
 		err = errors.Join(err, fmt.Errorf("%d calls went to the source of truth instead of Redis", n))
 	}
-	return s, err
+	return s, errors.Join(err, e.events.check())
 }
 
 func timed(ctx context.Context, server *redisproc.Server, op operation, l load, d time.Duration) (sample, error) {
