@@ -6,6 +6,7 @@ linters:
     - bodyclose
     - containedctx
     - copyloopvar
+    - depguard
     - errorlint
     - forcetypeassert
     - gocritic
@@ -21,6 +22,89 @@ linters:
     - unparam
     - usestdlibvars
   settings:
+    depguard:
+      # Who may import what. Calls run one way, from the root down to a store.
+      rules:
+        quota:
+          files: ["**/internal/quota/*.go", "!$test"]
+          list-mode: lax
+          deny: &ours
+            - pkg: github.com/rediscaps/rediscaps
+              desc: .golangci.yml lists the packages of ours that this one may import
+          allow:
+            - github.com/rediscaps/rediscaps/internal/store
+            - github.com/rediscaps/rediscaps/internal/flight
+            - github.com/rediscaps/rediscaps/internal/pending
+        prefetch:
+          files: ["**/internal/prefetch/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/quota
+            - github.com/rediscaps/rediscaps/internal/store
+            - github.com/rediscaps/rediscaps/internal/flight
+        redisstore:
+          files: ["**/internal/redisstore/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/store
+            - github.com/rediscaps/rediscaps/internal/link
+            - github.com/rediscaps/rediscaps/internal/keys
+            - github.com/rediscaps/rediscaps/internal/script
+            - github.com/rediscaps/rediscaps/internal/flight
+        memstore:
+          files: ["**/internal/memstore/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/store
+        cache:
+          files: ["**/internal/cache/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/link
+            - github.com/rediscaps/rediscaps/internal/flight
+            - github.com/rediscaps/rediscaps/internal/keys
+            - github.com/rediscaps/rediscaps/internal/pending
+            - github.com/rediscaps/rediscaps/internal/script
+        link:
+          files: ["**/internal/link/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/flight
+        pending:
+          files: ["**/internal/pending/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/flight
+        leaves:
+          files:
+            - "**/internal/store/*.go"
+            - "**/internal/flight/*.go"
+            - "**/internal/keys/*.go"
+            - "**/internal/script/*.go"
+            - "!$test"
+          list-mode: lax
+          deny: *ours
+        no-transport:
+          files:
+            - "**/internal/quota/*.go"
+            - "**/internal/prefetch/*.go"
+            - "**/internal/store/*.go"
+            - "**/internal/memstore/*.go"
+            - "**/internal/flight/*.go"
+            - "**/internal/pending/*.go"
+            - "!$test"
+          list-mode: lax
+          deny:
+            - pkg: github.com/redis/go-redis
+              desc: this package works on any store
+            - pkg: net/http
+              desc: HTTP belongs in the root package
     modernize:
       disable: [stringsbuilder] # slower for the one or two parts of a key
     nolintlint:
