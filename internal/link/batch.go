@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -10,32 +11,77 @@ import (
 // batch is calls that go to a server together. They share one timer, which
 // starts with the first of them.
 type batch struct {
+	opened  time.Time
+	plain   bool           // its command is no script
+	timer   *time.Timer    // hands the batch to the watchdog
+	waiting sync.WaitGroup // its callers, until they have woken
+
+	// The lane's mutex guards these.
 	calls     []*call // of one command
 	closed    bool    // to further calls
 	essential bool
-	timer     *time.Timer    // hands the batch to the watchdog
-	waiting   sync.WaitGroup // its callers, until they have woken
+	sent      time.Time
 
 	stopSending atomic.Pointer[context.CancelFunc]
+
+	// Once the batch is split its ops belong to other batches, so a late reply
+	// must not be read into them.
+	reading sync.Mutex
+	split   bool
 
 	ended   atomic.Bool
 	done    chan struct{} // closed when its callers should stop waiting
 	failure error         // nil if each has its result
 }
 
-func (ln *lane) newBatch(cmd command) *batch {
-	b := &batch{calls: make([]*call, 0, ln.lastSize), done: make(chan struct{})}
-	opened := time.Now()
-	b.timer = time.AfterFunc(ln.watchdog.firstCheck(), func() {
-		timeouts := slowWait
-		if cmd.plain() {
-			timeouts = longestWait // Its reply can be megabytes long.
-		}
-		if cause := ln.watchdog.watch(b.done, opened, timeouts); cause != nil {
-			ln.giveUp(b, cause)
-		}
-	})
+func (ln *lane) newBatch(cmd command, opened time.Time, size int) *batch {
+	b := &batch{opened: opened, plain: cmd.plain(), calls: make([]*call, 0, size), done: make(chan struct{})}
+	b.timer = time.AfterFunc(ln.watchdog.firstCheck(), func() { ln.watch(b) })
 	return b
+}
+
+// watch waits for a batch that is late, and gives it up when the watchdog says so.
+func (ln *lane) watch(b *batch) {
+	ln.mu.Lock()
+	ln.addSender() // b may be queued behind large replies, with no new call to start a sender.
+	ln.mu.Unlock()
+
+	if cause := ln.watchdog.watch(b.done, b.opened, func() error { return ln.whenSlow(b) }); cause != nil {
+		ln.giveUp(b, cause)
+	}
+}
+
+// whenSlow returns the reason to give up a batch that is slow while the server
+// answers others, or nil to go on waiting.
+func (ln *lane) whenSlow(b *batch) error {
+	if !b.plain {
+		return errSlowReply
+	}
+	// One caller's reply can be megabytes long, and must not fail the others.
+	ln.mu.Lock()
+	split := len(b.calls) > 1 && !b.sent.IsZero() && time.Since(b.sent)/slowWait >= ln.link.timeout
+	ln.mu.Unlock()
+	if !split {
+		return nil
+	}
+	b.reading.Lock()
+	defer b.reading.Unlock()
+	b.split = true
+	return errSendAlone
+}
+
+// read hands the reply to p's ops.
+func (b *batch) read(p *part) error {
+	b.reading.Lock()
+	defer b.reading.Unlock()
+	if b.split {
+		return errSendAlone
+	}
+	if err := p.read(p.cmd); err != nil {
+		p.mayHaveRun = true
+		return fmt.Errorf("unexpected reply from redis: %w", err)
+	}
+	return nil
 }
 
 // end wakes the batch's callers, and reports whether it was the first to.

@@ -14,8 +14,7 @@ const (
 	forgetAfter = 5 * time.Second
 )
 
-// breaker remembers that a server is down, so that only probes wait
-// for it.
+// breaker remembers that a server is down, so that only probes wait for it.
 type breaker struct {
 	timeout   time.Duration
 	recovered func(context.Context) bool
@@ -65,7 +64,7 @@ func (b *breaker) awaitRecovery(o *outage) {
 	for lastAsked := time.Now(); time.Since(lastAsked) < forgetAfter; {
 		select {
 		case <-next.C:
-			b.launch(ctx, results)
+			b.launchProbe(ctx, results)
 			next.Reset(min(b.timeout, time.Second/2))
 		case recovered := <-results:
 			if recovered {
@@ -79,7 +78,7 @@ func (b *breaker) awaitRecovery(o *outage) {
 	}
 }
 
-func (b *breaker) launch(ctx context.Context, results chan<- bool) {
+func (b *breaker) launchProbe(ctx context.Context, results chan<- bool) {
 	if b.probes.Load() >= maxProbes {
 		return
 	}

@@ -39,7 +39,8 @@ func (a *Args) Add(words ...any) { a.words = append(a.words, words...) }
 type Command[T any] struct {
 	// Script returns the script to run for op and any ops merged with it. It
 	// is nil for a plain command, which has a Name. While a Cluster moves a slot,
-	// a plain command that has only keys, such as MGET, is sent key by key.
+	// a plain command that has only keys, such as MGET, is sent key by key. Its
+	// reply may be large, so it gets more time, and it must have no Orphan.
 	Script func(op *T) *Script
 	Name   string
 
@@ -117,8 +118,8 @@ func (c *Command[T]) prepare(calls []*call) request {
 	return r
 }
 
-// sendSource makes it the same request, for a server that lacks the script. It
-// may have run already, on the server before a failover.
+// sendSource turns EVALSHA into EVAL, for a server that lacks the script. The
+// arguments stay, since the request may have run before a failover.
 func (r *request) sendSource() {
 	r.words = append([]any{"eval", r.script.source}, r.words[2:]...)
 	r.script = nil

@@ -22,6 +22,10 @@ var (
 	ErrBusy = errors.New("the call could not wait for redis")
 
 	errQueueFull = fmt.Errorf("%w: %d calls are already waiting", ErrBusy, MaxQueue)
+	errSlowReply = fmt.Errorf("%w: it answers others, but not this call in %d times the timeout", ErrBusy, slowWait)
+
+	// errSendAlone tells Do to send its call again, in a batch of its own.
+	errSendAlone = errors.New("the call must be sent alone")
 )
 
 // fault is what an error from go-redis says about Redis.
@@ -145,6 +149,12 @@ func isTimeout(err error) bool {
 func isReply(err error) bool {
 	_, ok := errors.AsType[redis.Error](err)
 	return ok
+}
+
+// outcomeUnknown reports whether a command that failed with err may have run.
+// Envoy also says "upstream failure" when it has stopped waiting for the reply.
+func outcomeUnknown(err error) bool {
+	return !isReply(err) || repliesWith(err, []string{"upstream failure"})
 }
 
 // repliesWith reports whether err is a reply that begins with one of the codes.

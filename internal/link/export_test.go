@@ -1,5 +1,7 @@
 package link
 
+import "time"
+
 // Queued returns how many calls wait for a server that is not sharded.
 func (l *Link) Queued() int {
 	ln := l.router.only
@@ -21,3 +23,23 @@ func (l *Link) Hold() (release func()) {
 		go ln.drain(false)
 	}
 }
+
+// SetBacklog makes each pass through the scheduler take d, as in a busy process.
+func (l *Link) SetBacklog(d time.Duration) { l.yield = func() { time.Sleep(d) } }
+
+// SetLaneLife sets how long a shard's lane is kept unused.
+func (l *Link) SetLaneLife(d time.Duration) { l.router.laneLife = d }
+
+// Shards returns how many shards have a lane, and how many of those a detour.
+func (l *Link) Shards() (lanes, detours int) {
+	for _, found := range l.router.lanes.Range {
+		lanes++
+		if ln, ok := found.(*lane); ok && ln.detour.Load() != nil {
+			detours++
+		}
+	}
+	return lanes, detours
+}
+
+// SlotOf returns key's Cluster slot.
+var SlotOf = slotOf

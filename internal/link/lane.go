@@ -15,9 +15,8 @@ const (
 	// MaxQueue is how many calls may wait for one server.
 	MaxQueue = 1 << 15
 
-	// A batch that would travel alone is closed once it is ample, so that a
-	// crowd splits in two and does not leave one side idle.
-	ampleBatch = 32
+	// A batch is closed to further calls at one of these sizes.
+	smallBatch = 32 // when it is the only one, so that a crowd keeps two senders busy
 	usualBatch = 128
 	maxBatch   = 1024 // when every sender is waiting
 
@@ -52,10 +51,10 @@ type lane struct {
 	refusing struct{ since, last time.Time }
 	queue    []*batch
 	queued   int    // calls
-	someKey  string // a key that the server holds, for probes
+	lastKey  string // a key that the server holds, for probes
 	senders  int
 	inFlight []*batch
-	stuck    int // senders whose batch was given up, and who no longer count
+	stuck    int // senders that were written off with their batch, and have not returned
 	lastSend time.Time
 	lastSize int
 }
@@ -80,19 +79,36 @@ func (ln *lane) enqueue(c *call, essential bool) (*batch, error) {
 	if ln.queued >= MaxQueue && !essential {
 		return nil, errQueueFull
 	}
-	b := ln.filling(c.command, essential)
+	return ln.add(c, ln.filling(c.command, essential)), nil
+}
+
+// enqueueAlone gives c a batch of its own, whose wait counts from opened.
+func (ln *lane) enqueueAlone(c *call, opened time.Time) (*batch, error) {
+	if err := ln.breaker.check(); err != nil {
+		return nil, err
+	}
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	b := ln.newBatch(c.command, opened, 1)
+	b.closed = true
+	ln.queue = append(ln.queue, b)
+	return ln.add(c, b), nil
+}
+
+// add puts c in b, which is in the queue, and returns b. ln.mu must be held.
+func (ln *lane) add(c *call, b *batch) *batch {
 	b.calls = append(b.calls, c)
 	b.waiting.Add(1)
 	ln.queued++
-	ln.someKey = c.key
+	ln.lastKey = c.key
 	ln.addSender()
-	return b, nil
+	return b
 }
 
 // addSender starts a sender if the queue needs one. ln.mu must be held.
 func (ln *lane) addSender() {
 	wanted := ln.senders < eagerSenders || ln.senders < maxSenders && ln.stalled()
-	if wanted && ln.stuck < maxStuck {
+	if wanted && len(ln.queue) > 0 && ln.stuck < maxStuck {
 		ln.senders++
 		ln.lastSend = time.Now()
 		go ln.drain(ln.lastSize > 1 || ln.senders > 1)
@@ -114,7 +130,7 @@ func (ln *lane) stalled() bool {
 func (ln *lane) filling(cmd command, essential bool) *batch {
 	limit := usualBatch
 	if len(ln.queue) == 1 && len(ln.inFlight) == 0 {
-		limit = ampleBatch
+		limit = smallBatch
 	} else if len(ln.inFlight) >= maxSenders {
 		limit = maxBatch
 	}
@@ -125,8 +141,8 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 			}
 		}
 	}
-	// Work that has begun does not wait behind a flood of new work.
-	b, at := ln.newBatch(cmd), len(ln.queue)
+	// An essential batch goes before the others, so that it does not wait behind a flood.
+	b, at := ln.newBatch(cmd, time.Now(), ln.lastSize), len(ln.queue)
 	b.essential = essential
 	for essential && len(ln.inFlight) >= maxSenders && at > 0 && !ln.queue[at-1].essential {
 		at--
@@ -135,44 +151,41 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 	return b
 }
 
-// drain sends batches until the queue is empty. Callers who were just answered
-// are about to call again: letting them run first is what fills a batch, and it
-// needs no timer.
-func (ln *lane) drain(crowded bool) {
+// drain is a sender: it sends batches until the queue is empty. Callers who were
+// just answered are about to call again, so under load it yields to them first.
+// That fills the next batch, and needs no timer.
+func (ln *lane) drain(yield bool) {
 	for {
-		if crowded {
+		if yield {
 			runtime.Gosched()
 		}
 		b := ln.take()
 		if b == nil {
 			return
 		}
-		crowded = len(b.calls) > 1
 		ln.send(b)
-		counted, thin := ln.sent(b)
-		if !counted {
+		writtenOff, nextIsSmall := ln.finishSending(b)
+		if writtenOff {
 			return
 		}
-		crowded = crowded && thin
+		yield = len(b.calls) > 1 && nextIsSmall
 		b.waiting.Wait()
 	}
 }
 
-// sent notes that b's sender is free. It reports whether that sender still
-// counts, and whether the next batch is so thin that it is worth waiting for.
-func (ln *lane) sent(b *batch) (counted, thin bool) {
+// finishSending notes that b's sender is free. It reports whether the lane has
+// written that sender off, and whether the next batch has room for many more calls.
+func (ln *lane) finishSending(b *batch) (writtenOff, nextIsSmall bool) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	i := slices.Index(ln.inFlight, b)
 	if i < 0 {
 		ln.stuck--
-		if len(ln.queue) > 0 {
-			ln.addSender()
-		}
-		return false, false
+		ln.addSender()
+		return true, false
 	}
 	ln.inFlight = slices.Delete(ln.inFlight, i, i+1)
-	return true, len(ln.queue) == 0 || len(ln.queue[0].calls) < ampleBatch/2
+	return false, len(ln.queue) == 0 || len(ln.queue[0].calls) < smallBatch/2
 }
 
 // take returns the next batch. If there is none, the sender has retired.
@@ -188,6 +201,7 @@ func (ln *lane) take() *batch {
 	ln.queued -= len(b.calls)
 	ln.inFlight = append(ln.inFlight, b)
 	ln.lastSize, ln.lastSend = len(b.calls), time.Now()
+	b.sent = ln.lastSend
 	return b
 }
 
@@ -203,12 +217,10 @@ func (ln *lane) giveUp(b *batch, cause error) {
 		ln.queued -= len(b.calls)
 	}
 	ln.abandon(b, cause)
-	if len(ln.queue) > 0 {
-		ln.addSender()
-	}
+	ln.addSender()
 }
 
-// abandon ends b with an error, and stops counting on its sender, which may sit
+// abandon ends b with an error, and writes off its sender, which may sit
 // on a dead connection long after the server is back. ln.mu must be held.
 func (ln *lane) abandon(b *batch, cause error) {
 	b.timer.Stop()

@@ -2,29 +2,40 @@
 // the only judge of whether Redis is down. It knows nothing of what the commands
 // mean.
 //
-// Batching. Each server has a lane, which is a queue of batches and a few
-// goroutines that send them. Concurrent calls travel together, in one pipeline
-// and where possible in one command.
+// # Batching
 //
-// Waiting. go-redis does not bound a wait, so the link does. A caller's context
-// always holds. A batch that is not answered quickly goes to the lane's
-// watchdog, which probes the server and gives the batch up:
+// Each server has a lane: a queue of batches, and up to eight goroutines, the
+// senders, that send them. Concurrent calls of one [Command] join the same batch,
+// which is one round trip. Calls that can share a Redis command are merged into
+// a part, so a batch is one command or a pipeline of parts. On a Cluster the
+// router picks the lane by key, so a slow shard delays no other.
+//
+// # Waiting
+//
+// go-redis does not bound a wait, so the link does. A caller's context always
+// holds. A batch that is not answered in a quarter of the timeout goes to the
+// lane's watchdog, which probes the server and gives the batch up:
 //
 //   - after one timeout, if the client gets no reply at all;
-//   - after 4, if the server answers others (20 for a plain command, whose reply
-//     can be large);
+//   - after 4, if the server answers others. The reply to a plain command can be
+//     large, so its callers each send theirs again alone, and go on waiting;
 //   - after 20 in any case. Until then, time for which the process was too busy
 //     to read a reply does not count.
 //
-// Outages. Callers give up exactness on [ErrDown], so it needs evidence about
-// Redis and not about this process or its client. The evidence is one of:
+// # Outages
+//
+// Callers give up exactness on [ErrDown], so it needs evidence about Redis and
+// not about this process or its client. The evidence is one of:
 //
 //   - a reply by which the server says that it cannot work, such as LOADING;
 //   - a new connection that is refused, or breaks as the last one did;
-//   - a timeout of silence, on the client's connections and on a new one.
+//   - a timeout of silence, on the client's connections and on a new one. The
+//     new one is needed because the application may hold the client's whole pool.
 //
-// Every other error names its cause and is no outage. During an outage a breaker
-// fails calls at once, until a probe is answered.
+// Every other error names its cause and is no outage. During an outage the lane's
+// breaker fails calls at once, until a probe is answered. If a replica has taken
+// over and the cluster client has not noticed, the lane takes a detour: it sends
+// straight to that replica.
 //
 // A command may run twice, or after its caller has left, so each must be safe
 // to repeat.
@@ -32,6 +43,8 @@ package link
 
 import (
 	"context"
+	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -45,11 +58,12 @@ type Link struct {
 	client  redis.UniversalClient
 	timeout time.Duration
 	router  *router
+	yield   func() // runtime.Gosched, unless a test plays a busy process
 
 	plainClient bool           // it is a *redis.Client itself
 	options     *redis.Options // nil if the client is sharded, or hides them
 
-	// reached says that some server has answered, once.
+	// reached says that some server has answered at least once.
 	reached atomic.Bool
 
 	// oneSlot says that a command may mix keys with different hash tags.
@@ -58,7 +72,7 @@ type Link struct {
 
 // New returns a link that borrows client. It does no I/O.
 func New(client redis.UniversalClient, timeout time.Duration) *Link {
-	l := &Link{client: client, timeout: timeout, options: optionsOf(client)}
+	l := &Link{client: client, timeout: timeout, yield: runtime.Gosched, options: optionsOf(client)}
 	_, l.plainClient = client.(*redis.Client)
 	l.oneSlot.Store(l.plainClient)
 	l.router = newRouter(l)
@@ -81,7 +95,8 @@ type call struct {
 var calls = sync.Pool{New: func() any { return new(call) }}
 
 // Do runs op as part of a cmd on the server that holds key. All of op's keys
-// must have key's hash tag.
+// must have key's hash tag. Merged commands stay under 3,999 arguments, but one op
+// is never split, so the caller must keep each under that.
 //
 // After an error op may still be in use, so the caller must not touch it again.
 // The error is ctx's, or matches [ErrDown] or [ErrBusy], or names another cause,
@@ -94,19 +109,36 @@ func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T)
 	if err != nil {
 		return err
 	}
-	c := calls.Get().(*call) //nolint:forcetypeassert // the pool makes nothing else
-	c.ctx, c.command, c.key, c.op = ctx, cmd, key, op
+	c := newCall(ctx, cmd, key, op)
 	b, err := lane.enqueue(c, cmd.Essential)
 	if err != nil {
 		c.recycle()
 		return err
 	}
-
-	// A result that is already there counts, whatever ended the wait.
-	if err := b.await(ctx); err != nil && c.claimed.CompareAndSwap(false, true) {
+	if err := c.await(b); !errors.Is(err, errSendAlone) {
 		return err
 	}
-	err = c.err
+
+	c = newCall(ctx, cmd, key, op)
+	if b, err = lane.enqueueAlone(c, b.opened); err != nil {
+		return err
+	}
+	return c.await(b)
+}
+
+func newCall(ctx context.Context, cmd command, key string, op any) *call {
+	c := calls.Get().(*call) //nolint:forcetypeassert // the pool makes nothing else
+	c.ctx, c.command, c.key, c.op = ctx, cmd, key, op
+	return c
+}
+
+// await returns c's result, after which c must not be used. A result that is
+// already there counts, whatever ended the wait.
+func (c *call) await(b *batch) error {
+	if err := b.await(c.ctx); err != nil && c.claimed.CompareAndSwap(false, true) {
+		return err
+	}
+	err := c.err
 	c.recycle()
 	return err
 }
@@ -117,7 +149,7 @@ func (c *call) recycle() {
 	calls.Put(c)
 }
 
-// finish leaves a sent call its result. Once claimed, c may be reused.
+// finish gives a sent call its result. Once claimed, c may be reused.
 func (c *call) finish(err error, mayHaveRun bool) {
 	c.err = err
 	if err != nil && mayHaveRun {

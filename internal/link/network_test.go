@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -18,6 +19,11 @@ type network struct {
 	t       *testing.T
 	frozen  sync.RWMutex
 	dialErr atomic.Pointer[error]
+
+	// Replies on all connections share bytesPerSecond, if that is set.
+	bytesPerSecond atomic.Int64
+	mu             sync.Mutex
+	busyUntil      time.Time
 }
 
 func newNetwork(t *testing.T, options redis.Options) (*redis.Client, *network) {
@@ -58,4 +64,21 @@ func (c *networkConn) Write(data []byte) (int, error) {
 	c.network.frozen.RLock()
 	defer c.network.frozen.RUnlock()
 	return c.Conn.Write(data)
+}
+
+func (c *networkConn) Read(data []byte) (int, error) {
+	n, rate := c.network, c.network.bytesPerSecond.Load()
+	if rate == 0 {
+		return c.Conn.Read(data)
+	}
+	size, err := c.Conn.Read(data[:min(len(data), 64<<10)])
+	n.mu.Lock()
+	if now := time.Now(); n.busyUntil.Before(now) {
+		n.busyUntil = now
+	}
+	n.busyUntil = n.busyUntil.Add(time.Duration(size) * time.Second / time.Duration(rate))
+	arrives := n.busyUntil
+	n.mu.Unlock()
+	time.Sleep(time.Until(arrives))
+	return size, err
 }

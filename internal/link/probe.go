@@ -45,7 +45,7 @@ func tryWriteDirectly(ctx context.Context, options *redis.Options, key string) e
 func (ln *lane) probeKey() string {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	return ln.someKey
+	return ln.lastKey
 }
 
 // server returns the client for the lane's server alone, if there is one.
@@ -89,10 +89,10 @@ func (ln *lane) recovered(ctx context.Context) bool {
 	if ln.link.router.reroute(ctx, ln) {
 		return true
 	}
-	err := ln.link.within(ctx, ln.probe)
+	err := ln.link.probeWithTimeout(ctx, ln.probe)
 	if ln.link.faultOf(err) == faultTimeout {
 		// The server may be back while the application holds the whole pool.
-		err = ln.link.within(ctx, ln.probeDirectly)
+		err = ln.link.probeWithTimeout(ctx, ln.probeDirectly)
 	}
 	return ln.link.rulesOutOutage(err)
 }
@@ -104,14 +104,14 @@ func (l *Link) rulesOutOutage(err error) bool {
 	return fault == faultNone || fault == faultOther
 }
 
-// within runs a probe for as long as an idle process needs to see one timeout
+// probeWithTimeout runs a probe for as long as an idle process needs to see one timeout
 // pass. It does not interrupt a probe that ignores its context.
-func (l *Link) within(ctx context.Context, probe func(context.Context) error) error {
+func (l *Link) probeWithTimeout(ctx context.Context, probe func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go func() {
 		defer cancel()
-		rounds := newRounds(l.timeout)
+		rounds := l.newRounds()
 		defer rounds.stop()
 		for i := 0; i < roundsPerTimeout && rounds.next(ctx.Done()); i++ {
 		}

@@ -66,7 +66,7 @@ func newRouter(l *Link) *router {
 	r := &router{link: l, laneLife: laneLife}
 	r.watchdog = watchdog{link: l, probe: r.discover}
 	r.discovery = breaker{timeout: l.timeout, recovered: func(ctx context.Context) bool {
-		return l.rulesOutOutage(l.within(ctx, r.discover))
+		return l.rulesOutOutage(l.probeWithTimeout(ctx, r.discover))
 	}}
 	switch client := l.client.(type) {
 	case cluster:
@@ -149,7 +149,7 @@ func (r *router) awaitDiscovery(ctx context.Context) error {
 // attemptDiscovery also ends when one of the watchdog's probes succeeds. Each asks
 // a random node, so one frozen node is not taken for the whole cluster.
 func (r *router) attemptDiscovery() error {
-	_, err := run(context.Background(), &r.watchdog, func(ctx context.Context) (struct{}, error) {
+	_, err := runWatched(context.Background(), &r.watchdog, func(ctx context.Context) (struct{}, error) {
 		first := make(chan error, 1)
 		go func() { first <- r.discover(ctx) }()
 		for !r.discovered.Load() && ctx.Err() == nil {
@@ -211,7 +211,7 @@ func (r *router) reroute(ctx context.Context, ln *lane) bool {
 	if err != nil || replica == ln.node {
 		return false
 	}
-	_, err = ask(ctx, r.link, func(ctx context.Context) (struct{}, error) { return struct{}{}, tryWrite(ctx, replica, key) })
+	_, err = runUnprobed(ctx, r.link, func(ctx context.Context) (struct{}, error) { return struct{}{}, tryWrite(ctx, replica, key) })
 	if err != nil {
 		return false
 	}

@@ -26,7 +26,7 @@ func (l *Link) Scan(ctx context.Context, pattern, key string) iter.Seq2[[]string
 		}
 		for _, server := range servers {
 			for cursor, first := uint64(0), true; first || cursor != 0; first = false {
-				page, err := ask(ctx, l, func(ctx context.Context) (*redis.ScanCmd, error) {
+				page, err := runUnprobed(ctx, l, func(ctx context.Context) (*redis.ScanCmd, error) {
 					cmd := server.Scan(ctx, cursor, pattern, scanPage)
 					return cmd, cmd.Err()
 				})
@@ -51,7 +51,7 @@ func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error)
 		}
 		return []redis.Cmdable{l.client}, nil
 	}
-	return ask(ctx, l, func(ctx context.Context) ([]redis.Cmdable, error) {
+	return runUnprobed(ctx, l, func(ctx context.Context) ([]redis.Cmdable, error) {
 		if key != "" {
 			node, err := cluster.MasterForKey(ctx, key)
 			return []redis.Cmdable{node}, err
@@ -69,7 +69,7 @@ func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error)
 }
 
 func (l *Link) sharded(ctx context.Context) bool {
-	slots, err := ask(ctx, l, func(ctx context.Context) ([]redis.ClusterSlot, error) {
+	slots, err := runUnprobed(ctx, l, func(ctx context.Context) ([]redis.ClusterSlot, error) {
 		return l.client.ClusterSlots(ctx).Result()
 	})
 	return err == nil && len(slots) > 1

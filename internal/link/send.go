@@ -2,7 +2,6 @@ package link
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
@@ -27,7 +26,7 @@ type sending struct {
 	via    *redis.Client // the detour that it took, or nil
 	pause  bool          // the next one should wait a moment
 	probed bool          // a connection broke, and a new one was tried
-	outage error         // what trips the breaker, once every part is concluded
+	outage error         // what trips the breaker, once every reply is handled
 }
 
 // send runs a batch in one round trip, or more if a part must be sent again,
@@ -51,7 +50,7 @@ func (ln *lane) send(b *batch) {
 		s.roundTrip(ctx, parts)
 		var again []*part
 		for _, p := range parts {
-			again = append(again, s.conclude(ctx, p)...)
+			again = append(again, s.handleReply(ctx, p)...)
 		}
 		if s.outage != nil {
 			ln.trip(b, s.outage)
@@ -80,7 +79,8 @@ func (s *sending) roundTrip(ctx context.Context, parts []*part) {
 	case len(parts) == 1 && !parts[0].byKey && !s.link.router.hidesCluster():
 		err = client.Process(ctx, parts[0].cmd)
 	default:
-		// An AutoPipeliner would put a lone command in one batch with other shards'.
+		// Also for a lone command, which a cluster's AutoPipeliner would otherwise
+		// put in one batch with the commands for other shards.
 		pipe := client.Pipeline()
 		for _, p := range parts {
 			p.queue(ctx, pipe)
@@ -97,22 +97,19 @@ func (s *sending) roundTrip(ctx context.Context, parts []*part) {
 		}
 	}
 	if s.link.answered(parts[0].cmd.Err()) {
-		s.watchdog.heard()
+		s.watchdog.noteReply()
 	}
 }
 
-// conclude finishes p's calls, or returns the parts to send in its place.
-func (s *sending) conclude(ctx context.Context, p *part) []*part {
+// handleReply finishes p's calls, or returns the parts to send in its place.
+func (s *sending) handleReply(ctx context.Context, p *part) []*part {
 	err := p.cmd.Err()
 	if err == nil {
-		if err = p.read(p.cmd); err != nil {
-			p.mayHaveRun, err = true, fmt.Errorf("unexpected reply from redis: %w", err)
-		}
-		return p.finish(err)
+		return p.finish(s.batch.read(p))
 	}
 
 	fault := s.link.faultOf(err)
-	p.mayHaveRun = p.mayHaveRun || !isReply(err)
+	p.mayHaveRun = p.mayHaveRun || outcomeUnknown(err)
 	switch {
 	case s.batch.ended.Load():
 		<-s.batch.done
@@ -161,10 +158,11 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 		return p.finish(s.outage)
 	case s.batch.ended.Load():
 		return []*part{p} // To be finished with the batch's error.
-	case p.calls[0].command.plain() && len(p.calls) > 1:
-		// Redis closes a connection whose reply outgrows its output buffer.
-		return p.separate()
-	case p.calls[0].command.plain() || p.retries == maxRetries:
+	case s.batch.plain && len(s.batch.calls) > 1:
+		// Redis closes a connection whose replies outgrow its output buffer, and
+		// that loses the whole pipeline.
+		return p.finish(errSendAlone)
+	case s.batch.plain || p.retries == maxRetries:
 		return s.fail(p, faultBroken)
 	}
 	p.retries++

@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync/atomic"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
 const (
@@ -20,7 +22,7 @@ type slotMap struct {
 	link    *Link
 	ranges  atomic.Pointer[[]slotRange]
 	expires atomic.Pointer[time.Time]
-	reading atomic.Bool
+	reads   flight.Group[struct{}, error]
 }
 
 type slotRange struct {
@@ -45,16 +47,14 @@ func (m *slotMap) read(ctx context.Context) error {
 	return nil
 }
 
-// refresh reads the map again in the background.
+// refresh reads the map again in the background. If that fails, the old map
+// serves for another slotMapLife.
 func (m *slotMap) refresh() {
-	if m.reading.CompareAndSwap(false, true) {
-		m.expires.Store(new(time.Now().Add(slotMapLife)))
-		go func() {
-			defer m.reading.Store(false)
-			// After a failure the old map serves for another while.
-			_, _ = ask(context.Background(), m.link, func(ctx context.Context) (struct{}, error) { return struct{}{}, m.read(ctx) })
-		}()
-	}
+	m.expires.Store(new(time.Now().Add(slotMapLife)))
+	m.reads.Join(struct{}{}, func() error {
+		_, err := runUnprobed(context.Background(), m.link, func(ctx context.Context) (struct{}, error) { return struct{}{}, m.read(ctx) })
+		return err
+	})
 }
 
 // addr returns the address of key's primary, or "" if it has none. The map must

@@ -3,7 +3,6 @@ package link
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,7 +20,8 @@ const (
 	firstRound = roundsPerTimeout / 4
 
 	// silentRounds must pass with no reply before the server counts as silent. A
-	// probe needs the scheduler about half as often: to dial, log in and ask.
+	// probe needs about half as many passes through the scheduler: to dial, log
+	// in and send its command.
 	silentRounds = roundsPerTimeout - firstRound
 
 	// slowWait is how many timeouts a call waits for a server that answers others.
@@ -34,10 +34,14 @@ const (
 	maxProbes = 32
 )
 
-type rounds struct{ ticker *time.Ticker }
+// rounds paces one wait.
+type rounds struct {
+	ticker *time.Ticker
+	yield  func()
+}
 
-func newRounds(timeout time.Duration) rounds {
-	return rounds{time.NewTicker(timeout / roundsPerTimeout)}
+func (l *Link) newRounds() rounds {
+	return rounds{time.NewTicker(l.timeout / roundsPerTimeout), l.yield}
 }
 
 func (r rounds) stop() { r.ticker.Stop() }
@@ -48,7 +52,7 @@ func (r rounds) next(done <-chan struct{}) bool {
 	case <-done:
 		return false
 	case <-r.ticker.C:
-		runtime.Gosched()
+		r.yield()
 		return true
 	}
 }
@@ -77,8 +81,8 @@ type directProbe struct {
 	err   error // such as a refused password, or no file descriptor left
 }
 
-// heard notes that the server has answered a command.
-func (w *watchdog) heard() {
+// noteReply notes that the server has answered a command.
+func (w *watchdog) noteReply() {
 	w.lastReply.Store(new(time.Now()))
 	if !w.link.reached.Load() {
 		w.link.reached.Store(true)
@@ -91,12 +95,12 @@ func (w *watchdog) firstCheck() time.Duration {
 }
 
 // watch returns nil when done is closed, or else the reason to give up a wait
-// that began at start. While the server answers others, it waits for the given
-// number of timeouts.
-func (w *watchdog) watch(done <-chan struct{}, start time.Time, timeouts int) error {
+// that began at start. Once the wait is slow although the server answers others,
+// whenSlow is asked in each round for a reason to give up.
+func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() error) error {
 	defer w.startProbes()()
 	timeout := w.link.timeout
-	rounds := newRounds(timeout)
+	rounds := w.link.newRounds()
 	defer rounds.stop()
 
 	silent, silentSince := 0, start
@@ -108,20 +112,25 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, timeouts int) er
 		if replied := w.lastReply.Load(); replied != nil && replied.After(silentSince) {
 			silent, silentSince = 0, *replied
 		}
-		switch waited := time.Since(start); {
+		waited, answersOthers := time.Since(start), silent < silentRounds && silentSince.After(start)
+		switch {
 		case silent >= silentRounds && time.Since(silentSince) >= timeout:
-			return w.blame(silentSince)
-		case round >= timeouts*roundsPerTimeout && silent < silentRounds && silentSince.After(start):
+			return w.explainSilence(silentSince)
+		case waited/longestWait >= timeout && answersOthers:
 			return fmt.Errorf("%w: it answers others, but not this call in %v", ErrBusy, waited.Round(time.Millisecond))
 		case waited/longestWait >= timeout:
 			return fmt.Errorf("%w: the process is too busy to tell in %v whether it answers", ErrBusy, waited.Round(time.Millisecond))
+		case round >= slowWait*roundsPerTimeout && answersOthers:
+			if cause := whenSlow(); cause != nil {
+				return cause
+			}
 		}
 	}
 	return nil
 }
 
-// blame explains why the user's client has had no reply since the given time.
-func (w *watchdog) blame(since time.Time) error {
+// explainSilence explains why the user's client has had no reply since the given time.
+func (w *watchdog) explainSilence(since time.Time) error {
 	direct := w.lastDirect.Load()
 	switch {
 	case w.probe == nil:
@@ -184,7 +193,7 @@ func (w *watchdog) launchProbes(ctx context.Context) {
 		go func() {
 			defer w.probes.Add(-1)
 			if w.link.answered(w.probe(ctx)) {
-				w.heard()
+				w.noteReply()
 			}
 		}()
 	}
@@ -195,8 +204,8 @@ func (l *Link) answered(err error) bool {
 	return err == nil || isReply(err) && l.faultOf(err) == faultOther
 }
 
-// run waits for f until ctx ends or w gives up. f may outlive it.
-func run[T any](ctx context.Context, w *watchdog, f func(context.Context) (T, error)) (T, error) {
+// runWatched waits for f until ctx ends or w gives up. f may outlive it.
+func runWatched[T any](ctx context.Context, w *watchdog, f func(context.Context) (T, error)) (T, error) {
 	var (
 		value, zero T
 		err         error
@@ -211,7 +220,7 @@ func run[T any](ctx context.Context, w *watchdog, f func(context.Context) (T, er
 		value, err = f(running)
 	}()
 	timer := time.AfterFunc(w.firstCheck(), func() {
-		if cause := w.watch(running.Done(), start, slowWait); cause != nil {
+		if cause := w.watch(running.Done(), start, func() error { return errSlowReply }); cause != nil {
 			gaveUp <- cause
 		}
 	})
@@ -229,8 +238,8 @@ func run[T any](ctx context.Context, w *watchdog, f func(context.Context) (T, er
 	return zero, ctx.Err()
 }
 
-// ask runs a command that belongs to no lane. Nothing probes its server, so its
+// runUnprobed runs a command that belongs to no lane. Nothing probes its server, so its
 // silence is never an outage.
-func ask[T any](ctx context.Context, l *Link, f func(context.Context) (T, error)) (T, error) {
-	return run(ctx, &watchdog{link: l}, f)
+func runUnprobed[T any](ctx context.Context, l *Link, f func(context.Context) (T, error)) (T, error) {
+	return runWatched(ctx, &watchdog{link: l}, f)
 }
