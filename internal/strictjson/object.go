@@ -31,6 +31,9 @@ func Optional(name string, into any) Field { return Field{name: name, into: into
 
 // Object decodes an object that has the given fields and no others. Names match
 // in any case, and a field that is null counts as left out.
+//
+// It returns the first error, but still decodes the other fields, so that the
+// caller can say which object was wrong.
 func Object(data []byte, fields ...Field) error {
 	if err := checkSyntax(data); err != nil {
 		return err
@@ -41,6 +44,7 @@ func Object(data []byte, fields ...Field) error {
 	}
 	seen := make([]bool, len(fields))
 	given := make([]bool, len(fields))
+	var first error
 	for decoder.More() {
 		token, err := decoder.Token()
 		var value json.RawMessage
@@ -54,23 +58,27 @@ func Object(data []byte, fields ...Field) error {
 		i := slices.IndexFunc(fields, func(f Field) bool { return strings.EqualFold(f.name, name) })
 		switch {
 		case i < 0:
-			return fmt.Errorf("unknown field %q (the fields are %s)", excerpt([]byte(name)), names(fields))
+			err = fmt.Errorf("unknown field %q (the fields are %s)", excerpt([]byte(name)), names(fields))
 		case seen[i]:
-			return fmt.Errorf("field %q is given twice", name)
-		}
-		seen[i], given[i] = true, string(value) != "null"
-		if given[i] {
-			if err := decodeValue(value, fields[i].into); err != nil {
-				return fmt.Errorf("field %q: %w", name, err)
+			err = fmt.Errorf("field %q is given twice", name)
+		case string(value) == "null":
+			seen[i] = true
+		default:
+			seen[i], given[i] = true, true
+			if err = decodeValue(value, fields[i].into); err != nil {
+				err = fmt.Errorf("field %q: %w", name, err)
 			}
+		}
+		if first == nil {
+			first = err
 		}
 	}
 	for i, field := range fields {
-		if field.required && !given[i] {
+		if first == nil && field.required && !given[i] {
 			return fmt.Errorf("field %q is missing", field.name)
 		}
 	}
-	return nil
+	return first
 }
 
 // Array splits a file that holds one array into its elements.
