@@ -7,6 +7,9 @@ import (
 	"log"
 	"time"
 
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+
 	"github.com/rediscaps/rediscaps"
 )
 
@@ -64,6 +67,58 @@ func ExampleHashStore_GetOrLoad_notFound() {
 	// reading the database
 	// no such user
 	// no such user
+}
+
+// A list page asks the database once, for the rows that are not cached.
+func ExampleHashStore_GetOrLoadMany() {
+	users, stop := exampleUsers("Ann")
+	defer stop()
+
+	load := func(_ context.Context, missing []string) (map[string]User, error) {
+		fmt.Println("SELECT ... WHERE id IN", missing)
+		return map[string]User{"2": {Name: "Bob"}}, nil // There is no user 3.
+	}
+	for range 2 {
+		fmt.Println(users.GetOrLoadMany(context.Background(), "acme", []string{"1", "2", "3"}, load))
+	}
+	// Output:
+	// SELECT ... WHERE id IN [2 3]
+	// map[1:{Ann} 2:{Bob}] <nil>
+	// map[1:{Ann} 2:{Bob}] <nil>
+}
+
+// Readers of an entry that is due get it at once, while it is loaded again.
+func ExampleHashConfig_refreshAfter() {
+	mini := miniredis.NewMiniRedis()
+	if err := mini.Start(); err != nil {
+		log.Fatal(err)
+	}
+	defer mini.Close()
+	rdb := redis.NewClient(&redis.Options{Addr: mini.Addr()})
+	defer func() { _ = rdb.Close() }()
+
+	users, err := rediscaps.NewHashStore[User](rdb, rediscaps.HashConfig{
+		Namespace: "shop", Name: "users", Timeout: 10 * time.Second,
+		TTL: time.Hour, RefreshAfter: 45 * time.Minute, MaxLoads: 16,
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	ctx := context.Background()
+	if err := users.Set(ctx, "acme", "1", User{Name: "Ann"}); err != nil {
+		log.Fatal(err)
+	}
+	mini.FastForward(50 * time.Minute)
+
+	reloading := make(chan string)
+	fmt.Println(users.GetOrLoad(ctx, "acme", "1", func(context.Context) (User, error) {
+		reloading <- "reading the database in the background"
+		return User{Name: "Anna"}, nil
+	}))
+	fmt.Println(<-reloading)
+	// Output:
+	// {Ann} <nil>
+	// reading the database in the background
 }
 
 func ExampleHashStore_Get() {

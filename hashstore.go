@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -14,7 +15,7 @@ import (
 )
 
 const (
-	// MaxIDs is the most ids that one call of GetMany or Delete takes.
+	// MaxIDs is the most ids that one call of GetMany, GetOrLoadMany or Delete takes.
 	MaxIDs = 100_000
 
 	defaultMaxValueSize = 1 << 20
@@ -46,6 +47,20 @@ type HashConfig struct {
 	// is not.
 	NotFoundTTL time.Duration
 
+	// RefreshAfter, if set, must be less than TTL. When GetOrLoad or
+	// GetOrLoadMany finds an entry this old, it returns the entry, and one process
+	// loads it again in the background. So a loader may run after the call that
+	// it was given to has returned. If that load fails, the entry is served until
+	// its TTL ends. Each entry costs a second, small key.
+	RefreshAfter time.Duration
+
+	// MaxLoads is the most loaders that this store runs at once. Further loads
+	// wait in order, and are an [ErrUnavailable] after CallbackTimeout. If the
+	// store's loaders call the store again, directly or through other stores,
+	// a load that a loader waits for may exceed the bound, since it could
+	// otherwise wait for ever. By default there is no bound.
+	MaxLoads int
+
 	// Codec encodes the values. The default is encoding/json, which stores a
 	// []byte as base64 and replaces invalid UTF-8 in a string. A value must
 	// survive the codec: in JSON a NaN or a field of an interface type with
@@ -74,10 +89,13 @@ type HashConfig struct {
 // its value. A hit takes one round trip, as do Set, Clear, and GetMany and
 // Delete of many ids. Concurrent calls share theirs.
 //
-// An entry can be stale until its TTL only after Sets that race or that the
-// network delays, after a write that Redis lost in a failover, after one that
-// failed and that its process did not live to retry or had no room for, or on a client set up to read from replicas or a
-// client-side cache, or a Ring whose shards come and go.
+// An entry can be stale until its TTL only:
+//
+//   - after Sets that race, or that the network delays;
+//   - after a write that Redis lost in a failover;
+//   - after a failed write that its process did not live, or have room, to retry;
+//   - on a client that reads from replicas or a client-side cache, or a Ring whose
+//     shards come and go.
 //
 // A HashStore is safe for concurrent use. It borrows its client, needs no Close,
 // and keeps no goroutine while it is idle and Redis is well.
@@ -95,6 +113,7 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 		checkName("Name", cfg.Name),
 		checkDuration("TTL", cfg.TTL),
 		defaultDuration("NotFoundTTL", &cfg.NotFoundTTL, 0),
+		defaultDuration("RefreshAfter", &cfg.RefreshAfter, 0),
 		defaultDuration("Timeout", &cfg.Timeout, defaultTimeout),
 		defaultDuration("CallbackTimeout", &cfg.CallbackTimeout, defaultCallbackTimeout),
 	)
@@ -103,6 +122,12 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 	}
 	if cfg.MaxValueSize < 0 {
 		return nil, configErrorf("MaxValueSize is %d, and must not be negative", cfg.MaxValueSize)
+	}
+	if cfg.MaxLoads < 0 {
+		return nil, configErrorf("MaxLoads is %d, and must not be negative", cfg.MaxLoads)
+	}
+	if cfg.RefreshAfter.Milliseconds() >= cfg.TTL.Milliseconds() {
+		return nil, configErrorf("RefreshAfter is %v, and must be less than TTL, which is %v", cfg.RefreshAfter, cfg.TTL)
 	}
 	cfg.MaxValueSize = cmp.Or(cfg.MaxValueSize, defaultMaxValueSize)
 	if cfg.Codec == nil {
@@ -116,7 +141,7 @@ func (cfg HashConfig) internal() cache.Config {
 	internal := cache.Config{
 		Namespace: string(cfg.Namespace), Name: cfg.Name, TTL: cfg.TTL, NotFoundTTL: cfg.NotFoundTTL,
 		Timeout: cfg.Timeout, LoadTimeout: cfg.CallbackTimeout, MaxValueSize: cfg.MaxValueSize,
-		Lua: luaFiles,
+		RefreshAfter: cfg.RefreshAfter, MaxLoads: cfg.MaxLoads, Lua: luaFiles,
 		Errors: cache.Errors{
 			NotFound: ErrNotFound, Unavailable: unavailable, Misuse: configErrorf,
 			TooLarge: func(tenant string, size int) error {
@@ -160,8 +185,8 @@ var errCachedNotFound = fmt.Errorf("%w: %w", ErrMiss, ErrNotFound)
 // GetMany returns the cached values among up to [MaxIDs] ids. If entries do not
 // decode, it returns the others together with an [ErrDecode] for the first.
 //
-// The whole reply must arrive within Timeout, or Redis counts as down, so ask
-// for large values a few at a time.
+// A reply that takes 20 times Timeout is an [ErrUnavailable], so ask for large
+// values a few at a time.
 func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string) (map[string]T, error) {
 	if err := checkIDs(tenant, ids...); err != nil {
 		return nil, s.cache.Reject(ctx, cache.OpGet, tenant, len(ids), err)
@@ -220,6 +245,49 @@ func (s *HashStore[T]) GetOrLoad(ctx context.Context, tenant, id string, load fu
 		return err
 	})
 	return value, cmp.Or(err, notFound)
+}
+
+// GetOrLoadMany is [HashStore.GetOrLoad] for up to [MaxIDs] ids, and keeps all its
+// promises for each. It calls load once, with the ids that are neither cached nor
+// being loaded by another caller, and then waits for the other callers' loads.
+// load is called again only for ids that those leave without a result, and for
+// RefreshAfter.
+//
+// An id that load leaves out of its map is not found: it is left out of the result,
+// and that is cached for NotFoundTTL. Ids that load was not asked for are ignored.
+// If a load fails, even with ErrNotFound, the result is nil and the error.
+//
+// It takes one round trip if all ids hit, and three to load up to 5,000.
+func (s *HashStore[T]) GetOrLoadMany(
+	ctx context.Context, tenant string, ids []string, load func(ctx context.Context, missing []string) (map[string]T, error),
+) (map[string]T, error) {
+	if load == nil {
+		return nil, configErrorf("GetOrLoadMany's load function is nil")
+	}
+	if err := checkIDs(tenant, ids...); err != nil {
+		return nil, s.cache.Reject(ctx, cache.OpGet, tenant, len(ids), err)
+	}
+	loader := func(ctx context.Context, missing []string) ([]cache.Result, error) {
+		loaded, err := load(ctx, slices.Clone(missing)) // It may sort them.
+		if err != nil {
+			return nil, err
+		}
+		results := make([]cache.Result, len(missing))
+		for i, id := range missing {
+			if value, found := loaded[id]; found {
+				results[i] = s.encode(value)
+			} else {
+				results[i].Err = ErrNotFound
+			}
+		}
+		return results, nil
+	}
+	values := make(map[string]T, len(ids))
+	err := s.cache.GetOrLoad(ctx, tenant, ids, loader, func(i int, r cache.Result) error { return s.decodeInto(values, ids[i], r) })
+	if err != nil {
+		return nil, err
+	}
+	return values, nil
 }
 
 // Set caches a value for the store's TTL, and revokes any load in flight. Of two

@@ -6,7 +6,7 @@ import (
 )
 
 func init() {
-	for _, name := range []string{"set", "lease", "fill"} {
+	for _, name := range []string{"set", "lease", "fill", "refresh_begin", "refresh_finish"} {
 		ScriptNames[link.NewScript(script.Source(luaFiles, name)).SHA()] = name
 	}
 }

@@ -3,10 +3,14 @@
 -- KEYS[1] is the tenant's generation, a random token, and the other keys are
 -- entries. An entry is a string that begins with the generation it belongs to,
 -- then one byte for its kind. An entry of any other generation does not exist.
+--
+-- With RefreshAfter an entry has a marker, a key of the same form. While that
+-- exists, nobody begins to refresh the entry.
 
 local GENERATION_KEY = KEYS[1]
 local TOKEN_SIZE = 16
 local LEASE = 'l' -- followed by its holder's id and a nonce
+local FRESH = 'f' -- only in a marker
 
 -- nonce differs each time, even for a command that arrives twice.
 local function nonce(id)
@@ -45,5 +49,13 @@ local function store(key, generation, body, ttl)
     if generation ~= stored_generation or redis.call('PTTL', GENERATION_KEY) < generation_ttl then
       redis.call('SET', GENERATION_KEY, generation, 'PX', ttl)
     end
+  end
+end
+
+-- store_fresh stores an entry, and marks it as fresh if it has a marker.
+local function store_fresh(key, marker, generation, body, ttl, refresh_after)
+  store(key, generation, body, ttl)
+  if marker then
+    store(marker, generation, FRESH, tonumber(refresh_after) < tonumber(ttl) and refresh_after or ttl)
   end
 end

@@ -20,7 +20,9 @@ type Config struct {
 	Namespace, Name      string
 	TTL, NotFoundTTL     time.Duration
 	Timeout, LoadTimeout time.Duration
+	RefreshAfter         time.Duration // 0: never
 	MaxValueSize         int
+	MaxLoads             int // 0: no bound
 
 	Lua     fs.FS // holds lua/*.lua
 	Errors  Errors
@@ -51,7 +53,11 @@ type Cache struct {
 	link                 *link.Link
 	scripts              scripts
 	generations, entries keys.Space
+	markers              keys.Space
 	loads                registry
+	slots                *slots // nil without MaxLoads
+	claiming             keySet
+	asks                 []*Cache // the stores that its loaders have waited for
 	pending              *pendingDeletes
 }
 
@@ -64,6 +70,8 @@ func New(client redis.UniversalClient, cfg Config) *Cache {
 		scripts:     loadScripts(cfg.Lua),
 		generations: keys.NewSpace(cfg.Namespace, keys.Generation, cfg.Name, ""),
 		entries:     keys.NewSpace(cfg.Namespace, keys.Entry, cfg.Name, ":"),
+		markers:     keys.NewSpace(cfg.Namespace, keys.Marker, cfg.Name, ":"),
+		slots:       newSlots(cfg.MaxLoads),
 		pending:     newPendingDeletes(l),
 	}
 }
@@ -156,7 +164,9 @@ func (c *Cache) Set(ctx context.Context, tenant, id string, value Result, ttl ti
 
 	err := c.pending.flush(ctx, keys)
 	if err == nil {
-		call := &scriptCall{script: c.scripts.set, keys: keys, args: []any{newToken(), string(kindValue) + value.Body, ttl.Milliseconds()}}
+		call := c.newCall(c.scripts.set, tenant, c.cfg.RefreshAfter.Milliseconds())
+		call.add(keys[1], newToken(), string(kindValue)+value.Body, ttl.Milliseconds())
+		call.keys = c.appendMarkers(call.keys, tenant, id)
 		err = link.Do(ctx, c.link, beginCommand, keys[0], call)
 	}
 	if err != nil {

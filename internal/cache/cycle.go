@@ -13,8 +13,8 @@ import (
 // such waits form a cycle, none of them ends. So each is recorded, and the one
 // that would close a cycle is refused.
 
-// loadWaitsMu guards waitsFor in all loads, since a cycle can span stores. Only
-// calls from inside a loader take it.
+// loadWaitsMu guards waitsFor in all loads and asks in all caches, since a cycle
+// can span stores. Only calls from inside a loader take it.
 var loadWaitsMu sync.Mutex
 
 // loadWait is a loader's wait for one entry of another load.
@@ -30,9 +30,16 @@ func insideLoad(ctx context.Context, l *load) context.Context {
 	return context.WithValue(ctx, enclosingLoadKey{}, l)
 }
 
+// enclosingLoad returns the load whose loader ctx comes from, or nil.
+func enclosingLoad(ctx context.Context) *load {
+	l, _ := ctx.Value(enclosingLoadKey{}).(*load)
+	return l
+}
+
 // await blocks until l is done, on behalf of a caller who wants its result for id.
 func (c *Cache) await(ctx context.Context, l *load, id string) error {
-	if waiter, ok := ctx.Value(enclosingLoadKey{}).(*load); ok {
+	if waiter := enclosingLoad(ctx); waiter != nil {
+		l.neededBy(waiter)
 		w := &loadWait{load: l, entry: c.describe(id)}
 		if cycle := waiter.beginWait(w); cycle != nil {
 			return c.cfg.Errors.Misuse("loaders wait for each other in a cycle: the loader of %s asks for %s",

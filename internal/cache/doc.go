@@ -21,6 +21,14 @@
 // has leased before it waits for anyone, so batches that overlap cannot deadlock.
 // See getorload.go for the caller's side, and load.go for the load's.
 //
+// With MaxLoads, a load waits for a slot before it takes its leases (slots.go).
+//
+// # Refreshing
+//
+// With RefreshAfter, each entry has a second key, its marker, which expires when
+// the entry is due. A reader who finds an entry but no marker serves the entry,
+// and loads it again in the background (refresh.go).
+//
 // # Without Redis
 //
 // While Redis is down, loads run with no lease and store nothing. Callers share

@@ -25,6 +25,7 @@ const (
 	kindValue    kind = "v"
 	kindNotFound kind = "n"
 	kindLease    kind = "l"
+	kindFresh    kind = "f" // only in a marker
 )
 
 func (e entry) kind() kind {
@@ -38,6 +39,9 @@ func (e entry) body() string { return string(e[tokenSize+1:]) }
 
 // holder returns the id of the load that took a lease.
 func (e entry) holder() string { return e.body()[:min(len(e.body()), tokenSize)] }
+
+// heldBy reports whether the entry is a lease of the given holder.
+func (e entry) heldBy(holder string) bool { return e.kind() == kindLease && e.holder() == holder }
 
 // digest names the entry to a script. It is empty if the entry is.
 func (e entry) digest() string {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
+	"github.com/rediscaps/rediscaps/internal/link"
 )
 
 // A holder renews its leases every leaseRenewal. They expire after leaseSilence
@@ -31,7 +32,6 @@ type leaseRequest struct {
 // startLeased tries for the leases, and runs l for those that it gets. It returns
 // the entries as they now are, some of which are l's leases.
 func (c *Cache) startLeased(ctx context.Context, l *load, requests []leaseRequest) ([]string, error) {
-	l.holder = newToken()
 	c.loads.addLeased(l) // First, so that whoever sees a lease can find l.
 
 	var (
@@ -45,13 +45,14 @@ func (c *Cache) startLeased(ctx context.Context, l *load, requests []leaseReques
 		entries, err = c.takeLeases(ctx, l, requests)
 		close(decided)
 		if len(l.items) == 0 {
+			c.slots.release(l)
 			return
 		}
 		loading, stopRenewing := context.WithCancel(ctx)
 		go c.renewLeases(loading, l)
 		c.runLoader(ctx, l)
 		stopRenewing()
-		c.storeResults(ctx, l)
+		c.storeResults(ctx, l, c.scripts.fill)
 	}(context.WithoutCancel(ctx))
 
 	if err := flight.Await(ctx, decided); err != nil {
@@ -75,7 +76,7 @@ func (c *Cache) takeLeases(ctx context.Context, l *load, requests []leaseRequest
 		return nil, err
 	}
 	for i, r := range requests {
-		if e := entry(entries[i]); e.kind() == kindLease && e.holder() == l.holder {
+		if e := entry(entries[i]); e.heldBy(l.holder) {
 			l.items = append(l.items, item{id: r.id, key: r.key, lease: e})
 		}
 	}
@@ -97,18 +98,19 @@ func (c *Cache) renewLeases(ctx context.Context, l *load) {
 		for i := range same {
 			same[i] = replacement{string(l.items[i].lease[tokenSize:]), ttl}
 		}
-		if stood, err := c.fill(ctx, l, same); err == nil && !slices.Contains(stood, true) {
+		if stood, err := c.fill(ctx, l, c.scripts.fill, same); err == nil && !slices.Contains(stood, true) {
 			return
 		}
 	}
 }
 
 // fill replaces each of l's leases that still stands, and reports which did.
-func (c *Cache) fill(ctx context.Context, l *load, replacements []replacement) ([]bool, error) {
+func (c *Cache) fill(ctx context.Context, l *load, script *link.Script, replacements []replacement) ([]bool, error) {
 	replies, err := c.runScript(ctx, finishCommand, len(l.items), func(from, to int) *scriptCall {
-		call := c.newCall(c.scripts.fill, l.tenant)
+		call := c.newCall(script, l.tenant, c.cfg.RefreshAfter.Milliseconds())
 		for i := from; i < to; i++ {
 			call.add(l.items[i].key, string(l.items[i].lease), replacements[i].body, replacements[i].ttl.Milliseconds())
+			call.keys = c.appendMarkers(call.keys, l.tenant, l.items[i].id)
 		}
 		return call
 	})

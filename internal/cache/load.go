@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
+	"github.com/rediscaps/rediscaps/internal/link"
 )
 
 // Loader reads ids from the source of truth. It returns a result for each, in
@@ -17,11 +19,18 @@ type Loader func(ctx context.Context, ids []string) ([]Result, error)
 // load is one call of a loader. It has its own goroutine, and belongs to no
 // caller. Callers read items, byKey and err only after done is closed.
 type load struct {
-	tenant string
-	loader Loader
-	holder string // the id in its leases; empty if it takes none
-	number uint64 // of a load without leases: from 1, in the order in which they begin
-	done   chan struct{}
+	cache   *Cache
+	tenant  string
+	loader  Loader
+	holder  string // the id in its leases; empty if it takes none
+	refresh bool   // its entries are being served, and its leases are in their markers
+	done    chan struct{}
+
+	number atomic.Uint64 // from 1, in the order in which loaders begin; 0 until then
+	listed []string      // the keys under which the registry lists it
+
+	hasSlot bool
+	nested  signal // another loader waits for it
 
 	items []item
 	byKey map[string]*item
@@ -33,12 +42,12 @@ type load struct {
 // item is one entry of a load.
 type item struct {
 	id, key string
-	lease   entry
+	lease   entry // in a refresh, followed by the version of the entry
 	result  Result
 }
 
-func newLoad(tenant string, loader Loader) *load {
-	return &load{tenant: tenant, loader: loader, done: make(chan struct{})}
+func (c *Cache) newLoad(tenant string, loader Loader, holder string) *load {
+	return &load{cache: c, tenant: tenant, loader: loader, holder: holder, done: make(chan struct{}), nested: newSignal()}
 }
 
 // runLoader sets the load's results.
@@ -50,7 +59,11 @@ func (c *Cache) runLoader(ctx context.Context, l *load) {
 	}
 	limited, cancel := context.WithTimeout(insideLoad(ctx, l), c.cfg.LoadTimeout)
 	defer cancel()
-	results, err := flight.Guard(limited, func(ctx context.Context) ([]Result, error) { return l.loader(ctx, ids) })
+	l.number.Store(c.loads.begun.Add(1))
+	results, err := flight.Guard(limited, func(ctx context.Context) ([]Result, error) {
+		defer c.slots.release(l) // A loader that outlasts its deadline still burdens the database.
+		return l.loader(ctx, ids)
+	})
 
 	l.err, l.byKey = err, make(map[string]*item, len(l.items))
 	failures, notFound := 0, error(nil)
@@ -60,7 +73,7 @@ func (c *Cache) runLoader(ctx context.Context, l *load) {
 		if l.err == nil {
 			it.result = results[i]
 		}
-		if l.err != nil || it.result.Err != nil && !c.isNotFound(it.result.Err) {
+		if c.failed(l, it) {
 			failures++
 			err = cmp.Or(err, it.result.Err)
 		} else {
@@ -73,8 +86,13 @@ func (c *Cache) runLoader(ctx context.Context, l *load) {
 
 func (c *Cache) isNotFound(err error) bool { return errors.Is(err, c.cfg.Errors.NotFound) }
 
-// replacement is what takes the place of an item's lease. An empty body only
-// gives the lease up.
+// failed reports whether the load has learned nothing about an item.
+func (c *Cache) failed(l *load, it *item) bool {
+	return l.err != nil || it.result.Err != nil && !c.isNotFound(it.result.Err)
+}
+
+// replacement is what takes the place of an item's lease. An empty body leaves
+// nothing cached.
 type replacement struct {
 	body string // with its kind
 	ttl  time.Duration
@@ -84,20 +102,22 @@ type replacement struct {
 // value is too large to store.
 func (c *Cache) replacementFor(l *load, it *item) (replacement, error) {
 	switch {
-	case l.err != nil:
+	case c.failed(l, it) && l.refresh:
+		return replacement{string(kindFresh), c.refreshRetry()}, nil
+	case c.failed(l, it):
 	case it.result.Err == nil:
 		if err := c.checkSize(l.tenant, it.result.Body); err != nil {
 			return replacement{}, err
 		}
 		return replacement{string(kindValue) + it.result.Body, c.cfg.TTL}, nil
-	case c.isNotFound(it.result.Err) && c.cfg.NotFoundTTL > 0:
+	case c.cfg.NotFoundTTL > 0:
 		return replacement{string(kindNotFound), c.cfg.NotFoundTTL}, nil
 	}
 	return replacement{}, nil
 }
 
 // storeResults puts a finished load's results in place of its leases.
-func (c *Cache) storeResults(ctx context.Context, l *load) {
+func (c *Cache) storeResults(ctx context.Context, l *load, script *link.Script) {
 	start := c.now()
 	replacements := make([]replacement, len(l.items))
 	for i := range l.items {
@@ -106,12 +126,14 @@ func (c *Cache) storeResults(ctx context.Context, l *load) {
 			c.emit(ctx, start, OpFill, Discarded, l.tenant, 1, tooLarge)
 		}
 	}
-	stood, err := c.fill(ctx, l, replacements)
+	stood, err := c.fill(ctx, l, script, replacements)
 	stored, discarded := 0, 0
 	for i, r := range replacements {
-		if r.body != "" && stood[i] {
+		switch {
+		case r.body == "" || c.failed(l, &l.items[i]):
+		case stood[i]:
 			stored++
-		} else if r.body != "" {
+		default:
 			discarded++
 		}
 	}

@@ -21,11 +21,14 @@ const (
 	entriesPerTrip = 10 * entriesPerScript
 )
 
-type scripts struct{ set, lease, fill *link.Script }
+type scripts struct{ set, lease, fill, beginRefresh, finishRefresh *link.Script }
 
 func loadScripts(files fs.FS) scripts {
 	load := func(name string) *link.Script { return link.NewScript(script.Source(files, name)) }
-	return scripts{set: load("set"), lease: load("lease"), fill: load("fill")}
+	return scripts{
+		set: load("set"), lease: load("lease"), fill: load("fill"),
+		beginRefresh: load("refresh_begin"), finishRefresh: load("refresh_finish"),
+	}
 }
 
 // scriptCall is one run of a script.

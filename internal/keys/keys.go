@@ -27,6 +27,7 @@ const (
 	Size       Kind = "s"
 	Generation Kind = "g"
 	Entry      Kind = "e"
+	Marker     Kind = "f" // says that an entry is fresh
 )
 
 // Escape makes any text safe as one part of a key.
