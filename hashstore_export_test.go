@@ -6,7 +6,7 @@ import (
 )
 
 func init() {
-	for _, name := range []string{"set", "lease", "fill", "refresh_begin", "refresh_finish"} {
+	for _, name := range []string{"set", "lease", "fill", "refresh_begin", "refresh_finish", "scan"} {
 		ScriptNames[link.NewScript(script.Source(luaFiles, name)).SHA()] = name
 	}
 }
