@@ -1,0 +1,9 @@
+package memstore
+
+import "github.com/rediscaps/rediscaps/internal/store"
+
+// concurrent caps what is running, as lua/concurrent.lua does.
+type concurrent struct{ noKind }
+
+func (concurrent) commit(_ step, c *counter, _ *store.Ending, held int64) { c.bound -= held }
+func (concurrent) drop(c *counter, amount int64)                          { c.bound -= amount }

@@ -1,0 +1,153 @@
+// Package memstore is the [store.Store] in this process. It does in Go what the
+// scripts in lua/ do, less what only a network needs: no step runs twice, and no
+// write is lost.
+//
+// Counters are spread over shards by their hash tag, so one lock covers a whole
+// request, and different tenants seldom share it. A shard that has counters keeps
+// a timer, which drops those that have expired. There is no goroutine to stop.
+package memstore
+
+import (
+	"context"
+	"hash/maphash"
+	"iter"
+	"maps"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+const (
+	shardCount = 256
+
+	// cleanEvery is how long an expired counter may keep its memory.
+	cleanEvery = time.Minute
+)
+
+// Store implements [store.Store].
+type Store struct {
+	elapsed func() time.Duration
+	wall    func() time.Time
+	seed    maphash.Seed
+	serial  atomic.Int64 // of the last recount to begin
+	shards  [shardCount]shard
+}
+
+type shard struct {
+	mu       sync.Mutex
+	counters map[string]*counter // nil while it has no timer
+	largest  int                 // the most that the map has held
+	lastID   uint64
+	_        [32]byte // Shards must not share a cache line.
+}
+
+// New returns an empty store on the process's clock.
+func New() *Store {
+	began := time.Now()
+	return NewWithClock(time.Now, func() time.Duration { return time.Since(began) })
+}
+
+// NewWithClock returns an empty store whose periods go by wall, and whose leases
+// and windows go by elapsed.
+func NewWithClock(wall func() time.Time, elapsed func() time.Duration) *Store {
+	return &Store{elapsed: elapsed, wall: wall, seed: maphash.MakeSeed()}
+}
+
+// step is one atomic step: a locked shard, and the time.
+type step struct {
+	*shard
+	store *Store
+	now   time.Duration
+}
+
+// begin locks the shard of key. The caller must unlock it.
+func (s *Store) begin(key string) step {
+	tag, _, _ := strings.Cut(key, "}")
+	sh := &s.shards[maphash.String(s.seed, tag)%shardCount]
+	sh.mu.Lock()
+	return step{shard: sh, store: s, now: s.elapsed()}
+}
+
+// find returns nil if the counter does not exist.
+func (st step) find(key string) *counter {
+	if c := st.counters[key]; c != nil && c.expires > st.now {
+		return c
+	}
+	return nil
+}
+
+// load returns the counter as it is now. One that does not exist is empty, and
+// is stored only if the caller keeps it.
+func (st step) load(id store.Counter) *counter {
+	c := st.find(id.Key)
+	if c == nil {
+		c = &counter{count: store.NoCount, kind: newKind[id.Rule.Kind]()}
+	}
+	c.kind.advance(st, c, id.Rule)
+	return c
+}
+
+// keep makes the counter exist, and live for at least the given time.
+func (st step) keep(key string, c *counter, lifetime time.Duration) {
+	if c.expires == 0 {
+		if st.counters == nil {
+			st.counters = make(map[string]*counter)
+			st.store.cleanLater(st.shard)
+		}
+		st.counters[key] = c
+		st.largest = max(st.largest, len(st.counters))
+	}
+	c.expires = max(c.expires, st.now+lifetime)
+}
+
+// wallTime is in Unix milliseconds.
+func (st step) wallTime() int64 { return st.store.wall().UnixMilli() }
+
+func (s *Store) cleanLater(sh *shard) {
+	time.AfterFunc(cleanEvery, func() {
+		sh.mu.Lock()
+		defer sh.mu.Unlock()
+		now := s.elapsed()
+		maps.DeleteFunc(sh.counters, func(_ string, c *counter) bool { return c.expires <= now })
+		if len(sh.counters) == 0 {
+			sh.counters, sh.largest = nil, 0
+			return
+		}
+		if len(sh.counters) < sh.largest/2 { // A map never shrinks.
+			sh.counters, sh.largest = maps.Collect(maps.All(sh.counters)), len(sh.counters)
+		}
+		s.cleanLater(sh)
+	})
+}
+
+// Prepare implements [store.Store].
+func (s *Store) Prepare(*store.Rule) {}
+
+// Scan implements [store.Store], with a page for each shard.
+func (s *Store) Scan(ctx context.Context, prefix, infix string) iter.Seq2[[]string, error] {
+	return func(yield func([]string, error) bool) {
+		for i := range s.shards {
+			if err := ctx.Err(); err != nil {
+				yield(nil, err)
+				return
+			}
+			if page := s.shards[i].keys(prefix, infix, s.elapsed()); len(page) > 0 && !yield(page, nil) {
+				return
+			}
+		}
+	}
+}
+
+func (sh *shard) keys(prefix, infix string, now time.Duration) (keys []string) {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	for key, c := range sh.counters {
+		if rest, ok := strings.CutPrefix(key, prefix); ok && strings.Contains(rest, infix) && c.expires > now {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}

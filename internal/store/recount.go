@@ -1,0 +1,75 @@
+package store
+
+import "time"
+
+// LockAttempt asks for a counter's recount lock, which lets one process at a
+// time run the callbacks.
+type LockAttempt struct {
+	Owner     uint64 // the same for every try of one recount
+	Seen      int64  // the LastRecount that was not good enough
+	MustCount bool   // a newer recount will do only if it has a count
+	Swept     bool   // the caller has just swept
+	Overrule  int64  // the serial of a holder whose time is up on the caller's clock
+	Lifetime  time.Duration
+
+	// Abandon is called if the lock may have been taken although BeginRecount failed.
+	Abandon func()
+}
+
+// LockStatus is the answer to a LockAttempt.
+type LockStatus int
+
+// The values are those of lua/begin.lua.
+const (
+	Started    LockStatus = iota + 1
+	NotNeeded             // a newer recount has finished
+	Busy                  // another recount holds the lock
+	SweepFirst            // some reservations may have expired
+)
+
+// Lock is the result of BeginRecount.
+type Lock struct {
+	Status LockStatus
+	Serial int64         // of the recount that holds the lock
+	Left   time.Duration // of a busy lock's lifetime
+
+	// For a budget: the store's time in Unix milliseconds, and the period under way.
+	Now    int64
+	Period Period
+
+	// Blind says that the store cannot tell when it has lost writes.
+	Blind bool
+}
+
+// Outcome is how far a recount's callbacks got.
+type Outcome string
+
+// The values are those of lua/finish.lua.
+const (
+	// Complete replaces the last recount.
+	Complete Outcome = "complete"
+
+	// Failed changes nothing.
+	Failed Outcome = "failed"
+
+	// Rejected is an answer such as "no such tenant", so the last recount is dropped.
+	Rejected Outcome = "rejected"
+)
+
+// Findings are what a recount's callbacks returned.
+type Findings struct {
+	Outcome Outcome
+	Max     int64
+	Count   int64 // or NoCount
+
+	// For a budget: the period that was counted, and the end of the one after it.
+	Period  Period
+	NextEnd int64
+}
+
+// Stored is the result of FinishRecount.
+type Stored struct {
+	OK    bool  // false if the lock was lost, or the period has ended
+	Drift int64 // what the count found beyond what the store expected
+	State State
+}
