@@ -1,0 +1,64 @@
+package quota
+
+import (
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// Calendar is the length of a budget's period: whole months, or else whole days.
+type Calendar struct{ Months, Days int }
+
+// defaultAnchor is a Monday that began a year, so it suits every length.
+var defaultAnchor = time.Date(2001, time.January, 1, 0, 0, 0, 0, time.UTC)
+
+// longest has a day to spare for a change of the clocks.
+func (c Calendar) longest() time.Duration {
+	return time.Duration(31*c.Months+c.Days+1) * 24 * time.Hour
+}
+
+// boundary returns the start of the nth period after the anchor, in Unix
+// milliseconds. It counts from the anchor, so that the 31st comes back after February.
+func (c Calendar) boundary(anchor time.Time, n int) int64 {
+	if n == 0 {
+		return anchor.UnixMilli() // Its time of day may occur twice.
+	}
+	year, month, day := anchor.Date()
+	month += time.Month(n * c.Months)
+	day = min(day, time.Date(year, month+1, 0, 0, 0, 0, 0, time.UTC).Day()) + n*c.Days
+	hour, minute, second := anchor.Clock()
+	at := time.Date(year, month, day, hour, minute, second, anchor.Nanosecond(), anchor.Location())
+
+	// If the clocks skip that time, take the one after the gap, which is on the right day.
+	_, offset := at.Zone()
+	wanted := time.Date(year, month, day, hour, minute, second, anchor.Nanosecond(), time.UTC)
+	return max(at.UnixMilli(), wanted.UnixMilli()-int64(offset)*1000)
+}
+
+// index returns the number of the period that holds the given moment.
+func (c Calendar) index(anchor time.Time, moment int64) int {
+	const day, month = 86_400_000, 2_629_746_000 // in milliseconds, on average
+	n := int((moment - anchor.UnixMilli()) / (int64(c.Months)*month + int64(c.Days)*day))
+	for c.boundary(anchor, n) > moment {
+		n--
+	}
+	for c.boundary(anchor, n+1) <= moment {
+		n++
+	}
+	return n
+}
+
+// Period returns the period at the moment now, and the end of the one after it.
+// The zero anchor is the UTC calendar's. If a period is under way it goes on, to
+// the first boundary that is not before its end, so a new anchor keeps its usage.
+func (c Calendar) Period(anchor time.Time, now int64, underWay store.Period) (period store.Period, nextEnd int64) {
+	if anchor.IsZero() {
+		anchor = defaultAnchor
+	}
+	n := c.index(anchor, max(now, underWay.End-1))
+	period = store.Period{Start: c.boundary(anchor, n), End: c.boundary(anchor, n+1)}
+	if underWay.End > now {
+		period.Start = underWay.Start
+	}
+	return period, c.boundary(anchor, c.index(anchor, period.End)+1)
+}

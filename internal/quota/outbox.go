@@ -1,0 +1,141 @@
+package quota
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/pending"
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// maxStaleCounters bounds the outbox. A mark must never be dropped, so past this
+// the fallback admits nothing on a further counter.
+const maxStaleCounters = 250_000
+
+// outbox holds the writes that the store has missed, and delivers them as soon as
+// it answers. A call sends a counter's writes before it uses that counter, so a
+// process never acts on a count that it knows to be stale.
+type outbox struct {
+	cfg   *Config
+	queue pending.Queue[pendingWrite]
+}
+
+// pendingWrite is what a process has yet to tell the store about one counter.
+type pendingWrite struct {
+	endings []*pendingEnding
+
+	// stale says that something happened that the stored count does not know of.
+	// It never expires: an old count is relied on for as long as Counter fails.
+	stale bool
+}
+
+type pendingEnding struct {
+	store.Ending
+	target *Target // nil for a rollback
+
+	// After a lease the reservation is gone, and so may be the record by which
+	// the store would tell a replay.
+	expires time.Time
+	expired bool
+}
+
+func newOutbox(cfg *Config) *outbox {
+	o := &outbox{cfg: cfg}
+	o.queue.Send = o.send
+	o.queue.Merge = func(older, newer pendingWrite) pendingWrite {
+		return pendingWrite{endings: append(older.endings, newer.endings...), stale: older.stale || newer.stale}
+	}
+	o.queue.Retry = func(w pendingWrite, err error) (pendingWrite, bool) {
+		w.endings = slices.DeleteFunc(w.endings, func(e *pendingEnding) bool { return e.expired })
+		return w, (w.stale || len(w.endings) > 0) && !errors.Is(err, store.ErrClosed)
+	}
+	return o
+}
+
+// markStale has a cap or a budget recounted before its next use.
+func (o *outbox) markStale(t *Target) { o.queue.Add(t.Key, pendingWrite{stale: true}) }
+
+// markStaleNow is markStale, and tries to tell the store before it returns.
+func (o *outbox) markStaleNow(ctx context.Context, t *Target) error {
+	return o.queue.Write(ctx, t.Key, pendingWrite{stale: true})
+}
+
+// hasRoomFor reports whether marking the counter keeps the outbox within its bound.
+func (o *outbox) hasRoomFor(t *Target) bool {
+	return o.queue.Len() < maxStaleCounters || o.queue.Any(t.Key, func(pendingWrite) bool { return true })
+}
+
+func (o *outbox) retry(t *Target, e store.Ending) {
+	queued := &pendingEnding{Ending: e, target: t, expires: time.Now().Add(o.cfg.Lease)}
+	o.queue.Add(e.Key, pendingWrite{endings: []*pendingEnding{queued}})
+}
+
+// abandon queues the rollback of a grant that its caller never saw.
+func (o *outbox) abandon(e store.Ending) { o.retry(nil, e) }
+
+func (o *outbox) flush(ctx context.Context, targets []Target) error {
+	for i := 0; i < len(targets) && o.queue.Len() > 0; i++ {
+		if err := o.queue.Flush(ctx, targets[i].Key); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (o *outbox) send(ctx context.Context, key string, w pendingWrite) error {
+	lost, err := o.sendEndings(ctx, w.endings)
+	if err != nil || !w.stale && !lost {
+		return err
+	}
+	return o.cfg.Store.Invalidate(ctx, key, store.LastRecount)
+}
+
+// sendEndings reports whether a cap may have missed a create.
+func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) (lost bool, err error) {
+	var (
+		live    []*pendingEnding
+		endings []store.Ending
+		start   = time.Now()
+	)
+	for _, e := range queued {
+		if e.expired = start.After(e.expires); e.expired {
+			o.giveUp(ctx, e)
+		} else {
+			live, endings = append(live, e), append(endings, e.Ending)
+		}
+	}
+	if len(endings) == 0 {
+		return false, nil
+	}
+	receipts, err := o.cfg.Store.Settle(ctx, endings)
+	for i, e := range live {
+		e.Ending = endings[i] // It now knows how it was sent.
+	}
+	for _, receipt := range receipts {
+		switch e := live[receipt.Index]; {
+		case e.target == nil:
+		case receipt.State != nil:
+			o.cfg.reportSettlement(ctx, start, e.target, e.Used, receipt.State)
+		case e.Rule.Kind.Counted:
+			lost = true
+		}
+	}
+	return lost, err
+}
+
+// giveUp drops an ending that did not reach the store within a lease.
+func (o *outbox) giveUp(ctx context.Context, e *pendingEnding) {
+	switch {
+	case e.target == nil:
+	case e.Rule.Kind.Counted: // Its reservation may be dropped before its row lands.
+		o.markStale(e.target)
+	case e.Rule.Kind.Metered && e.Action == store.Commit:
+		o.cfg.emit(ctx, Event{
+			Op: OpSettle, Start: e.expires.Add(-o.cfg.Lease), Target: e.target, Amount: e.Used,
+			Err: fmt.Errorf("%w: %v: a usage of %d did not reach Redis within Lease, and may be lost", ErrUnavailable, e.target, e.Used),
+		})
+	}
+}

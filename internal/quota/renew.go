@@ -1,0 +1,99 @@
+package quota
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// Renew restarts the leases of holds, and folds each of the later holds into the
+// last on its counter. It returns the holds that remain. An error about a shadow
+// is dropped.
+func (a *Admitter) Renew(ctx context.Context, holds, later []Hold) (_ []Hold, err error) {
+	for i := len(holds) - 1; i >= 0; i-- {
+		h := &holds[i]
+		var next *Hold
+		at := slices.IndexFunc(later, func(next Hold) bool { return h.canFold(&next) })
+		if at >= 0 {
+			next = &later[at]
+		}
+		failure := a.renew(ctx, h, next)
+		if failure == nil && next != nil {
+			h.Amount += next.Amount
+			later = slices.Delete(later, at, at+1)
+		} else if h.Rule.Kind.Slots && IsLost(failure) {
+			failure = a.retakeSlots(ctx, h, failure)
+		}
+		if !h.Rule.Shadow {
+			err = cmp.Or(err, failure)
+		}
+	}
+	return append(holds, later...), err
+}
+
+// canFold reports whether both holds have the same sort of claim on one counter.
+// Two charges keep the earlier time, which can only make a refund smaller.
+func (h *Hold) canFold(next *Hold) bool {
+	return next.Key == h.Key && (next.local == nil) == (h.local == nil) &&
+		next.Ticket.Leased == h.Ticket.Leased && next.Ticket.Charged == h.Ticket.Charged && next.Ticket.Epoch == h.Ticket.Epoch
+}
+
+type leaseLost struct{ target *Target }
+
+func (e leaseLost) Error() string { return fmt.Sprintf("%v: %v", ErrLeaseLost, e.target) }
+func (leaseLost) Unwrap() error   { return ErrLeaseLost }
+
+// IsLost reports whether an error of Renew says that the store has dropped a hold.
+func IsLost(err error) bool {
+	_, lost := err.(leaseLost) //nolint:errorlint // it is fresh from renew
+	return lost
+}
+
+func (a *Admitter) renew(ctx context.Context, h, later *Hold) (err error) {
+	var (
+		held   = true
+		local  *localHold
+		ticket *store.Ticket
+		sent   = time.Now()
+	)
+	if later != nil {
+		local, ticket = later.local, &later.Ticket
+	}
+	switch {
+	case h.local != nil:
+		held = h.local.renew(a.cfg.Lease, local)
+	case h.Ticket.Leased:
+		h.Ticket.Renewed = true // Even if the reply is lost.
+		if held, err = a.cfg.Store.Renew(ctx, h.counter(), h.Ticket, ticket); err != nil {
+			return err
+		}
+	}
+	if !held {
+		return leaseLost{h.Target}
+	}
+	if h.slot != nil {
+		h.slot.renewed = sent
+	}
+	return nil
+}
+
+// retakeSlots takes a concurrent limit's lost slots again, if there is room.
+func (a *Admitter) retakeSlots(ctx context.Context, h *Hold, lost error) error {
+	target := *h.Target
+	target.Amount = h.Amount
+	again, err := a.takeInStore(ctx, false, []Target{target}, nil, nil)
+	switch {
+	case err == nil:
+		h.Ticket, h.slot = again[0].Ticket, again[0].slot
+		return nil
+	case AsRefusal(err) == nil:
+		return err
+	case h.slot != nil:
+		h.slot.lost = true
+	}
+	return lost
+}

@@ -1,0 +1,109 @@
+package quota
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// Rule is a limit as the protocol needs it. Fill in the limit's own fields, and
+// then call [Config.Prepare].
+type Rule struct {
+	store.Rule
+
+	Namespace, Name, Unit string
+	Global, FailOpen      bool
+	Calendar              Calendar // a budget's
+
+	// The callbacks. Each is nil if the limit has none, and returns only valid results.
+	MaxFunc    func(ctx context.Context, t *Target) (int64, error)
+	CountFunc  func(ctx context.Context, t *Target, period store.Period) (int64, error)
+	AnchorFunc func(ctx context.Context, t *Target) (time.Time, error)
+
+	// Describe names a counter in an error.
+	Describe func(t *Target) string
+
+	// waived stands in for a shadow that could not be counted.
+	waived *store.Rule
+
+	// refusing says that this Global limit refused the last request that it saw.
+	refusing atomic.Bool
+}
+
+// Prepare completes a rule from the settings.
+func (cfg *Config) Prepare(r *Rule) {
+	r.Lease, r.RefreshEvery, r.RecheckAfter, r.Timeout = cfg.Lease, cfg.RefreshEvery, cfg.RecheckAfter, cfg.Timeout
+	// A counter outlives its count, so that an old count is there to go on with
+	// when the database fails.
+	r.Keep = 10*cfg.RefreshEvery + 2*cfg.Lease + cfg.longestLockLife()
+	r.Dynamic = r.MaxFunc != nil
+	r.Static = !r.Dynamic && !r.Kind.Periodic && (!r.Kind.Counted || r.Max == store.Unlimited)
+	if r.Kind.Periodic {
+		r.Window = r.Calendar.longest()
+	}
+	if r.Shadow {
+		waived := r.Rule
+		waived.Max, waived.Dynamic, waived.Static = store.Unlimited, false, true
+		r.waived = &waived
+		cfg.Store.Prepare(r.waived)
+	}
+	cfg.Store.Prepare(&r.Rule)
+}
+
+// Refreshable reports whether the rule's counters may hold a callback's result.
+func (r *Rule) Refreshable() bool { return !r.Static || r.Kind.Counted }
+
+// Target is one counter that a request concerns. It is immutable.
+type Target struct {
+	Rule   *Rule
+	Key    string // in the store
+	Tenant string // empty for a Global limit
+	Values string // of the limit's variables, encoded
+	Amount int64
+}
+
+func (t *Target) String() string { return t.Rule.Describe(t) }
+
+func (t *Target) counter() store.Counter { return store.Counter{Rule: &t.Rule.Rule, Key: t.Key} }
+
+func (t *Target) claim() store.Claim {
+	return store.Claim{Counter: t.counter(), Amount: t.Amount, FreshAfter: store.MaxAmount}
+}
+
+// Need is the room that the target needs. An estimate of 0 needs some, since a
+// report may follow.
+func (t *Target) Need() int64 {
+	if t.Rule.Kind.Metered {
+		return max(t.Amount, 1)
+	}
+	return t.Amount
+}
+
+func (t *Target) global() bool { return t.Rule.Global }
+
+// FirstEnforced returns the first target that is no shadow, or nil.
+func FirstEnforced(targets []Target) *Target {
+	for i := range targets {
+		if !targets[i].Rule.Shadow {
+			return &targets[i]
+		}
+	}
+	return nil
+}
+
+// splitGlobal splits items into those on the tenant's counters and those on
+// global ones. One step of the store cannot take both.
+func splitGlobal[T any](items []T, isGlobal func(*T) bool) (own, global []T) {
+	for i := range items {
+		if isGlobal(&items[i]) {
+			global = append(global, items[i])
+		}
+	}
+	if len(global) == 0 {
+		return items, nil
+	}
+	return slices.DeleteFunc(slices.Clone(items), func(item T) bool { return isGlobal(&item) }), global
+}
