@@ -1,0 +1,171 @@
+package prefetch
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+const (
+	// A block is asked for this many times the demand seen in a block's life, so
+	// blocks grow with it, and in steady use end by time.
+	headroom = 2
+
+	// A block is worth asking for only if this many requests would fit. The store
+	// gives an eighth of the room, and a block should serve more than one.
+	leastRoom = 16
+)
+
+// counter is what this process knows of one. Its methods need the shard's lock.
+type counter struct {
+	shard *shard
+
+	// demand is the amount granted since spanBegan, and lastDemand that in the
+	// span before. A span is a block's life.
+	demand, lastDemand int64
+	spanBegan          time.Duration
+
+	open       []*block // oldest first
+	liveBlocks int      // the open ones, and those with draws running
+	fetching   bool
+	paused     time.Duration // no block is asked for before this
+	drained    time.Duration // a block asked for before this goes straight back
+
+	work    []chan struct{} // the calls of the store under way; each is closed at its end
+	changed time.Duration   // when this process last settled or freed something
+
+	refusal                *quota.Refusal
+	refusedAt, refusalEnds time.Duration
+}
+
+func (c *counter) idle(now time.Duration) bool {
+	return c.liveBlocks == 0 && len(c.work) == 0 && now >= c.refusalEnds && now-c.spanBegan >= 2*c.shard.limiter.life
+}
+
+// noteDemand returns the demand before this amount.
+func (c *counter) noteDemand(t *quota.Target, now time.Duration) int64 {
+	if age, life := now-c.spanBegan, c.shard.limiter.life; age >= life {
+		if c.lastDemand = c.demand; age >= 2*life {
+			c.lastDemand = 0
+		}
+		c.demand, c.spanBegan = 0, now
+	}
+	before := max(c.demand, c.lastDemand)
+	c.demand = min(c.demand+t.Need(), store.MaxAmount)
+	return before
+}
+
+// blockFor returns a block that can serve t, or nil. c may be nil.
+func (c *counter) blockFor(t *quota.Target, now time.Duration) *block {
+	for c != nil && len(c.open) > 0 {
+		b := c.open[0]
+		// A block was given under its rule's limit, so new limits end it.
+		usable := now < b.ends && b.hold.Rule == t.Rule
+		if usable && t.Need() <= b.left() {
+			return b
+		}
+		if usable && (len(c.open) == 1 || t.Need() > c.open[1].left()) {
+			break // Smaller requests can still use it.
+		}
+		b.close()
+	}
+	return nil
+}
+
+// noteGrant asks for a block if a counter has had to ask the store again.
+func (l *Limiter) noteGrant(ctx context.Context, h *quota.Hold) {
+	inStore := h.Ticket.Held() || h.Rule.Kind.Counted && h.Usage.Max == store.Unlimited
+	if !h.Rule.Kind.Blocks || !inStore {
+		return
+	}
+	s := l.shardOf(h.Target)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c, now := s.counter(h.Target), l.now()
+	if c.noteDemand(h.Target, now) > 0 && (h.Rule.Shadow || h.Usage.Available()/leastRoom >= h.Need()) {
+		c.fetch(ctx, h.Target, now)
+	}
+}
+
+// fetch asks for the next block in the background, unless one is there or on its way.
+func (c *counter) fetch(ctx context.Context, t *quota.Target, now time.Duration) {
+	if c.fetching || len(c.open) > 1 || now < c.paused {
+		return
+	}
+	if len(c.open) == 1 && !c.open[0].runningOut(now) && t.Need() <= c.open[0].left() {
+		return
+	}
+	wanted := *t
+	wanted.Amount = min(headroom*max(c.demand, c.lastDemand), store.MaxAmount)
+	c.fetching = true
+	l := c.shard.limiter
+	ctx = context.WithoutCancel(ctx)
+	c.inBackground(func() {
+		hold, life, err := l.quota.TakeBlock(ctx, l.store, &wanted, l.life)
+		if !c.receive(ctx, hold, now, life) && err == nil && hold.Amount > 0 {
+			l.quota.ReturnBlock(ctx, hold, quota.Drawn{})
+		}
+	})
+}
+
+// receive opens a block that was asked for at the given time, if it is still of
+// use. It takes the lock.
+func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time.Duration) bool {
+	s := c.shard
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := s.limiter.now()
+	c.fetching = false
+	if hold.Amount == 0 || asked <= c.drained || now >= asked+life {
+		c.paused = max(c.paused, now+s.limiter.life/10)
+		return false
+	}
+	s.lastBlock += blockNumberStep
+	b := &block{number: s.lastBlock, counter: c, ctx: ctx, hold: hold, asked: asked, ends: asked + life}
+	// The next block should be here before this one ends.
+	b.renewAt = b.ends - min(life/2, max(life/5, 2*(now-asked)))
+	b.timer = time.AfterFunc(b.ends-now, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		b.close()
+	})
+	s.blocks[b.number], c.open = b, append(c.open, b)
+	c.liveBlocks++
+	return true
+}
+
+// inBackground runs a call of the store, without the lock.
+func (c *counter) inBackground(call func()) {
+	done := make(chan struct{})
+	c.work = append(c.work, done)
+	go func() {
+		defer close(done)
+		call()
+		c.shard.mu.Lock()
+		defer c.shard.mu.Unlock()
+		c.finished(done)
+	}()
+}
+
+func (c *counter) finished(done chan struct{}) {
+	c.work = slices.DeleteFunc(c.work, func(other chan struct{}) bool { return other == done })
+	c.noteChange()
+}
+
+// noteChange forgets a refusal that may no longer hold.
+func (c *counter) noteChange() {
+	c.changed, c.refusal, c.refusalEnds = c.shard.limiter.now(), nil, 0
+}
+
+// drain ends the counter's blocks, also one that is on its way. It returns the
+// work to wait for until the store knows.
+func (c *counter) drain() []chan struct{} {
+	c.drained = c.shard.limiter.now()
+	for len(c.open) > 0 {
+		c.open[0].close()
+	}
+	return slices.Clone(c.work)
+}
