@@ -73,7 +73,7 @@ type Counter struct {
 	Window time.Duration
 
 	// ResetsIn is what is left of a fixed window or of a budget's period. For a
-	// sliding limit it is the time until all of Used has left the window. A
+	// sliding limit it is the time until the oldest part of Used comes free. A
 	// window's is 0 until first use.
 	ResetsIn time.Duration
 
@@ -102,3 +102,17 @@ func (c Counter) Available() int64 {
 // values but not its cancellation, and CallbackTimeout as its deadline. A panic
 // becomes an error for all who wait.
 type CounterFunc func(ctx context.Context, key Key) (int64, error)
+
+// SpentFunc returns what the source of truth has recorded for one budget's
+// counter, from start until before end. It runs under the same rules as a
+// [CounterFunc]. The record may be written before the report or some time after.
+type SpentFunc func(ctx context.Context, key Key, start, end time.Time) (int64, error)
+
+// AnchorFunc returns the moment from which a budget's periods are laid out, such
+// as the subscription's start, in the time zone that they follow. An anchor on the
+// 31st gives 28 February and then 31 March. The zero time means the default.
+//
+// It runs with [MaxFunc], under the same rules, and not on every request. If it
+// gives a new anchor, the period under way keeps its usage, and ends at the first
+// new boundary that is not before its old end.
+type AnchorFunc func(ctx context.Context, key Key) (time.Time, error)

@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/strictjson"
 )
 
@@ -21,7 +21,7 @@ var (
 
 	// ErrUnavailable means that no decision was possible, or that a cache could
 	// not be reached. It wraps the causes.
-	ErrUnavailable = errors.New("rediscaps: unavailable")
+	ErrUnavailable = quota.ErrUnavailable
 
 	// ErrInvalid is about a value that a client may have sent, such as an empty
 	// tenant or an amount out of range.
@@ -32,12 +32,13 @@ var (
 	ErrConfig = errors.New("rediscaps: misconfigured")
 
 	// ErrOverrun is from [Reservation.Commit]: the tenant may be over its limit.
-	ErrOverrun = errors.New("rediscaps: the limit may have been overrun")
+	ErrOverrun = quota.ErrOverrun
 
 	// ErrLeaseLost is from [Reservation.Extend]: Redis no longer holds the
 	// reservation, and its slot may have gone to another caller. It is also the
+	// cause with which work is cancelled that has lost a concurrent limit's slot. It is also the
 	// cause with which work under a concurrent limit is cancelled for that reason.
-	ErrLeaseLost = errors.New("rediscaps: the reservation is no longer held")
+	ErrLeaseLost = quota.ErrLeaseLost
 
 	// ErrMiss means that a cache has no entry.
 	ErrMiss = errors.New("rediscaps: cache miss")
@@ -241,12 +242,6 @@ func clipAll(args []any) {
 			args[i] = clip(arg.String())
 		}
 	}
-}
-
-// isOutage reports whether err, fresh from the link, says that Redis is down.
-// A callback's error can say so too, but is an ErrUnavailable by then.
-func isOutage(err error) bool {
-	return errors.Is(err, link.ErrDown) && !errors.Is(err, ErrUnavailable)
 }
 
 // isVerdict reports whether err is permanent, so that a retry would get it again.

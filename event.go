@@ -7,6 +7,8 @@ import (
 	"os"
 	"runtime/debug"
 	"time"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
 )
 
 // Event is one thing that a store did, as told to its Observer.
@@ -24,7 +26,7 @@ type Event struct {
 	Outcome Outcome
 
 	// Counter is the counter concerned. Its numbers are set for grants, refusals,
-	// overruns and recounts. An event about a whole request, such as a commit or
+	// overruns, recounts, settlements and blocks. An event about a whole request, such as a commit or
 	// a failure, names the request's first counter. For a cache only the Key is
 	// set, with the store's name as its Limit.
 	Counter Counter
@@ -32,7 +34,7 @@ type Event struct {
 	// Shadow is true if the counter's limit is a shadow.
 	Shadow bool
 
-	// Amount is the amount asked for, the size checked, or a number of entries.
+	// Amount is the amount asked for or settled, the size checked, or a number of entries.
 	Amount int64
 
 	// Drift is what a recount found beyond what Redis expected: positive for
@@ -47,21 +49,32 @@ type Event struct {
 	// Err is the refusal or failure, or for a fallback what was wrong with Redis,
 	// or for a notice which protection is off.
 	Err error
+
+	rise quota.Rise
 }
 
-// Crossed reports whether this is the grant that took its counter to the given
-// fraction of its limit: Crossed(0.8) is true for the 80th of 100. It is true
+// Crossed reports whether this is the event that took its counter to the given
+// fraction of its limit: Crossed(0.8) is true for the 80th grant of 100. It is true
 // again only if usage falls below that mark, by a delete, a failed create or a
 // new window, and climbs back. It is true for shadows too: see Event.Shadow.
-// Usage that passes the mark by a recount, and not by a grant, gives no such event.
+// Usage that passes the mark by a recount or a report gives no such event.
+//
+// A budget goes by real usage and not by estimates. Its mark is crossed by an
+// OpSettle or an OpRecount, once in each period, also on a jump over the mark. A
+// lost reply can skip that. A loss of data, a Reset or a new Max can repeat it.
+//
+// With Prefetch, a mark can also be crossed by an OpPrefetch. That can be early by
+// the blocks held, and can repeat.
 func (e Event) Crossed(fraction float64) bool {
-	c := e.Counter
-	if e.Store != StoreCount || e.Outcome != OutcomeGranted || c.Max == Unlimited || c.Max == 0 {
+	c, rise := e.Counter, e.rise
+	if !rise.Known && e.Outcome == OutcomeGranted {
+		rise.From, rise.To = c.Used+c.Reserved-e.Amount, c.Used+c.Reserved
+	}
+	if e.Store != StoreCount || c.Max == Unlimited || c.Max == 0 {
 		return false
 	}
-	after := c.Used + c.Reserved
 	share := func(n int64) float64 { return float64(n) / float64(c.Max) }
-	return share(after-e.Amount) < fraction && fraction <= share(after)
+	return share(rise.From) < fraction && fraction <= share(rise.To)
 }
 
 // Store is the kind of store that an [Event] is from.
@@ -79,7 +92,7 @@ type Op string
 
 // The operations of the limiters.
 const (
-	OpReserve Op = "reserve" // Reserve, Do, Middleware and Grow: a grant is one event for each limit charged
+	OpReserve Op = "reserve" // Reserve, Do, Middleware, Spend and Grow: a grant is one event for each limit charged
 	OpCommit  Op = "commit"
 	OpCancel  Op = "cancel"
 	OpExtend  Op = "extend"
@@ -88,6 +101,9 @@ const (
 	OpRefresh Op = "refresh"
 	OpRecount Op = "recount" // the callbacks were run, to store their results in Redis
 	OpCheck   Op = "check"   // a size was checked
+
+	OpSettle   Op = "settle"   // a budget was charged what was really used, or a report did not reach Redis
+	OpPrefetch Op = "prefetch" // a block was taken, for Prefetch
 )
 
 // The operations of a [HashStore].
@@ -127,14 +143,6 @@ const (
 type observer struct {
 	store  Store
 	notify func(context.Context, Event) // or nil
-}
-
-// start returns the time to measure from. The clock is read only for an audience.
-func (o observer) start() time.Time {
-	if o.notify == nil {
-		return time.Time{}
-	}
-	return time.Now()
 }
 
 // emit fills in the store and duration, and the outcome if Err decides it.

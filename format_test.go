@@ -142,6 +142,10 @@ func maskStored(stored map[string]storedKey, times bool) map[string]storedKey {
 			m.TTL = min(m.TTL, 1)
 		}
 		for field, value := range k.Fields {
+			// A window now marks a replay by its sender, in fields that the first release passes over.
+			if _, window := k.Fields["resets"]; window && (field == "epoch" || field[1] == ':') {
+				continue
+			}
 			field, value, _ = strings.Cut(mask(field+"="+value), "=")
 			m.Fields[field] += value
 		}

@@ -82,7 +82,7 @@ func TestACallerWhoLeavesBetweenTheStepsIsChargedNothing(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	wait := background(t, func() error { return p.Do(ctx, acme, s.table.Create(acme)) })
 	counting.await()
-	assert.Equal(t, 1, reservationsIn(s))
+	assert.Equal(t, map[rediscaps.Key]int64{shopKey("hourly", "acme"): 1}, listedUse(t, p.ListTenant(t.Context(), "acme")))
 	cancel()
 	require.ErrorIs(t, wait(), context.Canceled)
 	counting.open()
@@ -96,7 +96,7 @@ func TestAnAbortDoesNotRefundALaterWindow(t *testing.T) {
 	longLived := func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 2 * hourly(0).Window }
 	slow, other := s.start(s.withPlans, longLived), s.start(s.withPlans, longLived)
 	require.EqualValues(t, 5, slow.available(acme)) // Or the global cap would be asked first.
-	aborting := slow.holdBefore("settle")
+	aborting := slow.holdBefore("adjust")
 	wait := background(t, func() error { return slow.create(acme.With("gpu", "1")) })
 	aborting.await()
 

@@ -1,6 +1,7 @@
 package rediscaps
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"net/http"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/httpwatch"
+	"github.com/rediscaps/rediscaps/internal/quota"
 )
 
 // RequestFunc says whose request an HTTP request is, and for how much. Its error
@@ -27,6 +29,24 @@ func (l *limiter) middleware(
 	}
 }
 
+// requestOf returns r's Request, or else answers r itself.
+func (l *limiter) requestOf(w http.ResponseWriter, r *http.Request, of RequestFunc) (Request, bool) {
+	if of == nil {
+		l.cfg.ErrorHandler(w, r, configErrorf("Middleware's RequestFunc is nil"))
+		return Request{}, false
+	}
+	op, start := OpReserve, l.quota.Now()
+	if l.observer.store == StoreSize {
+		op = OpCheck
+	}
+	req, err := of(r)
+	if err != nil {
+		l.observe(r.Context(), quota.Event{Op: quota.Op(op), Start: start, Err: err})
+		l.cfg.ErrorHandler(w, r, err)
+	}
+	return req, err == nil
+}
+
 // Middleware wraps a create handler as [CountLimiter.Do] wraps a function, with
 // a status below 400 as success. The handler's whole database transaction must
 // be over when it returns. So timeout middleware goes outside this one: inside,
@@ -36,6 +56,9 @@ func (l *limiter) middleware(
 // A handler that returns with nothing written after its request's context has
 // ended, as when the client hangs up, counts as failed. That is safe even if it
 // did create something, since only a recount frees the slot.
+//
+// The handler's request has the context that [CountLimiter.Report] needs, and
+// that is cancelled if a concurrent limit's slot cannot be kept.
 //
 // A request that is refused or cannot be decided goes to the ErrorHandler, and
 // the handler never runs. If windows, sliding limits or budgets apply, a grant
@@ -49,21 +72,24 @@ func (l *limiter) middleware(
 // a 413, and after any other error status if the body was read only in part.
 func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
 	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
-		reservation, err := l.Reserve(r.Context(), req)
+		work, err := l.begin(r.Context(), req)
 		if err != nil {
 			setRefusalHeaders(w.Header(), err)
 			l.core.cfg.ErrorHandler(w, r, err)
 			return
 		}
-		if window := tightestWindow(reservation.holds); window != nil {
-			setRateLimitHeaders(w.Header(), window)
+		if window, ok := tightestWindow(work.reservation.holds); ok {
+			setRateLimitHeaders(w.Header(), &window)
 		}
-		reservation.run(r.Context(), func() bool {
-			status := httpwatch.Serve(r.Context(), next, w, r, httpwatch.Options{})
-			if status == 0 {
-				return r.Context().Err() == nil
+		work.run(r.Context(), func(ctx context.Context) bool {
+			status := httpwatch.Serve(ctx, next, w, r, httpwatch.Options{})
+			if status != 0 {
+				return status < http.StatusBadRequest
 			}
-			return status < http.StatusBadRequest
+			if ctx.Err() != nil && r.Context().Err() == nil { // Or the client would get an empty 200.
+				l.core.cfg.ErrorHandler(w, r, unavailable(ctx, context.Cause(ctx)))
+			}
+			return ctx.Err() == nil
 		})
 	})
 }
@@ -79,13 +105,14 @@ func tighter(a, b *Counter) bool {
 	return a.Available() < b.Available() || a.Available() == b.Available() && a.ResetsIn > b.ResetsIn
 }
 
-func tightestWindow(holds []hold) (tightest *Counter) {
-	for _, h := range holds {
-		if c := h.state; c != nil && !h.rule.Shadow && fitsRateLimitHeaders(c) && (tightest == nil || tighter(c, tightest)) {
-			tightest = c
+func tightestWindow(holds []quota.Hold) (tightest Counter, ok bool) {
+	for i := range holds {
+		h := &holds[i]
+		if c := counterOf(h.Target, h.Usage, h.Period); !h.Rule.Shadow && fitsRateLimitHeaders(&c) && (!ok || tighter(&c, &tightest)) {
+			tightest, ok = c, true
 		}
 	}
-	return tightest
+	return tightest, ok
 }
 
 // setRefusalHeaders sets the RateLimit headers if err is a refusal that they can describe.
@@ -96,7 +123,7 @@ func setRefusalHeaders(header http.Header, err error) {
 	}
 	c := refusal.Counter
 	if refusal.RetryAfter > 0 {
-		// A sliding limit has room before it is empty, and the two headers must agree.
+		// A sliding limit may free too little at first, and the two headers must agree.
 		c.ResetsIn = refusal.RetryAfter
 	}
 	setRateLimitHeaders(header, &c)

@@ -2,12 +2,18 @@ package rediscaps
 
 import (
 	"encoding/json"
-	"path"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps/internal/keys"
 )
+
+func decodeCounterKey(stored string) (Key, bool) {
+	c, ok := keys.DecodeCounter(stored)
+	return Key{Namespace: Namespace(c.Namespace), Limit: c.Limit, Tenant: c.Tenant, values: c.Values}, ok
+}
 
 // A key that decodes to what it was made from cannot collide with another.
 func FuzzCounterKey(f *testing.F) {
@@ -21,12 +27,12 @@ func FuzzCounterKey(f *testing.F) {
 		if limit.validate("") != nil || max(len(tenant), len(first), len(second)) > MaxIDLength {
 			return
 		}
-		r := (&limiter{kind: kindCount}).newRule(limit)
-		made, applies, _, err := r.match(For(tenant).With(variable, first).With("zone", second))
+		r := newRule(limit, keys.Count, &CountConfig{})
+		made, applies, err := r.match(new(For(tenant).With(variable, first).With("zone", second)), false)
 		require.NoError(t, err)
 		require.True(t, applies)
 
-		key, ok := decodeCounterKey(made.redisKey)
+		key, ok := decodeCounterKey(made.Key)
 		require.True(t, ok)
 		require.Equal(t, Key{Namespace: limit.Namespace, Limit: name, Tenant: tenant}.With("zone", second).With(variable, first), key)
 		require.Equal(t, map[string]string{variable: first, "zone": second}, key.Values())
@@ -34,12 +40,13 @@ func FuzzCounterKey(f *testing.F) {
 		require.NoError(t, err)
 		require.Equal(t, made, found)
 
-		tag := made.redisKey[strings.Index(made.redisKey, "{")+1 : strings.Index(made.redisKey, "}")]
-		require.Equal(t, escape(namespace)+":"+escape(tenant), tag, "the hash tag")
-		for glob, want := range map[string]bool{"*": true, escape(tenant): true, escape(tenant + "*"): false} {
-			matches, err := path.Match(countersPattern(limit.Namespace, glob), made.redisKey)
-			require.NoError(t, err)
-			require.Equal(t, want, matches, glob)
+		tag := made.Key[strings.Index(made.Key, "{")+1 : strings.Index(made.Key, "}")]
+		require.Equal(t, keys.Escape(namespace)+":"+keys.Escape(tenant), tag, "the hash tag")
+		for scanned, want := range map[string]bool{"": true, tenant: true, tenant + "*": false} {
+			prefix, infix := keys.OfKind(namespace, scanned, keys.Count)
+			rest, ok := strings.CutPrefix(made.Key, prefix)
+			require.Equal(t, want, ok && strings.Contains(rest, infix), scanned)
+			require.False(t, strings.ContainsAny(prefix+infix, `*?[\`), "a glob takes them as they are")
 		}
 
 		var read Key
@@ -64,7 +71,7 @@ func FuzzForeignKey(f *testing.F) {
 			require.Zero(t, key)
 			return
 		}
-		require.True(t, strings.HasPrefix(stored, keyPrefix))
+		require.True(t, strings.HasPrefix(stored, keys.Prefix))
 		rebuilt := Key{Namespace: key.Namespace, Limit: key.Limit, Tenant: key.Tenant}
 		for variable, value := range key.Values() {
 			rebuilt = rebuilt.With(variable, value)

@@ -152,6 +152,9 @@ func validateLimits(limits []Limit) error {
 		if first := slices.IndexFunc(limits, func(l Limit) bool { return l.Name == limit.Name }); first < i {
 			return configErrorf("%s.Name %q is also the name of Limits[%d]", field, limit.Name, first)
 		}
+		if other := slices.IndexFunc(limits, func(l Limit) bool { return l.Name == limit.Unit }); limit.Unit != "" && other >= 0 && other != i {
+			return configErrorf("%s.Unit %q is the name of Limits[%d], so NFor could not tell them apart", field, limit.Unit, other)
+		}
 	}
 	return nil
 }

@@ -4,11 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"slices"
 	"sync"
 
-	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/keys"
+	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // List yields the counters of the limiter's limits that are live in Redis, for
@@ -19,14 +22,12 @@ import (
 // can come twice if Redis shrinks its tables meanwhile.
 //
 // It calls no callback and writes nothing, so its numbers are Redis's best
-// knowledge; [CountLimiter.Counters] is the exact one. A counter stays live for
-// about ten times RefreshEvery after its last recount, and a windowed one until
-// its window ends. Unlimited caps are not kept count of, and are left out.
+// knowledge; [CountLimiter.Counters] is the exact one. A cap stays live for about
+// ten times RefreshEvery after its last recount, a window or a budget until it
+// ends, and a concurrent limit while work runs. Unlimited caps are not kept count
+// of, and are left out.
 func (l *CountLimiter) List(ctx context.Context) iter.Seq2[Counter, error] {
-	return func(yield func(Counter, error) bool) {
-		rules := l.core.rules.Load()
-		l.core.list(ctx, rules, countersPattern(rules.namespace, "*"), "", yield)
-	}
+	return func(yield func(Counter, error) bool) { l.core.list(ctx, "", yield) }
 }
 
 // ListTenant is [CountLimiter.List] for one tenant, with all values of the
@@ -37,30 +38,56 @@ func (l *CountLimiter) ListTenant(ctx context.Context, tenant string) iter.Seq2[
 			yield(Counter{}, err)
 			return
 		}
-		rules := l.core.rules.Load()
-		pattern := countersPattern(rules.namespace, escape(tenant))
-		l.core.list(ctx, rules, pattern, pattern, yield) // The pattern has the tenant's hash tag.
+		l.core.list(ctx, tenant, yield)
 	}
 }
 
-func (l *limiter) list(ctx context.Context, rules *ruleSet, pattern, near string, yield func(Counter, error) bool) {
-	const readsAtOnce = 128
-	for page, err := range l.link.Scan(ctx, pattern, near) {
-		if errors.Is(err, link.ErrHiddenCluster) {
-			err = configErrorf("%w", err)
-		}
-		if err != nil {
-			yield(Counter{}, unavailable(ctx, err))
-			return
-		}
-		for keys := range slices.Chunk(page, readsAtOnce) {
-			counters, err := l.liveCounters(ctx, rules, keys)
+// Reset starts one counter afresh, for support. A window's whole amount is
+// available again. A budget starts again from SpentFunc, or without one from 0. A
+// cap forgets its count and limit, and reads them again at its next use.
+// Reservations are kept, so a Reset never lets a tenant pass a cap or a concurrent
+// limit. A key that fits none of the limits is an [ErrInvalid].
+func (l *CountLimiter) Reset(ctx context.Context, key Key) error {
+	t, err := l.core.rules.Load().targetOf(key)
+	if err != nil {
+		return err
+	}
+	defer l.running.queues.Wake(t.Key)
+	return unavailable(ctx, l.core.prefetch.Reset(ctx, &t))
+}
+
+// RefreshTenant is [CountLimiter.Refresh] for every counter that the tenant has
+// in Redis, whatever its variables, also the unlimited ones. It leaves the Global
+// counters alone. Call it after a change of plan.
+//
+// It finds the counters with SCAN, so it takes time in proportion to all the keys
+// on the tenant's server, and then runs the callbacks for each. It stops when ctx
+// ends. An error says that the work is incomplete, and the call is safe to repeat.
+func (l *CountLimiter) RefreshTenant(ctx context.Context, tenant string) error {
+	return l.core.refreshTenant(ctx, tenant)
+}
+
+// RefreshTenant reads all the tenant's limits again, as [CountLimiter.RefreshTenant] does.
+func (l *SizeLimiter) RefreshTenant(ctx context.Context, tenant string) error {
+	return l.core.refreshTenant(ctx, tenant)
+}
+
+// scan yields the stored counters of one tenant, or with "" of all, in batches
+// of at most the given size. It stops after an error.
+func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[[]quota.Target, error] {
+	rules := l.rules.Load()
+	prefix, infix := keys.OfKind(string(rules.namespace), tenant, l.keyKind)
+	return func(yield func([]quota.Target, error) bool) {
+		for page, err := range l.quota.Store.Scan(ctx, prefix, infix) {
+			if errors.Is(err, store.ErrCannotScan) {
+				err = configErrorf("%w", err)
+			}
 			if err != nil {
-				yield(Counter{}, unavailable(ctx, err))
+				yield(nil, err)
 				return
 			}
-			for _, counter := range counters {
-				if !yield(counter, nil) {
+			for batch := range slices.Chunk(rules.targetsAt(page), size) {
+				if !yield(batch, nil) {
 					return
 				}
 			}
@@ -68,48 +95,56 @@ func (l *limiter) list(ctx context.Context, rules *ruleSet, pattern, near string
 	}
 }
 
-// liveCounters reads the keys concurrently, which lets the link batch them. It
-// passes over those of other limits, or of an earlier meaning of one of these.
-func (l *limiter) liveCounters(ctx context.Context, rules *ruleSet, keys []string) ([]Counter, error) {
-	counters := make([]Counter, len(keys))
-	errs := make([]error, len(keys))
-	var reads sync.WaitGroup
-	for i, stored := range keys {
-		key, ok := decodeCounterKey(stored)
-		if !ok {
-			continue
+func (l *limiter) list(ctx context.Context, tenant string, yield func(Counter, error) bool) {
+	const readsAtOnce = 128
+	for targets, err := range l.scan(ctx, tenant, readsAtOnce) {
+		// Concurrent reads share round trips, though they are of different tenants.
+		counters, errs := make([]Counter, len(targets)), make([]error, len(targets))
+		var reads sync.WaitGroup
+		for i := range targets {
+			reads.Go(func() {
+				r, live, err := l.quota.Live(ctx, &targets[i])
+				if errs[i] = err; live {
+					counters[i] = counterOf(r.Target, r.Usage, r.Period)
+				}
+			})
 		}
-		t, err := rules.targetOf(key)
-		if err != nil || t.redisKey != stored {
-			continue
+		reads.Wait()
+		if err := cmp.Or(err, cmp.Or(errs...)); err != nil {
+			yield(Counter{}, unavailable(ctx, err))
+			return
 		}
-		reads.Go(func() {
-			var snapshots []snapshot
-			if snapshots, errs[i] = l.snapshots(ctx, []target{t}); errs[i] == nil && snapshots[0].live(t.rule) {
-				counters[i] = snapshots[0].estimate(&t)
+		for _, counter := range counters {
+			if counter.Key.Limit != "" && !yield(counter, nil) {
+				return
 			}
-		})
+		}
 	}
-	reads.Wait()
-	return slices.DeleteFunc(counters, func(c Counter) bool { return c == Counter{} }), cmp.Or(errs...)
 }
 
-// live reports whether the snapshot has a limit and a usage to show.
-func (s *snapshot) live(r *rule) bool {
-	if r.Window > 0 {
-		return s.resets > 0 && (s.basis != 0 || r.certain())
+func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
+	start := l.quota.Now()
+	if err := checkID("tenant", tenant); err != nil {
+		return l.finish(ctx, start, OpRefresh, tenant, nil, err)
 	}
-	return s.basis != 0 && s.max != Unlimited
-}
-
-// Reset starts one counter afresh, for support. A window ends, so its whole
-// amount is available again. A cap forgets its count and limit, and reads them
-// again at its next use; it keeps its reservations, so a Reset never lets a
-// tenant pass a cap. A key that fits none of the limits is an [ErrInvalid].
-func (l *CountLimiter) Reset(ctx context.Context, key Key) error {
-	t, err := l.core.rules.Load().targetOf(key)
-	if err != nil {
-		return err
+	// No more than the tenant's share of MaxCallbacks, so that none waits out CallbackTimeout.
+	atOnce := min(l.cfg.MaxCallbacks/3+1, 32)
+	var failure error
+	for targets, err := range l.scan(ctx, tenant, atOnce) {
+		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
+		if failure == nil && err == nil {
+			failure = l.prefetch.Refresh(ctx, targets)
+		} else if err == nil {
+			// Don't ask a failing database again for each batch, but let no old plan stand.
+			err = l.prefetch.Expire(ctx, targets)
+		}
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			failure = cmp.Or(failure, err)
+			break
+		}
 	}
-	return unavailable(ctx, invalidate(ctx, l.core.link, t.redisKey, forgetWindow))
+	if failure != nil {
+		failure = fmt.Errorf("RefreshTenant is incomplete, so call it again: %w", unavailable(ctx, failure))
+	}
+	return l.finish(ctx, start, OpRefresh, tenant, nil, failure)
 }

@@ -3,6 +3,9 @@ package rediscaps
 import (
 	"hash/maphash"
 	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
 )
 
 // Request says who asks, for how much, and with which attributes. It is an
@@ -16,6 +19,7 @@ type Request struct {
 	amount  int64
 	amounts pairs[int64]  // by limit
 	attrs   pairs[string] // by attribute
+	wait    time.Duration
 }
 
 // For returns a request by tenant for one entity.
@@ -23,14 +27,19 @@ func For(tenant string) Request { return Request{tenant: tenant, amount: 1} }
 
 // N sets the amount for every limit that has none from [Request.NFor].
 // An amount of 0 is always granted, without I/O, which suits the upsert or the
-// replay that turns out to create nothing.
+// replay that turns out to create nothing. A limit with a Unit always takes its
+// amount from NFor.
 func (r Request) N(amount int64) Request {
 	r.amount = amount
 	return r
 }
 
-// NFor sets the amount for one limit, so that one request can be "1 file and
-// 5 MB". A name that the limiter does not have is an [ErrConfig].
+// NFor sets the amount for the limits with the given Name or Unit, so that one
+// request can be "1 file and 5 MB". A Name goes before a Unit. One that the limiter
+// does not have is an [ErrConfig].
+//
+// On a window or a budget that has a Unit, an amount of 0 is still checked, and is
+// refused when nothing is left, since a report may follow.
 func (r Request) NFor(limit string, amount int64) Request {
 	r.amounts = r.amounts.with(limit, amount)
 	return r
@@ -43,18 +52,45 @@ func (r Request) With(attr, value string) Request {
 	return r
 }
 
+// Wait lets the request wait up to d for room, while it holds nothing. It is
+// refused at once if waiting cannot help in that time, and otherwise after d.
+//
+// Requests that wait for one counter go in order within a process, where only the
+// first asks Redis, and in no order across processes. If the context's deadline
+// comes first, the error matches both the refusal and [context.DeadlineExceeded].
+func (r Request) Wait(d time.Duration) Request {
+	r.wait = min(max(d, 0), longestDuration)
+	return r
+}
+
 // Tenant returns who asks.
 func (r Request) Tenant() string { return r.tenant }
 
 // Amount returns the amount set by [Request.N].
 func (r Request) Amount() int64 { return r.amount }
 
-// AmountFor returns the amount that the named limit is charged.
+// AmountFor returns the amount that NFor has set under the given name, or else
+// the one set by N.
 func (r Request) AmountFor(limit string) int64 {
 	if amount, ok := r.amounts.get(limit); ok {
 		return amount
 	}
 	return r.amount
+}
+
+// amountOf returns the amount that a limit is charged, and the name under which
+// NFor gave it, if it did.
+func (r *Request) amountOf(limit *quota.Rule) (amount int64, givenAs string) {
+	if r.amounts.empty() {
+		return r.amount, ""
+	}
+	if amount, ok := r.amounts.get(limit.Name); ok {
+		return amount, limit.Name
+	}
+	if amount, ok := r.amounts.get(limit.Unit); ok && limit.Unit != "" {
+		return amount, limit.Unit
+	}
+	return r.amount, ""
 }
 
 // Attr returns an attribute's value, and whether the request has it.

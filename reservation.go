@@ -6,143 +6,206 @@ import (
 	"maps"
 	"slices"
 	"sync"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
 )
 
-// Reservation is a granted request whose create has not ended. The create's
-// whole database transaction goes between Reserve and Commit: Commit says that
-// the write has landed, and Cancel that it never will.
+// Reservation is a granted request whose work has not ended. A create's whole
+// database transaction goes between Reserve and Commit: Commit says that the
+// write has landed, and Cancel that it never will.
 //
 // The first of Commit and Cancel wins, and later calls do nothing and return
 // nil, so a deferred Cancel is always right. Both do their work even when ctx is
-// cancelled. A reservation that gets neither is dropped after its Lease,
-// or with its window.
+// cancelled. A reservation that gets neither is dropped after its Lease.
 //
 // A Reservation is safe for concurrent use. The zero Reservation does nothing,
 // for fakes.
 type Reservation struct {
-	limiter *limiter
+	limiter *CountLimiter
+	rules   *ruleSet // when it was granted
+	mayDraw bool
 
-	mu    sync.Mutex
-	req   Request // with what Grow has added
-	holds []hold
-	ended bool
+	// renewing guards holds, also across a round trip. mu guards the rest, and is
+	// locked second. Only a caller that has both sets ended.
+	renewing sync.Mutex
+	holds    []quota.Hold
+
+	mu       sync.Mutex
+	req      Request // with what Grow has added
+	reports  []report
+	reported bool
+	ended    bool
+
+	// A limiter with one limit needs no further allocation.
+	oneTarget [1]quota.Target
+	oneHold   [1]quota.Hold
 }
 
-// Commit says that the create has landed. It takes one round trip.
+// Commit says that the create has landed. It takes one round trip, or none if
+// only windows apply and nothing was reported.
 //
-// It returns nil or [ErrOverrun], which means that the tenant may be over its
-// limit: Redis could not vouch for the reservation, because the lease ran out,
-// the counter was lost or Redis is down, and a recount could not confirm that
-// there was room. A caller who needs a hard cap deletes the entity then, and
-// calls Release.
+// It returns nil or [ErrOverrun], which means that the tenant may be over a cap:
+// Redis no longer held the reservation, because the lease ran out, the counter
+// was lost or Redis is down, and a recount could not confirm that there was room.
+// A caller who needs a hard cap deletes the entity then, and calls Release.
 //
 // The error matches [ErrUnavailable] too if no recount was possible, or if ctx's
-// deadline passed before an enforced cap was confirmed. A deadline that is near or
-// has passed still allows 50 ms. To wait for the answer in any case, pass a
-// context with no deadline.
+// deadline passed, by at least 50 ms from the call, before a cap was confirmed.
+// To wait for the answer in any case, pass a context with no deadline.
 func (r *Reservation) Commit(ctx context.Context) error {
 	return r.end(ctx, OpCommit, func() (Request, error) { return r.req, nil })
 }
 
-// CommitN is Commit when only n of the reserved amount were created. The rest
-// comes free, except in a window.
+// CommitN is Commit when only n of the reserved amount were created or spent. The
+// rest comes free, except in a window: for that, use [Reservation.Report].
 //
-// An n out of range is an [ErrInvalid]. If one of several caps has its own
-// amount from NFor, any n but 0 is ambiguous and an [ErrConfig]: use
+// An n out of range is an [ErrInvalid]. If one of several caps and budgets has its
+// own amount from NFor, any n but 0 is ambiguous and an [ErrConfig]: use
 // [Reservation.CommitFor]. After either error the reservation is still open.
 func (r *Reservation) CommitN(ctx context.Context, n int64) error {
 	return r.end(ctx, OpCommit, func() (Request, error) {
-		if n == 0 {
-			return Request{}, nil
+		if err := r.checkUnreported("CommitN"); err != nil || n == 0 {
+			return Request{}, err
 		}
-		limit, err := r.soleAmount("CommitN", "CommitFor", false)
+		name, err := r.soleAmount("CommitN", "CommitFor", func(t quota.Target) bool {
+			return t.Rule.Kind.Leased && !t.Rule.Kind.Slots
+		})
 		if err != nil {
 			return Request{}, err
 		}
-		return Request{amount: n}, r.checkKept(limit, n)
+		return Request{amount: n}, checkKept(n, r.req.AmountFor(name))
 	})
 }
 
-// CommitFor is CommitN with an amount for each limit, by name. Limits that it
-// leaves out are committed whole.
+// CommitFor is CommitN with an amount for each limit, by Name or Unit. Limits that
+// it leaves out are committed whole.
 func (r *Reservation) CommitFor(ctx context.Context, amounts map[string]int64) error {
-	return r.end(ctx, OpCommit, func() (Request, error) {
-		kept := r.req
-		for _, limit := range slices.Sorted(maps.Keys(amounts)) {
-			if _, asked := r.req.amounts.get(limit); !asked && r.limiter.rules.Load().named(limit) == nil {
-				return Request{}, configErrorf("CommitFor names %q, which is not one of the limiter's limits", limit)
+	return r.end(ctx, OpCommit, func() (kept Request, err error) {
+		kept, err = r.req, r.checkUnreported("CommitFor")
+		for _, name := range slices.Sorted(maps.Keys(amounts)) {
+			if !r.rules.has(name) && !r.limiter.core.rules.Load().has(name) {
+				return kept, configErrorf("CommitFor names %q, which is not one of the limiter's limits", name)
 			}
-			if err := r.checkKept(limit, amounts[limit]); err != nil {
-				return Request{}, err
-			}
-			kept = kept.NFor(limit, amounts[limit])
+			r.eachCalled(name, func(limit string, reserved int64) {
+				if _, byName := amounts[limit]; limit == name || !byName {
+					kept, err = kept.NFor(limit, amounts[name]), cmp.Or(err, checkKept(amounts[name], reserved))
+				}
+			})
 		}
-		return kept, nil
+		return kept, err
 	})
 }
 
-// Cancel says that the create has failed, so its slots come free, except in a
-// window. If Redis is down it is told later, and Cancel returns nil. If Redis has
-// lost the reservation, the next request recounts, in case the create did land.
+// eachCalled calls f for each limit with the given Name or Unit.
+func (r *Reservation) eachCalled(name string, f func(limit string, reserved int64)) {
+	if !r.rules.has(name) {
+		f(name, r.req.AmountFor(name))
+	}
+	for _, rule := range r.rules.rules {
+		if rule.isCalled(name) {
+			reserved, _ := r.req.amountOf(&rule.quota)
+			f(rule.Name, reserved)
+		}
+	}
+}
+
+// Cancel says that the work has failed, so its amounts come free, except in a
+// window and except for what was reported. If Redis is down it is told later, and
+// Cancel returns nil.
 func (r *Reservation) Cancel(ctx context.Context) error {
 	return r.end(ctx, OpCancel, func() (Request, error) { return Request{}, nil })
 }
 
-// end closes the reservation. kept returns the amounts that were created.
-func (r *Reservation) end(ctx context.Context, op Op, kept func() (Request, error)) error {
+// end closes the reservation. committed returns the amounts that were created.
+func (r *Reservation) end(ctx context.Context, op Op, committed func() (Request, error)) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	r.mu.Lock()
-	if r.ended {
-		r.mu.Unlock()
-		return nil
-	}
-	created, err := kept()
-	holds := r.holds
-	r.ended = err == nil
-	r.mu.Unlock()
-	if err != nil {
+	holds, err := r.close(op == OpCommit, committed)
+	if len(holds) == 0 {
 		return err
 	}
-	return r.limiter.end(ctx, op, holds, created)
+	if layer := r.limiter.core.prefetch; r.mayDraw {
+		err = layer.End(ctx, quota.Op(op), holds)
+	} else {
+		err = layer.EndNow(ctx, quota.Op(op), holds)
+	}
+	for i := range holds {
+		if h := &holds[i]; h.Used < h.Amount {
+			r.limiter.running.queues.Wake(h.Key)
+		}
+	}
+	return err
 }
 
-func (r *Reservation) checkKept(limit string, n int64) error {
-	if reserved := r.req.AmountFor(limit); n < 0 || n > reserved {
+// close returns the holds to end, with what each has used, the first time that it succeeds.
+func (r *Reservation) close(succeeded bool, committed func() (Request, error)) ([]quota.Hold, error) {
+	r.renewing.Lock()
+	defer r.renewing.Unlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.ended {
+		return nil, nil
+	}
+	kept, err := committed()
+	if err != nil {
+		return nil, err
+	}
+	r.ended = true
+	for _, report := range r.reports {
+		if report.Rule.Kind.Metered && !slices.ContainsFunc(r.holds, func(h quota.Hold) bool { return h.Key == report.Key }) {
+			report.Amount = 0 // Nothing was reserved.
+			r.holds = append(r.holds, quota.EmptyHold(new(report)))
+		}
+	}
+	quota.Apportion(r.holds, succeeded, func(h *quota.Hold) (amount int64, reported bool) {
+		if report := r.reportFor(h.Rule.Name); report != nil {
+			return report.Amount, true
+		}
+		amount, _ = kept.amountOf(h.Rule)
+		return amount, false
+	})
+	return r.holds, nil
+}
+
+func (r *Reservation) checkUnreported(method string) error {
+	if r.reported {
+		return configErrorf("%s was called after Report: end the reservation with Commit or Cancel", method)
+	}
+	return nil
+}
+
+func checkKept(n, reserved int64) error {
+	if n < 0 || n > reserved {
 		return invalidErrorf("cannot commit %d of a reservation for %d", n, reserved)
 	}
 	return nil
 }
 
-// soleAmount checks that the reservation has one amount. It returns the limit
-// that has it through NFor, or "" if it is the request's N.
-func (r *Reservation) soleAmount(method, instead string, windowsToo bool) (limit string, err error) {
+// soleAmount checks that the limits concerned have one amount. It returns the name
+// by which NFor gave it, or "" if it is the request's N.
+func (r *Reservation) soleAmount(method, instead string, concerns func(quota.Target) bool) (name string, err error) {
 	if r.req.amounts.empty() {
 		return "", nil
 	}
-	targets, err := r.limiter.rules.Load().targets(r.req, known, func(*rule, error) {})
+	targets, err := r.limiter.core.rules.Load().targets(&r.req, known, nil, func(*rule, error) {})
 	if err != nil {
 		return "", err
 	}
-	if !windowsToo {
-		targets = slices.DeleteFunc(targets, func(t target) bool { return t.rule.Window > 0 })
-	}
+	targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !concerns(t) })
 	// Adding a shadow must not turn a call that worked into an error.
-	if anyEnforced(targets) {
-		targets = slices.DeleteFunc(targets, func(t target) bool { return t.rule.Shadow })
+	if quota.FirstEnforced(targets) != nil {
+		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return t.Rule.Shadow })
 	}
-	for _, t := range targets {
-		if _, own := r.req.amounts.get(t.rule.Name); !own {
-			continue
-		}
-		if len(targets) > 1 {
+	for i, t := range targets {
+		_, givenAs := r.req.amountOf(t.Rule)
+		if i > 0 && givenAs != name {
 			return "", configErrorf("%s is ambiguous, since limit %q has its own amount from NFor: use %s",
-				method, t.rule.Name, instead)
+				method, cmp.Or(name, givenAs), instead)
 		}
-		limit = t.rule.Name
+		name = givenAs
 	}
-	return limit, nil
+	return name, nil
 }
 
 // Grow reserves n more, and renews the lease. It takes two round trips, so grow
@@ -151,85 +214,105 @@ func (r *Reservation) soleAmount(method, instead string, windowsToo bool) (limit
 // If one of several limits has its own amount from NFor, Grow is ambiguous
 // and an [ErrConfig]: use [Reservation.GrowFor]. So is Grow after the end.
 func (r *Reservation) Grow(ctx context.Context, n int64) error {
-	return r.grow(ctx, n, func() (string, error) { return r.soleAmount("Grow", "GrowFor", true) })
+	return r.grow(ctx, n, func() (string, error) {
+		return r.soleAmount("Grow", "GrowFor", func(quota.Target) bool { return true })
+	})
 }
 
-// GrowFor is Grow for one limit, by name.
+// GrowFor is Grow for the limits with the given Name or Unit.
 func (r *Reservation) GrowFor(ctx context.Context, limit string, n int64) error {
 	return r.grow(ctx, n, func() (string, error) { return limit, checkName("GrowFor's limit", limit) })
 }
 
-// grow reserves n more on the limit that which returns, or on all if that is "".
+// grow reserves n more on the limits that which names, or on all if that is "".
 func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, error)) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	errEnded := func() error { return configErrorf("Grow was called after Commit or Cancel") }
-	plus := func(req Request, limit string) (Request, error) {
-		total := req.AmountFor(limit) + n
-		if limit == "" {
-			return req.N(total), cmp.Or(checkAmount(n), checkAmount(total))
-		}
-		return req.NFor(limit, total), cmp.Or(checkAmount(n), checkAmount(total))
-	}
-
 	r.mu.Lock()
-	limit, err := which()
-	req, ended := r.req, r.ended
+	name, err := which()
+	_, tooMuch := r.grownBy(name, n)
+	more := Request{tenant: r.req.tenant, attrs: r.req.attrs, wait: r.req.wait}
 	r.mu.Unlock()
-	if ended {
-		return errEnded()
+	if err := cmp.Or(tooMuch, err); err != nil {
+		return err
 	}
-	if _, tooMuch := plus(req, limit); err != nil || tooMuch != nil {
-		return cmp.Or(err, tooMuch)
+	if name == "" {
+		more = more.N(n)
+	} else {
+		more = more.NFor(name, n)
 	}
-	more, _ := plus(Request{tenant: req.tenant, attrs: req.attrs}, limit)
 
-	// Not under the lock, which a renewal needs while this waits for a recount.
-	holds, err := r.limiter.admit(ctx, more)
+	// Not under the locks, which a renewal needs while this waits for a recount.
+	core := r.limiter.core
+	holds, err := r.limiter.admit(ctx, core.rules.Load(), &more, grown, quota.Request{}, nil)
 	if err != nil {
 		return err
 	}
 
+	r.renewing.Lock()
 	r.mu.Lock()
-	grown, err := plus(r.req, limit)
-	if r.ended {
-		err = errEnded()
-	}
+	req, err := r.grownBy(name, n)
 	if err == nil {
-		r.req = grown
-		// If a lease is lost, the hold stays apart and Commit finds out.
-		r.holds, _ = r.limiter.renew(ctx, r.holds, holds)
+		r.req = req
 	}
 	r.mu.Unlock()
+	if err == nil {
+		r.holds, _ = core.prefetch.Renew(ctx, r.holds, holds) // If a lease is lost, the hold stays apart and Commit finds out.
+	}
+	r.renewing.Unlock()
 	if err != nil {
-		r.limiter.abort(ctx, holds)
+		core.quota.RollBack(ctx, holds)
 	}
 	return err
 }
 
-// Extend renews the lease, in one round trip for each limit. [CountLimiter.Do]
-// does that by itself.
+// grownBy returns the request with n more under the given name. It needs mu.
+func (r *Reservation) grownBy(name string, n int64) (req Request, err error) {
+	if r.ended {
+		return req, configErrorf("Grow was called after Commit or Cancel")
+	}
+	if req, err = r.req, checkAmount(n); name == "" {
+		return req.N(req.amount + n), cmp.Or(err, checkAmount(req.amount+n))
+	}
+	if shared, ok := req.amounts.get(name); ok && r.rules.named(name) == nil {
+		// It is a Unit, and stays the one name of the limits that take their amount from it.
+		req, err = req.NFor(name, shared+n), cmp.Or(err, checkAmount(shared+n))
+	}
+	r.eachCalled(name, func(limit string, reserved int64) {
+		_, own := r.req.amounts.get(limit)
+		if _, shared := r.req.amounts.get(name); own || !shared {
+			req, err = req.NFor(limit, reserved+n), cmp.Or(err, checkAmount(reserved+n))
+		}
+	})
+	return req, err
+}
+
+// Extend renews the lease, in one round trip for each limit that is no window.
+// [CountLimiter.Do] does that by itself. A concurrent limit's slot that Redis has
+// lost is taken again, if there is room.
 //
 // It returns [ErrLeaseLost] if the reservation was already dropped, and
-// [ErrUnavailable] if Redis is down. The create may go on after either, and
+// [ErrUnavailable] if Redis is down. A create may go on after either, and
 // Commit then tells whether there was room.
 func (r *Reservation) Extend(ctx context.Context) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	l, start := r.limiter, r.limiter.observer.start()
-	r.mu.Lock()
+	core, start := r.limiter.core, r.limiter.core.quota.Now()
+	r.renewing.Lock()
 	if r.ended || len(r.holds) == 0 {
-		r.mu.Unlock()
+		r.renewing.Unlock()
 		return nil
 	}
-	holds, err := l.renew(ctx, r.holds, nil)
+	holds, err := core.prefetch.Renew(ctx, r.holds, nil)
+	first := holds[0].Target
 	r.holds = holds
-	r.mu.Unlock()
+	r.renewing.Unlock()
 
-	e := holds[0].event(OpExtend)
-	e.Err = err
-	l.observer.emit(ctx, start, e)
+	if !quota.IsLost(err) {
+		err = unavailable(ctx, err)
+	}
+	core.observe(ctx, quota.Event{Op: quota.Op(OpExtend), Start: start, Target: first, Amount: first.Amount, Err: err})
 	return err
 }

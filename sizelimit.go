@@ -7,13 +7,16 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // SizeConfig configures a [SizeLimiter]. Its fields mean what those of
 // [CountConfig] do, and have the same defaults.
 type SizeConfig struct {
-	// Limits are the definitions, with Max in bytes. A Window or FailOpen makes
-	// no sense for a size, and is an [ErrConfig].
+	// Limits are the definitions, with Max in bytes. A Window, Concurrent, a
+	// Period or a Unit makes no sense for a size, and is an [ErrConfig].
 	Limits []Limit
 
 	// MaxFunc, if set, gives each tenant its own limit.
@@ -49,7 +52,18 @@ type SizeLimiter struct{ core *limiter }
 
 // NewSizeLimiter checks cfg and returns a limiter, as [NewCountLimiter] does.
 func NewSizeLimiter(client redis.UniversalClient, cfg SizeConfig) (*SizeLimiter, error) {
-	core, err := newLimiter(client, StoreSize, kindSize, CountConfig{
+	if err := checkLimiterClient(client); err != nil {
+		return nil, err
+	}
+	return newSizeLimiter(client, cfg)
+}
+
+// NewLocalSizeLimiter is [NewSizeLimiter] with no Redis: it keeps MaxFunc's results
+// in memory. See [NewLocalCountLimiter].
+func NewLocalSizeLimiter(cfg SizeConfig) (*SizeLimiter, error) { return newSizeLimiter(nil, cfg) }
+
+func newSizeLimiter(client redis.UniversalClient, cfg SizeConfig) (*SizeLimiter, error) {
+	core, err := newLimiter(client, StoreSize, CountConfig{
 		Limits: cfg.Limits, MaxFunc: cfg.MaxFunc, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter,
 		Timeout: cfg.Timeout, CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks,
 		ErrorHandler: cfg.ErrorHandler, Observer: cfg.Observer,
@@ -74,9 +88,9 @@ func (l *SizeLimiter) Max(ctx context.Context, req Request) (int64, error) {
 // Check returns nil if size is allowed, and a [*SizeError] if it is too large.
 // A negative size, such as an unknown Content-Length, is an [ErrInvalid].
 func (l *SizeLimiter) Check(ctx context.Context, req Request, size int64) error {
-	start := l.core.observer.start()
+	start := l.core.quota.Now()
 	if size < 0 {
-		return l.core.fail(ctx, start, OpCheck, req, nil, invalidErrorf("the size %d is negative", size))
+		return l.core.finish(ctx, start, OpCheck, req.tenant, nil, invalidErrorf("the size %d is negative", size))
 	}
 	readings, err := l.limits(ctx, OpCheck, req, size)
 	if err != nil {
@@ -98,58 +112,59 @@ func (l *SizeLimiter) Limits() []Limit { return l.core.rules.Load().limits() }
 func (l *SizeLimiter) SetLimits(limits []Limit) error { return l.core.setLimits(limits) }
 
 // limits reads the limits that apply to req, and rechecks any that size passes.
-func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64) ([]reading, error) {
-	core, start := l.core, l.core.observer.start()
-	targets, err := core.targets(ctx, op, req, enforced)
+func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64) ([]quota.Reading, error) {
+	core, start := l.core, l.core.quota.Now()
+	targets, err := core.targets(ctx, core.rules.Load(), op, &req, enforced, nil)
 	if err != nil {
-		return nil, core.fail(ctx, start, op, req, nil, err)
+		return nil, core.finish(ctx, start, op, req.tenant, nil, err)
 	}
 	if op == OpRead {
-		targets = slices.DeleteFunc(targets, func(t target) bool { return t.rule.Shadow })
+		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return t.Rule.Shadow })
 	}
 	for i := range targets {
-		targets[i].amount = size
+		targets[i].Amount = size
 	}
 	if core.cfg.MaxFunc == nil {
-		readings := make([]reading, len(targets))
+		readings := make([]quota.Reading, len(targets))
 		for i := range targets {
-			readings[i] = reading{target: &targets[i], Counter: Counter{Key: targets[i].key, Max: targets[i].rule.Max}}
+			readings[i] = quota.Reading{Target: &targets[i], Usage: store.Usage{Max: targets[i].Rule.Max}}
 		}
 		return readings, nil
 	}
-	readings, err := core.readOrAsk(ctx, op, targets, query{need: needRoom})
+	readings, err := core.quota.Read(ctx, quota.Op(op), targets, quota.ForRoom)
 	if err != nil {
-		return nil, core.fail(ctx, start, op, req, targets, err)
+		return nil, core.finish(ctx, start, op, req.tenant, targets, err)
 	}
 	return readings, nil
 }
 
 // strictest returns the least limit that is no shadow, or nil.
-func strictest(readings []reading) (least *reading) {
+func strictest(readings []quota.Reading) (least *quota.Reading) {
 	for i := range readings {
-		if r := &readings[i]; !r.target.rule.Shadow && (least == nil || r.Max < least.Max) {
+		if r := &readings[i]; !r.Target.Rule.Shadow && (least == nil || r.Max < least.Max) {
 			least = r
 		}
 	}
 	return least
 }
 
-func largestSize(readings []reading) int64 {
+func largestSize(readings []quota.Reading) int64 {
 	if least := strictest(readings); least != nil {
 		return least.Max
 	}
 	return Unlimited
 }
 
-// judge gives the verdict on a size, and tells the observer.
-func (l *SizeLimiter) judge(ctx context.Context, start time.Time, readings []reading, size int64) error {
-	report := func(r *reading, outcome Outcome, err error) {
+// judge decides on a size, and tells the observer.
+func (l *SizeLimiter) judge(ctx context.Context, start time.Time, readings []quota.Reading, size int64) error {
+	report := func(r *quota.Reading, outcome Outcome, err error) {
 		l.core.observer.emit(ctx, start, Event{
-			Op: OpCheck, Outcome: outcome, Counter: r.Counter, Shadow: r.target.rule.Shadow, Amount: size, Err: err,
+			Op: OpCheck, Outcome: outcome, Counter: Counter{Key: keyOf(r.Target), Max: r.Max},
+			Shadow: r.Target.Rule.Shadow, Amount: size, Err: err,
 		})
 	}
 	if least := strictest(readings); least != nil && size > least.Max {
-		err := &SizeError{Key: least.Key, Max: least.Max, Size: size}
+		err := &SizeError{Key: keyOf(least.Target), Max: least.Max, Size: size}
 		report(least, OutcomeRefused, err)
 		return err
 	}

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"sync/atomic"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
 )
 
 // Reader returns a reader that counts the bytes really read from r, in constant
@@ -27,7 +29,7 @@ func (l *SizeLimiter) Reader(ctx context.Context, req Request, r io.Reader) (io.
 // newReader refuses at once a declared size that is too large. A negative one
 // is unknown.
 func (l *SizeLimiter) newReader(ctx context.Context, req Request, source io.Reader, declared int64) (*sizeReader, error) {
-	r, start := &sizeReader{source: source}, l.core.observer.start()
+	r, start := &sizeReader{source: source}, l.core.quota.Now()
 	r.reload = func(size int64) error {
 		readings, err := l.limits(ctx, OpCheck, req, size)
 		if err != nil {
@@ -53,7 +55,7 @@ type sizeReader struct {
 	reload func(size int64) error
 	judge  func(size int64) error
 
-	readings []reading
+	readings []quota.Reading
 	max      int64
 	read     int64
 	judged   bool // the observer has been told of a grant

@@ -73,7 +73,7 @@ func TestARepeatedReserveChargesAWindowOnce(t *testing.T) {
 		r := p.mustReserve(acme)
 		p.last("reserve")()
 		require.NoError(t, r.Commit(t.Context()))
-		p.last("settle")()
+		p.last("reserve")() // The commit has left no reservation to know it by.
 		assert.EqualValues(t, 1, p.available(acme))
 
 		p.once("reserve", func(send func() error) error {

@@ -1,25 +1,43 @@
--- The prelude of every script that reads a counter. docs/storage.md lists the
--- fields, and docs/guarantees.md says why the steps are safe.
+-- Loads a counter, whatever its kind. docs/storage.md lists the fields, and
+-- docs/protocol.md says why the steps are safe.
 --
 -- Any script may run twice, or late, and an error rolls nothing back. So each
 -- computes first and writes last, and a broken key reads as a missing one.
 --
 -- A rule is a limit with its limiter's settings. Times are in milliseconds.
---   max      the limit, if no MaxFunc decides it
---   base     the Limit.Max that MaxFunc is given, as text; '' without MaxFunc
---   window   the window's length, if it has one
---   shadow   true if it never refuses
---   certain  true if it can decide without a recount
---   since    microseconds since the limit was added, while that is recent
---   lease, refresh, recheck, keep   durations
+--   kind      the name of its kind, which prepare replaces with the kind itself
+--   max       the limit, if no MaxFunc decides it
+--   base      the Limit.Max that MaxFunc is given, as text; '' without MaxFunc
+--   window    a window's length, or the longest that a period can be
+--   shadow    true if it never refuses
+--   static    true if it can decide without a recount
+--   observed  true if the reply to a grant should have the usage
+--   since     microseconds since the limit was added, while that is recent
+--   lease, refresh, ahead, recheck, timeout, keep   durations
 --
 -- include: number
 
 local UNLIMITED = -1
 local NONE = {}
 
+-- Each kind's file adds a function here that builds the kind. kinds.lua says what
+-- a kind has. They are built on demand, since a script's top level runs at every call.
+local kind_builders = {}
+
+local function prepare(rule)
+  rule.kind = kind_builders[rule.kind]()
+  return rule
+end
+
+local function prepare_all(json)
+  local rules = cjson.decode(json)
+  for index = 1, #rules do
+    prepare(rules[index])
+  end
+  return rules
+end
+
 -- server_identity changes whenever acknowledged writes may have been lost.
--- info is the reply to INFO, or its error.
 local identity, info
 local function server_identity()
   if not identity then
@@ -30,39 +48,49 @@ local function server_identity()
   return identity
 end
 
+-- is_blind reports whether a real server has no identity. miniredis has none
+-- either, and says so in words of its own.
+local function is_blind()
+  return server_identity() == '-'
+    and not string.find(type(info) == 'table' and info.err or '', 'section (replication) is not supported', 1, true)
+end
+
+local microseconds
 local function server_microseconds()
-  local time = redis.call('TIME')
-  return tonumber(time[1]) * 1000000 + tonumber(time[2])
-end
-
--- stamp begins a basis, and names what it depends on besides the database.
-local function stamp(rule)
-  if not rule.stamp then
-    rule.stamp = server_identity() .. '/' .. rule.base .. ' '
+  if not microseconds then
+    local time = redis.call('TIME')
+    microseconds = tonumber(time[1]) * 1000000 + tonumber(time[2])
   end
-  return rule.stamp
+  return microseconds
 end
 
--- basis_serial is the number of the recount that the counter relies on, or 0.
-local function basis_serial(counter)
+-- The field basis describes the last recount. It begins with what that recount
+-- depends on besides the database.
+local function basis_prefix(rule)
+  return server_identity() .. '/' .. rule.base .. ' '
+end
+
+-- last_recount is the serial of the recount that the counter relies on, or 0.
+local function last_recount(counter)
   return counter.age and tonumber(string.match(counter.basis, ' (%d+)')) or 0
 end
 
--- adopt takes the counter's limit and age from a basis, if that suits the rule.
-local function adopt(counter, basis)
-  local rule = counter.rule
-  local prefix = rule.stamp or stamp(rule)
-  if not basis or string.find(basis, prefix, 1, true) ~= 1 then
+-- use_basis takes the counter's limit and age from a basis, if that suits the rule.
+local function use_basis(counter, rule, basis)
+  if not rule.pattern then
+    rule.pattern = '^' .. string.gsub(basis_prefix(rule), '%-', '%%-') .. '%d+ (%d+) (%-?%d+)$'
+  end
+  local began, max = string.match(basis, rule.pattern)
+  if not began then
     return false
   end
-  local began, max = string.match(basis, '^%d+ (%d+) (%-?%d+)$', #prefix + 1)
-  local age = began and counter.now - began
-  if age and age >= 0 then
+  local age = counter.now - began
+  if age >= 0 then
     counter.basis = basis
     counter.age = age
-    counter.max = rule.max or tonumber(max)
+    counter.max = rule.max or max + 0
     -- Creates that ran before the limit was added are missing from older counts.
-    if rule.since and basis_serial(counter) < server_microseconds() - rule.since then
+    if rule.since and last_recount(counter) < server_microseconds() - rule.since then
       counter.age = false
     end
   end
@@ -71,55 +99,45 @@ end
 
 -- clear makes counter one that does not exist.
 local function clear(counter)
-  counter.reservations = false
   counter.ttl = -1
   counter.now = 0
   counter.bound = 0
   counter.settled = 0
   counter.age = false
-  return counter
+  counter.marker = false
 end
 
--- fetch reads what admission needs, and the reservations of an id if it is given one.
-local function fetch(key, ...)
-  return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', ...), redis.call('PTTL', key)
-end
-
--- decode fills counter from what fetch has read. counter.age is false if there is
--- no recount to rely on.
-local function decode(counter, key, rule, fields, ttl)
-  local clock = whole(fields[1])
-  local bound = whole(fields[2])
+-- load reads what admission needs, and the field that marker names, if any. It
+-- fills the given table, or a new one. counter.age is false if there is no
+-- recount to rely on.
+local function load(key, rule, marker, counter)
+  local kind = rule.kind
+  local fields = kind.fetch(key, marker or '', rule)
+  local ttl = redis.call('PTTL', key)
+  local clock = tonumber(fields[1])
+  local bound = tonumber(fields[2])
+  counter = counter or {}
   counter.key = key
   counter.rule = rule
   counter.max = rule.max
   counter.age = false
   counter.resets = false
-  if ttl < 0 or not clock or not bound or clock < ttl then
-    return clear(counter)
-  end
-  counter.reservations = fields[4]
-  counter.ttl = ttl
-  counter.now = clock - ttl -- A stored epoch less the TTL, so no two clocks need to agree.
-  counter.bound = bound
-
-  -- During a deploy, processes with two values of Limit.Max each keep a basis.
-  if not adopt(counter, fields[3]) and fields[3] then
-    adopt(counter, redis.call('HGET', key, 'other'))
-  end
-  if rule.window then
-    local resets = whole(redis.call('HGET', key, 'resets')) or 0
-    if resets > counter.now and resets <= counter.now + rule.window then
-      counter.resets = resets
-    else
-      counter.bound = 0
+  if ttl >= 0 and clock and bound and clock >= ttl and bound >= 0
+    and clock <= LARGEST and bound <= LARGEST and clock % 1 + bound % 1 == 0 then
+    counter.ttl = ttl
+    counter.now = clock - ttl -- A stored time less the TTL, so no two clocks need to agree.
+    counter.bound = bound
+    counter.marker = fields[4]
+    -- During a deploy, processes with two values of Limit.Max each keep a basis.
+    if fields[3] and not use_basis(counter, rule, fields[3]) then
+      use_basis(counter, rule, redis.call('HGET', key, 'other') or '')
     end
+  else
+    clear(counter)
+    fields = NONE
   end
+  kind.decode(counter, fields)
   return counter
-end
-
-local function load(key, rule)
-  return decode({}, key, rule, fetch(key))
 end
 
 local function exists(counter)
@@ -130,19 +148,22 @@ end
 local function load_ledger(counter)
   local fields = NONE
   if exists(counter) then
-    fields = redis.call('HMGET', counter.key, 'settled', 'freed', 'overlap', 'doubled', 'count', 'due', 'serial')
+    fields = redis.call('HMGET', counter.key,
+      'settled', 'freed', 'overlap', 'doubled', 'count', 'due', 'serial', 'blocks')
+    counter.settled = counter.settled or whole(fields[1])
+    if not counter.settled or counter.settled > counter.bound then
+      clear(counter)
+      fields = NONE
+    end
   end
-  counter.settled = counter.rule.window and counter.bound or whole(fields[1])
-  if not counter.settled or counter.settled > counter.bound then
-    clear(counter)
-    fields = NONE
-  end
+  counter.settled = counter.settled or 0
   counter.freed = whole(fields[2]) or 0
   counter.overlap = whole(fields[3]) or 0
   counter.doubled = whole(fields[4]) or 0
   counter.count = whole(fields[5])
   counter.due = whole(fields[6]) or 0
-  counter.serial = math.max(whole(fields[7]) or 0, basis_serial(counter))
+  counter.serial = math.max(whole(fields[7]) or 0, last_recount(counter))
+  counter.blocks = fields[8] or ''
   return counter
 end
 
@@ -157,28 +178,15 @@ local function keep_for(counter, lifetime)
     if redis.call('EXISTS', counter.key) == 1 then
       redis.call('UNLINK', counter.key) -- It is broken.
     end
-    redis.call('HSET', counter.key, 'clock', digits(lifetime), 'bound', 0, 'settled', 0)
+    redis.call('HSET', counter.key, 'clock', digits(lifetime), 'bound', '0', 'settled', '0')
   end
   redis.call('PEXPIRE', counter.key, digits(lifetime))
   counter.ttl = lifetime
 end
 
--- append_snapshot adds the counter's state to a reply, in the order of the Go
--- type snapshot.
-local function append_snapshot(reply, counter)
-  load_ledger(counter)
-  local size = #reply
-  reply[size + 1] = basis_serial(counter)
-  reply[size + 2] = counter.age or 0
-  reply[size + 3] = counter.serial
-  reply[size + 4] = counter.now
-  reply[size + 5] = counter.max or 0
-  reply[size + 6] = counter.bound
-  reply[size + 7] = counter.settled
-  reply[size + 8] = counter.freed
-  reply[size + 9] = counter.overlap
-  reply[size + 10] = counter.doubled
-  reply[size + 11] = counter.count or -1
-  reply[size + 12] = counter.due
-  reply[size + 13] = counter.resets and counter.resets - counter.now or 0
+-- add_to_bound stops at the largest number, which a report or a limit that never
+-- refuses could pass.
+local function add_to_bound(counter, amount)
+  local bound = counter.bound + amount
+  counter.bound = bound < LARGEST and bound or LARGEST
 end

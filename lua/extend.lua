@@ -5,9 +5,9 @@
 -- ARGV     the rule as JSON; the id and seat; those of the later one, if any
 -- Reply    1 if the reservation is held, else 0
 --
--- include: counter, reservation
+-- include: kinds, reservation
 
-local rule = cjson.decode(ARGV[1])
+local rule = prepare(cjson.decode(ARGV[1]))
 local id, seat, later_id, later_seat = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 
 local counter = load(KEYS[1], rule)

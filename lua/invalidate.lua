@@ -5,9 +5,9 @@
 -- Reply    nothing
 
 local scopes = {
-  -- A running recount may have read the old state, so it loses its token.
+  -- A running recount may have read the old state, so it loses its lock.
   count = { 'basis', 'other', 'recount' },
-  window = { 'basis', 'other', 'recount', 'resets' },
+  usage = { 'basis', 'other', 'recount', 'resets', 'epoch', 'period' },
   -- For the processes with another Limit.Max, after a recount by this one.
   others = { 'other' },
 }

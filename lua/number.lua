@@ -1,4 +1,4 @@
--- The first prelude of the limiters' scripts.
+-- Exact numbers, for all of the limiters' scripts.
 
 local LARGEST = 9007199254740991 -- the last integer that a Lua number holds exactly
 

@@ -2,14 +2,15 @@
 --
 -- KEYS     the counters
 -- ARGV[1]  JSON: the rules
--- ARGV[2]  JSON: each counter's rule, by number
--- Reply    a snapshot of each
+-- ARGV[2]  JSON, for each counter: its rule's number, and the amount that is wanted
+-- Reply    the state of each
 --
--- include: counter
+-- include: state
 
-local rules = cjson.decode(ARGV[1])
-local reply = {}
-for index, rule in ipairs(cjson.decode(ARGV[2])) do
-  append_snapshot(reply, load(KEYS[index], rules[rule]))
+local rules = prepare_all(ARGV[1])
+local input = cjson.decode(ARGV[2])
+local reply, size = {}, 0
+for index, key in ipairs(KEYS) do
+  size = append_state(reply, size, load(key, rules[input[2 * index - 1]]), input[2 * index])
 end
 return reply

@@ -1,4 +1,4 @@
--- The prelude of every script that reads reservations.
+-- The fields that hold reservations.
 --
 -- Requests that are granted together share one field of the counter, named by
 -- their group's id, so that a crowd costs about as much as one request. It holds

@@ -1,21 +1,19 @@
 -- Stores a new limit beside the old count, for a recount that still holds the
--- token and has yet to hear from Counter. The count keeps its age.
+-- lock. So a new plan holds even if the count then fails or hangs.
 --
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the recount's serial; the limit
 -- Reply    nothing
 --
--- include: token
+-- include: lock
 
-local counter = load_ledger(load(KEYS[1], cjson.decode(ARGV[1])))
-if not (counter.age and held_token(counter, tonumber(ARGV[2]))) then
-  return {}
-end
-
-local field = redis.call('HGET', counter.key, 'basis') == counter.basis and 'basis' or 'other'
-if counter.max ~= UNLIMITED then
-  redis.call('HSET', counter.key, field, string.match(counter.basis, '^.* ') .. ARGV[3])
-elseif tonumber(ARGV[3]) ~= UNLIMITED then
-  redis.call('HDEL', counter.key, 'basis', 'other') -- An unlimited counter has no count to go by.
+local counter = load_ledger(load(KEYS[1], prepare(cjson.decode(ARGV[1]))))
+local max = tonumber(ARGV[3])
+if counter.age and counter.max ~= max and held_lock(counter, tonumber(ARGV[2])) then
+  if counter.max == UNLIMITED and counter.rule.kind.grant_unlimited then
+    redis.call('HDEL', counter.key, 'basis', 'other') -- It has no count to hold the limit against.
+  else
+    set_basis(counter, (string.gsub(counter.basis, '%-?%d+$', digits(max))))
+  end
 end
 return {}

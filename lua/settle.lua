@@ -1,10 +1,11 @@
--- Ends reservations. One that is not there is left alone, so a replay changes
--- nothing and no key is ever created.
+-- Ends reservations that hold nothing but room: those of caps and of concurrent
+-- limits, and any that is rolled back. One that is not there is left alone, so a
+-- replay changes nothing and no key is ever created.
 --
 -- KEYS     each entry's counter
 -- ARGV[1]  JSON, for each entry: one of the actions below and an amount, unless
 --          they are those of the entry before; an id; seats. Only commit_shared
---          and forget take more than one seat
+--          takes more than one seat
 -- Reply    for each entry, the seats that Redis did not hold to the end, as a
 --          bit for each position in its seats
 --
@@ -57,30 +58,10 @@ function actions.commit_shared(key, id, seats, amount)
   return lost
 end
 
--- The create never ran, so the bound can come down.
-function actions.abort(key, id, seat)
+-- The work never ran, or it only held a slot, so the bound can come down.
+function actions.free(key, id, seat)
   local amount = remove(key, id, seat)
   return amount and add(key, 'bound', -amount) and HELD or LOST
-end
-
--- A window keeps its charge. The field was there only to recognize a replay.
-function actions.forget(key, id, seats)
-  vacate(key, id, seats)
-  return HELD
-end
-
--- An abort on a window, which must still be the one that was charged.
-function actions.refund(key, id, seat)
-  local amount, deadline = vacate(key, id, seat)
-  if amount and tonumber(redis.call('HGET', key, 'resets')) == deadline
-    and redis.pcall('HINCRBY', key, 'bound', digits(-amount)) == 0 then
-    if redis.call('HGET', key, 'serial') then
-      redis.call('HDEL', key, 'resets')
-    else
-      redis.call('UNLINK', key) -- It holds nothing else, and a refusal should leave no key.
-    end
-  end
-  return HELD
 end
 
 local input = cjson.decode(ARGV[1])

@@ -1,15 +1,15 @@
 -- Drops expired reservations, one page of a counter at a time so that Redis is
--- never held for long. They stay in the bound until a recount.
+-- never held for long. The kind says what becomes of their amounts.
 --
 -- KEYS[1]  the counter
 -- ARGV     the rule as JSON; the cursor; the earliest deadline on earlier pages
 -- Reply    the next cursor, 0 after the last page; the earliest deadline so far
 --
--- include: counter, reservation
+-- include: kinds, reservation
 
 local PAGE = 256
 
-local rule = cjson.decode(ARGV[1])
+local rule = prepare(cjson.decode(ARGV[1]))
 local counter = load_ledger(load(KEYS[1], rule))
 if not exists(counter) then
   return { 0, 0 }
@@ -35,11 +35,10 @@ end
 
 -- With every reservation in view, a sum that garbled fields have spoiled mends.
 if ARGV[2] == '0' and cursor == 0 then
-  dropped = counter.bound - counter.settled - live
+  dropped = (rule.kind.reserved and rule.kind.reserved(counter) or counter.bound - counter.settled) - live
 end
-if dropped ~= 0 and not rule.window then
-  redis.call('HSET', counter.key,
-    'settled', digits(counter.settled + dropped), 'freed', digits(counter.freed + math.max(0, dropped)))
+if dropped ~= 0 and rule.kind.drop then
+  rule.kind.drop(counter, dropped)
 end
 if cursor == 0 then
   redis.call('HSET', counter.key, 'due', digits(earliest))

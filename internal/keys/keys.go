@@ -60,14 +60,13 @@ func TenantPrefix(namespace, tenant string) string {
 	return Prefix + Escape(namespace) + ":" + Escape(tenant) + "}:"
 }
 
-// TenantPattern is a glob for a tenant's keys of one kind.
-func TenantPattern(namespace, tenant string, kind Kind) string {
-	return TenantPrefix(namespace, tenant) + string(kind) + ":*"
-}
-
-// Pattern is a glob for all tenants' keys of one kind.
-func Pattern(namespace string, kind Kind) string {
-	return Prefix + Escape(namespace) + ":*}:" + string(kind) + ":*"
+// OfKind describes a tenant's keys of one kind, or with "" all tenants': they
+// begin with prefix, and later have infix.
+func OfKind(namespace, tenant string, kind Kind) (prefix, infix string) {
+	if tenant == "" {
+		return Prefix + Escape(namespace) + ":", "}:" + string(kind) + ":"
+	}
+	return TenantPrefix(namespace, tenant) + string(kind) + ":", ""
 }
 
 // EncodeValue is one variable's part of a key. The parts go in order of name.

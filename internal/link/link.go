@@ -79,6 +79,9 @@ func New(client redis.UniversalClient, timeout time.Duration) *Link {
 	return l
 }
 
+// LongestWait is the longest that a call of [Do] takes.
+func LongestWait(timeout time.Duration) time.Duration { return longestWait * timeout }
+
 // call is one caller's place in a queue.
 type call struct {
 	ctx     context.Context //nolint:containedctx // a call sent alone lends its values to the command

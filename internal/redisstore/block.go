@@ -1,0 +1,73 @@
+package redisstore
+
+import (
+	"context"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/internal/link"
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// blockOp is one call of lua/prefetch.lua.
+type blockOp struct {
+	store   *Store
+	claim   store.Claim
+	id      uint64
+	longest time.Duration
+	abandon func(store.Ending)
+
+	command store.Step
+	block   store.Block
+}
+
+// TakeBlock implements [store.BlockStore].
+func (s *Store) TakeBlock(ctx context.Context, claim *store.Claim, life time.Duration, abandon func(store.Ending)) (store.Block, error) {
+	op := &blockOp{store: s, claim: *claim, id: newID(), longest: life, abandon: abandon}
+	if err := link.Do(ctx, s.link, blockCommand, claim.Key, op); err != nil {
+		return store.Block{}, classify(err)
+	}
+	*claim = op.claim
+	return op.block, nil
+}
+
+var blockCommand = &link.Command[blockOp]{
+	Script: func(op *blockOp) *link.Script { return op.store.scripts.prefetch },
+	Weight: func(*blockOp) int { return 1 },
+	Write: func(args *link.Args, ops []*blockOp) {
+		var rules ruleTable
+		ops[0].command = ops[0].store.senders.take()
+		input := appendCommand(openArray(2*len(ops)), ops[0].command)
+		for _, op := range ops {
+			args.Key(op.claim.Key)
+			input = appendNumber(appendNumber(input, rules.number(op.claim.Rule)), op.claim.Amount)
+			input = appendQuotedID(appendNumber(input, op.longest.Milliseconds()), op.id)
+		}
+		args.Add(rules.json(), closeArray(input))
+	},
+	Read: func(cmd *redis.Cmd, ops []*blockOp) error {
+		reply, err := readReply(cmd)
+		for _, op := range ops {
+			op.read(&reply)
+		}
+		if err = reply.end(err); err == nil {
+			ops[0].store.senders.answered(ops[0].command)
+		}
+		return err
+	},
+	Orphan: func(op *blockOp) {
+		op.abandon(store.Ending{Counter: op.claim.Counter, Ticket: store.Ticket{ID: op.id}, Action: store.Return})
+	},
+}
+
+func (op *blockOp) read(reply *reply) {
+	// The script's time is rounded down, so its millisecond may be nearly over.
+	op.block = store.Block{Amount: reply.number(), Life: reply.duration() - time.Millisecond}
+	c, kind := &op.claim, op.claim.Rule.Kind
+	c.State, c.Ticket = reply.state()
+	c.Usage = c.State.Likely(kind)
+	if op.block.Amount > 0 && (!kind.Counted || c.State.Max != store.Unlimited) {
+		c.Ticket.ID, c.Ticket.Leased, c.Ticket.Charged = op.id, kind.Leased, !kind.Leased
+	}
+}

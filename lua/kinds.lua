@@ -1,0 +1,29 @@
+-- The kinds of limit. Each is a table of functions, in a file of its name.
+--
+-- Every kind has:
+--   fetch(key, marker, rule)   HMGET of clock, bound, basis, marker, and its own fields
+--   decode(counter, fields)    reads its own fields, and lets time pass
+--
+-- A kind whose grants are reservations has:
+--   hold(counter, amount)      raises counter.bound, for the caller to write
+--   drop(counter, amount)      notes reservations whose lease has run out
+--
+-- A kind that is spent has:
+--   charge(counter, amount, nonce, at)   raises counter.bound, for the caller to
+--                              write, and sets counter.epoch; at is a block's end
+--   refund(counter, amount, epoch, at)   lowers counter.bound likewise, if that
+--                              charge still counts
+-- Both save whatever decode has changed, so only after one may the bound be written.
+--
+-- A kind may have:
+--   brief(counter, reply, size)   adds a grant's usage to a reply, and returns the
+--                              new size; without it, the reply has the whole state
+--   grant_unlimited(counter, amount)   in place of hold, if there is no limit
+--   recount(counter, lock, found)   stores a count, and returns the drift, or
+--                              false to discard the recount
+--   reserved(counter)          the sum of its reservations, if not bound - settled
+--   retry_in(counter, amount)  the time until the amount fits, if not the reset
+--   block_life(counter)        the longest that a block may last
+--   unrecorded                 true if a reservation is all that marks a replay
+--
+-- include: cap, window, sliding, concurrent, budget

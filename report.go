@@ -1,0 +1,177 @@
+package rediscaps
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/quota"
+)
+
+// Report says what was really used of the limits with the given Unit or Name, by
+// the Do, Middleware or interceptor of this limiter that ctx is inside. It does no
+// I/O, and the last report stands, so a stream can report its total as it goes.
+//
+// When the work ends, the report replaces the amount that was reserved:
+//
+//   - A window or a budget is charged it, whether the work succeeded or failed.
+//     Less than the estimate frees the rest. More is charged even past the limit.
+//   - A cap commits it, if the work succeeded. More than was reserved is an
+//     [ErrInvalid], and the cap then commits what was reserved.
+//
+// It is an [ErrConfig] outside such work, or for a name that the limiter lacks.
+// For a limit that does not apply to the request it does nothing.
+func (l *CountLimiter) Report(ctx context.Context, unit string, used int64) error {
+	w, ok := ctx.Value(workKey{l}).(*work)
+	if !ok {
+		return configErrorf("Report needs the context that this limiter's Do, Middleware or interceptor gave to the work")
+	}
+	return w.reservation.Report(unit, used)
+}
+
+// Report is [CountLimiter.Report] for the work of this reservation. End it with
+// Commit or Cancel: after a report, CommitN and CommitFor are an [ErrConfig].
+func (r *Reservation) Report(unit string, used int64) (err error) {
+	if r == nil || r.limiter == nil {
+		return nil
+	}
+	if !r.rules.has(unit) && !r.limiter.core.rules.Load().has(unit) {
+		return configErrorf("Report names %q, which is not the Unit or Name of one of the limiter's limits", unit)
+	}
+	if err := checkAmount(used); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.ended {
+		return configErrorf("Report was called after the work had ended")
+	}
+	r.reported = true
+	for _, rule := range r.rules.rules {
+		if !rule.isCalled(unit) {
+			continue
+		}
+		// One limit's error must not cost the others their report.
+		if failure := r.report(rule, used); !rule.Shadow {
+			err = cmp.Or(err, failure)
+		}
+	}
+	return err
+}
+
+// report is the last that was reported for one limit, as its target's Amount.
+type report = quota.Target
+
+func (r *Reservation) reportFor(limit string) *report {
+	if i := slices.IndexFunc(r.reports, func(t report) bool { return t.Rule.Name == limit }); i >= 0 {
+		return &r.reports[i]
+	}
+	return nil
+}
+
+func (r *Reservation) report(rule *rule, used int64) error {
+	last := r.reportFor(rule.Name)
+	if last == nil {
+		t, applies, err := rule.match(&r.req, false)
+		if !applies {
+			return err
+		}
+		r.reports = append(r.reports, t)
+		last = &r.reports[len(r.reports)-1]
+	}
+	last.Amount = used
+	if reserved, _ := r.req.amountOf(&rule.quota); rule.quota.Kind.Counted && used > reserved {
+		return invalidErrorf("cannot report %d of a reservation for %d on the cap %q", used, reserved, rule.Name)
+	}
+	return nil
+}
+
+// work is a reservation that the limiter renews and ends, as for Do. It is also
+// the context that the work runs in, by which Report finds it.
+type work struct {
+	context.Context //nolint:containedctx // it is the work's context
+
+	reservation Reservation
+	keepalive   quota.Work
+	slotsEnd    *time.Timer // cancels the context; nil without a concurrent limit
+}
+
+type workKey struct{ limiter *CountLimiter }
+
+func (w *work) Value(key any) any {
+	if key == (workKey{w.reservation.limiter}) {
+		return w
+	}
+	return w.Context.Value(key)
+}
+
+// String keeps a log line from printing the reservation.
+func (w *work) String() string { return "rediscaps work context" }
+
+func (l *CountLimiter) begin(ctx context.Context, req Request) (*work, error) {
+	w := new(work)
+	return w, l.open(ctx, &w.reservation, req, charged, quota.Request{Draw: true})
+}
+
+// run keeps the reservation alive while do runs, and then ends it.
+func (w *work) run(ctx context.Context, do func(context.Context) (succeeded bool)) {
+	r := &w.reservation
+	w.Context = ctx
+	var leased, slots bool
+	for i := range r.holds {
+		leased, slots = leased || r.holds[i].Leased(), slots || r.holds[i].Rule.Kind.Slots
+	}
+	if slots {
+		var cancel context.CancelCauseFunc
+		w.Context, cancel = context.WithCancelCause(ctx)
+		defer cancel(nil)
+		w.slotsEnd = time.AfterFunc(longestDuration, func() { cancel(ErrLeaseLost) })
+		w.watchSlots()
+	}
+	if leased {
+		r.limiter.running.keepalive.Start(&w.keepalive, (*renewal)(w))
+	}
+
+	succeeded := false
+	defer func() {
+		w.keepalive.Stop()
+		if succeeded {
+			_ = r.Commit(ctx) // The observer is told.
+		} else {
+			_ = r.Cancel(ctx)
+		}
+		if slots {
+			w.slotsEnd.Stop()
+		}
+	}()
+	succeeded = do(w)
+}
+
+// watchSlots sets the time at which the work is cancelled for want of its slots.
+func (w *work) watchSlots() {
+	r := &w.reservation
+	r.renewing.Lock()
+	defer r.renewing.Unlock()
+	if r.ended {
+		return
+	}
+	if end, ok := quota.SlotsEnd(r.holds); ok {
+		w.slotsEnd.Reset(time.Until(end))
+	} else {
+		w.slotsEnd.Stop()
+	}
+}
+
+// renewal keeps its method off the work's context.
+type renewal work
+
+func (r *renewal) Renew() (done bool) {
+	w := (*work)(r)
+	err := w.reservation.Extend(context.WithoutCancel(w.Context)) // The observer is told, and Commit finds out.
+	if w.slotsEnd != nil {
+		w.watchSlots()
+	}
+	return !errors.Is(err, ErrUnavailable)
+}
