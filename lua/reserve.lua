@@ -96,7 +96,9 @@ local function decide(step, wanted, id)
     elseif not counter.replayed then
       take(counter, kind, terms[1], terms[3 * index], granted, id, step)
     end
-    brief = brief and kind.brief and counter.max and (rule.static or counter.age and counter.age < rule.ahead)
+    if not (kind.brief and (rule.static or counter.age and counter.age < rule.ahead)) then
+      brief = false
+    end
   end
 
   size = size + 1

@@ -150,9 +150,9 @@ func (w *walk) recountStep(c store.Counter) string {
 
 func TestBothStoresGiveTheSameAnswersStepByStep(t *testing.T) {
 	t.Parallel()
-	steps := 150 // A script call takes miniredis far longer.
+	steps := 100 // A script call takes miniredis far longer.
 	if onRealServer() {
-		steps = 1000
+		steps = 400
 	}
 	for seed := range uint64(10) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

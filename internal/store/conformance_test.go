@@ -194,7 +194,7 @@ func TestABudgetsReservationsCarryOverToTheNextPeriod(t *testing.T) {
 	}
 	eachStore(t, func(t *testing.T, r *rig) {
 		c := r.ready(store.Budget, 1000)
-		r.advance(period - tick)
+		r.advance(period - 2*tick)
 		r.recount(c, 1000, 700)
 		claim, late := r.grant(c, 10), r.begin(c)
 		r.advance(tick)

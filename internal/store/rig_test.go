@@ -139,7 +139,8 @@ func (r *rig) findings(c store.Counter, lock store.Lock, limit, count int64) sto
 		found.Count = count
 	}
 	if c.Rule.Kind.Periodic {
-		start := r.began.Add(time.UnixMilli(lock.Now + 1).Sub(r.began).Truncate(period))
+		anchor := r.began.Add(-tick)
+		start := anchor.Add(time.UnixMilli(lock.Now + 1).Sub(anchor).Truncate(period))
 		found.Period = store.Period{Start: start.UnixMilli(), End: start.Add(period).UnixMilli()}
 		found.NextEnd = start.Add(2 * period).UnixMilli()
 	}
