@@ -25,7 +25,16 @@ func (l *Link) Hold() (release func()) {
 }
 
 // SetBacklog makes each pass through the scheduler take d, as in a busy process.
-func (l *Link) SetBacklog(d time.Duration) { l.yield = func() { time.Sleep(d) } }
+// If overloaded is set, each pass also leaves many goroutines waiting.
+func (l *Link) SetBacklog(d time.Duration, overloaded bool) {
+	l.yield = func() bool {
+		time.Sleep(d)
+		return !overloaded
+	}
+}
+
+// KeepsUp reports whether few goroutines are waiting to run.
+var KeepsUp = yield
 
 // SetLaneLife sets how long a shard's lane is kept unused.
 func (l *Link) SetLaneLife(d time.Duration) { l.router.laneLife = d }

@@ -154,9 +154,9 @@ func (ln *lane) filling(cmd command, essential bool) *batch {
 // drain is a sender: it sends batches until the queue is empty. Callers who were
 // just answered are about to call again, so under load it yields to them first.
 // That fills the next batch, and needs no timer.
-func (ln *lane) drain(yield bool) {
+func (ln *lane) drain(underLoad bool) {
 	for {
-		if yield {
+		if underLoad {
 			runtime.Gosched()
 		}
 		b := ln.take()
@@ -168,7 +168,7 @@ func (ln *lane) drain(yield bool) {
 		if writtenOff {
 			return
 		}
-		yield = len(b.calls) > 1 && nextIsSmall
+		underLoad = len(b.calls) > 1 && nextIsSmall
 		b.waiting.Wait()
 	}
 }

@@ -44,7 +44,6 @@ package link
 import (
 	"context"
 	"errors"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -58,7 +57,7 @@ type Link struct {
 	client  redis.UniversalClient
 	timeout time.Duration
 	router  *router
-	yield   func() // runtime.Gosched, unless a test plays a busy process
+	yield   func() (keepsUp bool) // a test replaces it to play a busy process
 
 	plainClient bool           // it is a *redis.Client itself
 	options     *redis.Options // nil if the client is sharded, or hides them
@@ -72,7 +71,7 @@ type Link struct {
 
 // New returns a link that borrows client. It does no I/O.
 func New(client redis.UniversalClient, timeout time.Duration) *Link {
-	l := &Link{client: client, timeout: timeout, yield: runtime.Gosched, options: optionsOf(client)}
+	l := &Link{client: client, timeout: timeout, yield: yield, options: optionsOf(client)}
 	_, l.plainClient = client.(*redis.Client)
 	l.oneSlot.Store(l.plainClient)
 	l.router = newRouter(l)

@@ -113,7 +113,15 @@ func (l *Link) probeWithTimeout(ctx context.Context, probe func(context.Context)
 		defer cancel()
 		rounds := l.newRounds()
 		defer rounds.stop()
-		for i := 0; i < roundsPerTimeout && rounds.next(ctx.Done()); i++ {
+		counted := 0
+		for range longestWait * roundsPerTimeout {
+			counts, open := rounds.next(ctx.Done())
+			if counts {
+				counted++
+			}
+			if !open || counted == roundsPerTimeout {
+				return
+			}
 		}
 	}()
 	err := probe(ctx)

@@ -8,13 +8,7 @@ import (
 	"time"
 )
 
-// A wait is measured in rounds as well as in time. A round is a sixteenth of the
-// timeout and then one pass through the scheduler's queue. In an idle process
-// the two measures agree. In an overloaded one a timer fires long before the
-// goroutine that would read a reply gets to run, and only the rounds show it.
 const (
-	roundsPerTimeout = 16
-
 	// A wait is watched, and the server probed, from this round on. A call that
 	// is answered sooner costs one timer.
 	firstRound = roundsPerTimeout / 4
@@ -33,29 +27,6 @@ const (
 	// maxProbes bounds the probes that are left behind on a silent server.
 	maxProbes = 32
 )
-
-// rounds paces one wait.
-type rounds struct {
-	ticker *time.Ticker
-	yield  func()
-}
-
-func (l *Link) newRounds() rounds {
-	return rounds{time.NewTicker(l.timeout / roundsPerTimeout), l.yield}
-}
-
-func (r rounds) stop() { r.ticker.Stop() }
-
-// next waits out one round, and reports whether done is still open.
-func (r rounds) next(done <-chan struct{}) bool {
-	select {
-	case <-done:
-		return false
-	case <-r.ticker.C:
-		r.yield()
-		return true
-	}
-}
 
 // watchdog decides when to stop waiting for one server, and whether the server
 // is to blame.
@@ -107,8 +78,15 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() 
 	if replied := w.lastReply.Load(); replied != nil && replied.After(start) {
 		silentSince = *replied
 	}
-	for round := firstRound + 1; rounds.next(done); round++ {
-		silent++
+	for round := firstRound; ; {
+		counts, open := rounds.next(done)
+		if !open {
+			return nil
+		}
+		if counts {
+			round++
+			silent++
+		}
 		if replied := w.lastReply.Load(); replied != nil && replied.After(silentSince) {
 			silent, silentSince = 0, *replied
 		}
@@ -126,7 +104,6 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() 
 			}
 		}
 	}
-	return nil
 }
 
 // explainSilence explains why the user's client has had no reply since the given time.

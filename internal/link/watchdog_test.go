@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -43,6 +44,7 @@ func (s *stub) silentFor(d time.Duration) {
 func TestHowLongACallWaitsForASilentServer(t *testing.T) {
 	for name, c := range map[string]struct {
 		backlog, deadline, silence time.Duration
+		overloaded                 bool
 		want                       error
 		says                       string
 		after                      time.Duration // give or take one backlog
@@ -59,6 +61,9 @@ func TestHowLongACallWaitsForASilentServer(t *testing.T) {
 		"a process that is too busy to tell gives up after 20 timeouts": {
 			backlog: 2 * timeout, silence: time.Minute, want: link.ErrBusy, says: "too busy to tell", after: 20 * timeout,
 		},
+		"quick passes that leave many goroutines waiting prove no outage": {
+			overloaded: true, silence: time.Minute, want: link.ErrBusy, says: "too busy to tell", after: 20 * timeout,
+		},
 		"the caller's deadline holds in a busy process": {
 			backlog: timeout / 2, deadline: 2 * timeout, silence: time.Minute,
 			want: context.DeadlineExceeded, says: "deadline", after: 2 * timeout,
@@ -66,7 +71,7 @@ func TestHowLongACallWaitsForASilentServer(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onFakeClock(t, func(t *testing.T, l *link.Link, s *stub) {
-				l.SetBacklog(c.backlog)
+				l.SetBacklog(c.backlog, c.overloaded)
 				s.silentFor(c.silence)
 				ctx := t.Context()
 				if c.deadline > 0 {
@@ -84,6 +89,24 @@ func TestHowLongACallWaitsForASilentServer(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAProcessWithManyRunnableGoroutinesDoesNotKeepUp(t *testing.T) {
+	var (
+		stop  atomic.Bool
+		crowd sync.WaitGroup
+	)
+	for range 200 * runtime.GOMAXPROCS(0) {
+		crowd.Go(func() {
+			for !stop.Load() {
+				runtime.Gosched()
+			}
+		})
+	}
+	assert.False(t, link.KeepsUp())
+	stop.Store(true)
+	crowd.Wait()
+	assert.Eventually(t, link.KeepsUp, patience, time.Millisecond)
 }
 
 func TestASlowScriptOnAServerThatAnswersOthersIsNoOutage(t *testing.T) {
