@@ -40,6 +40,7 @@ func (t *trial) startWorkers(ctx context.Context) error {
 func (t *trial) startWorker(ctx context.Context, place int, id history.Worker) error {
 	cfg := t.workerConfig()
 	cfg.ID, cfg.Replacement, cfg.FirstOrders = id, id > workers, t.orders
+	cfg.NoPrefetch = place == workers-1
 	if t.proxied {
 		cfg.Redis.Addrs = []string{t.proxies[place].Addr}
 	}
@@ -102,6 +103,8 @@ func (t *trial) record(r worker.Report) {
 			h.Invalidations = append(h.Invalidations, r.Invalidation)
 		case r.CallbackFailure != nil:
 			h.CallbackFailures = append(h.CallbackFailures, *r.CallbackFailure)
+		case r.Notice != nil:
+			h.Notices = append(h.Notices, *r.Notice)
 		case r.Stall != nil:
 			h.Stalls = append(h.Stalls, *r.Stall)
 		}

@@ -31,7 +31,7 @@ func killAt(steps ...worker.Step) fault {
 }
 
 func dieAt(victim *worker.Process, step worker.Step) error {
-	if err := victim.Order(worker.Orders{DieAt: step}); err != nil {
+	if err := victim.Order(worker.Orders{DieAt: step, AllTenants: true}); err != nil {
 		return err
 	}
 	select {
@@ -78,7 +78,7 @@ func freezePastLease(ctx context.Context, t *trial) error {
 }
 
 func lowerLimit(ctx context.Context, t *trial) error {
-	return inOrder(t.changePlan(ctx, projects, initialLimit/2), t.hold)
+	return inOrder(t.changePlan(ctx, projects, t.history.Limits[0].Max/2), t.hold)
 }
 
 func introduceLimit(ctx context.Context, t *trial) error {
@@ -159,8 +159,10 @@ func emptyIdleTenants(ctx context.Context, t *trial, _ func() error) error {
 	for tenant := history.BusyTenants; tenant < history.Tenants; tenant++ {
 		_, _ = t.db.DeleteSome(ctx, tenant, math.MaxInt32)
 	}
-	for _, limit := range []string{projects, perUser} {
-		_ = t.refresh(ctx, limit, history.IdleOwners())
+	for _, limit := range t.history.Limits {
+		if history.IsCap(limit) && !limit.Global {
+			_ = t.refresh(ctx, limit.Name, history.IdleOwners())
+		}
 	}
 	return nil
 }

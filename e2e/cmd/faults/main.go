@@ -39,7 +39,7 @@ func main() {
 	flag.BoolVar(&s.short, "short", false, "run fewer and shorter faults")
 	flag.TextVar(&s.selected, "run", regexp.MustCompile(""), "run only what has a name that matches this `regexp`")
 	flag.Uint64Var(&s.seed, "seed", 1, "the seed of the first seeded round; each further round has the next")
-	flag.DurationVar(&s.duration, "duration", 0, "how long the seeded rounds draw faults for, in all (default 1m, or one round with -short)")
+	flag.DurationVar(&s.duration, "duration", 0, "how long the seeded rounds draw faults for, on each limiter (default 30s, or one round with -short)")
 	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
 	flag.Parse()
 	if *isWorker {
@@ -53,7 +53,7 @@ func (s *suite) run(ctx context.Context) error {
 	if s.duration < 0 || s.duration > longestDuration {
 		return fmt.Errorf("-duration is %v, and must be from 0 to %v", s.duration, longestDuration)
 	}
-	duration := time.Minute
+	duration := 2 * roundLength
 	if s.short {
 		duration = roundLength
 	}
@@ -99,7 +99,7 @@ func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
 		length = 1500 * time.Millisecond
 	}
 
-	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v on a limit of %d, then schedules", workers, length, initialLimit), resultColumns...)
+	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v, and schedules", workers, length), resultColumns...)
 	for _, sc := range chosen {
 		cells := make([]string, len(resultColumns)-2)
 		t := &trial{scenario: sc, postgres: db, length: length}

@@ -54,7 +54,11 @@ func (r *result) judge(t *trial) {
 	if r.rows.Withheld > 0 {
 		r.breaches = append(r.breaches, errors.New("the counters at the end:"+t.counters()))
 	}
-	r.expect(r.outcomes[history.Refused] > 0, "the load never reached a limit")
+	for _, check := range t.checks {
+		if err := check(h); err != nil {
+			r.breaches = append(r.breaches, err)
+		}
+	}
 	r.expect(r.recovered, "service did not return")
 	if err := judge.Prompt(h, t.healed, t.recoveryAllowed()); err != nil {
 		r.breaches = append(r.breaches, err)

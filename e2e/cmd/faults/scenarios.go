@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps"
@@ -28,17 +29,21 @@ type scenario struct {
 	fault       fault
 	setup       history.Setup // oneCap if it is not set
 	habits      worker.Habits
-	proxied     bool   // each worker reaches Redis through a proxy of its own
-	overlapping bool   // the fault is a schedule of several
-	long        bool   // left out by -short
-	hint        string // printed with a failure
+	checks      []func(*history.History) error // beyond those of every scenario
+	proxied     bool                           // each worker reaches Redis through a proxy of its own
+	overlapping bool                           // the fault is a schedule of several
+	long        bool                           // left out by -short
+	hint        string                         // printed with a failure
 }
 
-// The names of the caps.
+// The names of the limits.
 const (
 	projects = "projects"
 	perUser  = "per-user"
 	system   = "system"
+	creates  = "creates"
+	running  = "running"
+	budget   = "budget"
 )
 
 // oneCap has a RefreshEvery so long that age mends nothing.
@@ -50,10 +55,12 @@ var severalLimits = []rediscaps.Limit{
 	{Namespace: "faults", Name: projects, Max: initialLimit},
 	{Namespace: "faults", Name: perUser, Max: 4, Variables: []string{history.UserVariable}},
 	{Namespace: "faults", Name: system, Max: 48, Global: true},
-	{Namespace: "faults", Name: "creates", Max: 12, Window: 500 * time.Millisecond, FailOpen: true},
+	{Namespace: "faults", Name: creates, Max: 12, Window: 500 * time.Millisecond, FailOpen: true},
 }
 
-var scenarios = []scenario{
+var scenarios = slices.Concat(capScenarios, kindScenarios, prefetchScenarios)
+
+var capScenarios = []scenario{
 	{name: "control", deploy: standalone(), fault: noFault, habits: worker.Habits{Naive: true}},
 	{name: "no-fault", deploy: standalone(), fault: noFault},
 	{name: "no-fault-cluster", deploy: cluster(), fault: noFault, long: true},
@@ -97,18 +104,30 @@ var scenarios = []scenario{
 		{allTenantsCreate, 700 * time.Millisecond, 1500 * time.Millisecond},
 		{counterFails, 5 * time.Second, 4 * time.Second},
 		{allTenantsCreate, 7500 * time.Millisecond, 1500 * time.Millisecond},
-	}.scenario("outage-then-counter-fails", shortRefresh, impatient),
+	}.scenario("outage-then-counter-fails", history.Setup{Limits: severalLimits, RefreshEvery: shortRefresh}, impatient),
 	schedule{
 		{newPlan(projects, 1000, true), 0, 0},
 		{newPlan(perUser, 1000, true), 0, 0},
 		{newPlan(system, 1000, true), 0, 0},
 		{counterFails, time.Second, 5 * time.Second},
 		{newPlan(projects, 1, false), 1200 * time.Millisecond, 0},
-	}.scenario("lowered-while-counter-fails", shortRefresh, impatient),
-	schedule{{repeated, 0, 3 * time.Second}}.scenario("repeated-on-several-limits", time.Hour, worker.Habits{}),
+	}.scenario("lowered-while-counter-fails", history.Setup{Limits: severalLimits, RefreshEvery: shortRefresh}, impatient),
+	schedule{{repeated, 0, 3 * time.Second}}.scenario("repeated-on-several-limits", history.Setup{Limits: severalLimits, RefreshEvery: time.Hour}, worker.Habits{}),
 }
 
 // impatient shortens the wait for a recount that cannot finish: its worker is gone, or its token is garbled.
 var impatient = worker.Habits{CallbackTimeout: 1500 * time.Millisecond}
+
+// inTurn runs one fault after another.
+func inTurn(faults ...fault) fault {
+	return func(ctx context.Context, t *trial) error {
+		for _, f := range faults {
+			if err := f(ctx, t); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
 
 func noFault(_ context.Context, t *trial) error { return t.hold() }

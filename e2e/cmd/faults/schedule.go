@@ -45,12 +45,11 @@ type event struct {
 // schedule is a list of events, in the order of their beginnings.
 type schedule []event
 
-// scenario returns one that plays the schedule on the limits of severalLimits.
-func (s schedule) scenario(name string, refreshEvery time.Duration, habits worker.Habits) scenario {
+// scenario returns one that plays the schedule.
+func (s schedule) scenario(name string, setup history.Setup, habits worker.Habits) scenario {
 	return scenario{
 		name: name, deploy: standalone(), proxied: true, habits: habits, overlapping: true,
-		setup: history.Setup{Limits: severalLimits, RefreshEvery: refreshEvery},
-		fault: s.play,
+		setup: setup, fault: s.play,
 	}
 }
 

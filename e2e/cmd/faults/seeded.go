@@ -50,7 +50,7 @@ type track struct {
 	actions    []action
 }
 
-func tracks() []track {
+func tracks(limits []rediscaps.Limit) []track {
 	all := []track{
 		{8 * time.Second, []action{
 			redisFrozen, redisFrozen,
@@ -93,34 +93,43 @@ func tracks() []track {
 			action{"some creates outlive their leases", partWorkers, following(func(o *worker.Orders) *bool { return &o.Slow }, true)})
 	}
 	plans := track{longestGap: 3 * time.Second}
-	for _, limit := range severalLimits {
-		for _, most := range []int64{limit.Max / 4, limit.Max / 2, limit.Max, 100 * limit.Max, rediscaps.Unlimited} {
+	for _, limit := range limits {
+		choices := []int64{limit.Max / 4, limit.Max / 2, limit.Max, 100 * limit.Max, rediscaps.Unlimited}
+		if limit.Max == history.Roomy {
+			choices = []int64{500, 1500, limit.Max, limit.Max, limit.Max}
+		}
+		for _, most := range choices {
 			plans.actions = append(plans.actions, newPlan(limit.Name, most, true), newPlan(limit.Name, most, false))
 		}
 	}
 	return append(all, processes, plans)
 }
 
-// seededRounds returns enough rounds to fill the duration.
+// seededRounds returns enough rounds to fill the duration on each of three limiters.
 func seededRounds(seed uint64, duration time.Duration) (rounds []scenario) {
 	for ; duration > 0; duration, seed = duration-roundLength, seed+1 {
-		random := rand.New(rand.NewPCG(seed, 0))
-		habits := impatient
-		habits.Sloppy = random.IntN(2) == 0
-		// With the long one, age mends nothing.
-		refreshEvery := pick(random, []time.Duration{shortRefresh, shortRefresh, time.Hour})
-		round := draw(random).scenario(fmt.Sprintf("seeded-%d", seed), refreshEvery, habits)
-		round.hint = fmt.Sprintf("to run it again: go run ./cmd/faults -run seeded -seed %d -duration %v", seed, roundLength)
-		rounds = append(rounds, round)
+		for stream, limiter := range []struct {
+			name  string
+			setup history.Setup
+		}{{"caps", history.Setup{Limits: severalLimits}}, {"kinds", everyKind}, {"prefetch", prefetchedSeveral}} {
+			random := rand.New(rand.NewPCG(seed, uint64(stream)))
+			habits, setup := impatient, limiter.setup
+			habits.Sloppy = random.IntN(2) == 0
+			// With the long one, age mends nothing.
+			setup.RefreshEvery = pick(random, []time.Duration{shortRefresh, shortRefresh, time.Hour})
+			round := draw(random, setup.Limits).scenario(fmt.Sprintf("seeded-%s-%d", limiter.name, seed), setup, habits)
+			round.hint = fmt.Sprintf("to run it again: go run ./cmd/faults -run seeded-%s -seed %d -duration %v", limiter.name, seed, roundLength)
+			rounds = append(rounds, round)
+		}
 	}
 	return rounds
 }
 
-func draw(random *rand.Rand) (s schedule) {
+func draw(random *rand.Rand, limits []rediscaps.Limit) (s schedule) {
 	upTo := func(longest time.Duration) time.Duration {
 		return time.Duration(random.Int64N(int64(longest))).Truncate(10 * time.Millisecond)
 	}
-	for _, track := range tracks() {
+	for _, track := range tracks(limits) {
 		for at := upTo(track.longestGap); at < roundLength; {
 			// Half of the faults outlast a lease and RefreshEvery.
 			length := pick(random, []time.Duration{moment + upTo(time.Second), history.Lease + moment + upTo(3*time.Second)})

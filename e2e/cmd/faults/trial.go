@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 	"github.com/rediscaps/rediscaps/e2e/internal/judge"
 	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
@@ -94,6 +95,12 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 	if t.history.Changes, err = t.db.Changes(ctx); err != nil {
 		return nil, err
 	}
+	if t.history.Runs, err = t.db.Runs(ctx); err != nil {
+		return nil, err
+	}
+	if err := t.readFinalNumbers(ctx); err != nil {
+		return nil, err
+	}
 	r.judge(t)
 	return r, nil
 }
@@ -138,6 +145,9 @@ func (t *trial) recoveryAllowed() time.Duration {
 // fill stops the deletes and lets every tenant take what it can get. A counter that was left too low
 // now admits too many, and one that was left too high withholds slots.
 func (t *trial) fill(ctx context.Context) error {
+	if !t.history.Has(func(l rediscaps.Limit) bool { return (history.IsCap(l) || history.IsSum(l)) && l.Max < history.Roomy }) {
+		return nil
+	}
 	if err := t.order(worker.Orders{NoDeletes: true}); err != nil {
 		return err
 	}

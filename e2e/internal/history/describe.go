@@ -20,7 +20,10 @@ func (h *History) Clock(t time.Time) string {
 func (h *History) Describe(creates ...*Create) string {
 	var text strings.Builder
 	for _, c := range creates {
-		fmt.Fprintf(&text, "\n  %s, user %d: %s", h.DescribeCall(c.Call), c.User, strings.TrimSpace(string(c.Outcome)+" "+c.RefusedBy))
+		fmt.Fprintf(&text, "\n  %s, user %d, %s: %s", h.DescribeCall(c.Call), c.User, c.Method, strings.TrimSpace(string(c.Outcome)+" "+c.RefusedBy))
+		if c.Lead > 0 {
+			fmt.Fprintf(&text, ", asked at %s", h.Clock(c.Asked().From))
+		}
 		if c.Outcome == Granted {
 			fmt.Fprintf(&text, ", landed %s, ended %s, confirmed %t, overrun %t", h.Clock(c.Landed), h.Clock(c.Ended), c.Confirmed, c.Overrun)
 		}

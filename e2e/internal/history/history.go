@@ -52,6 +52,13 @@ type Create struct {
 	Outcome   Outcome
 	RefusedBy string // the limit's name
 	Mixed     bool   // Fallback is set, but Redis may have decided some of the limits
+	Method    Method
+	Waited    bool  // it had Wait set
+	Estimate  int64 // in Tokens
+
+	// Lead is how long before the call Redis may have decided it, by a block or a refusal that Prefetch
+	// kept, and how long after its end it may be settled. From is earlier by this much.
+	Lead time.Duration
 
 	// The rest is for a granted one. If its worker was killed, it has only Row.
 	Row       int64
@@ -60,7 +67,24 @@ type Create struct {
 	Renewing  bool      // slow on purpose, under Do, and nothing kept Do from renewing its lease
 	Confirmed bool      // Commit returned nil
 	Overrun   bool      // told of ErrOverrun, and undone
+	Counted   int64     // what the budget's grant said was used or reserved by others
+	Reported  bool      // it reported the usage in its Run
+	Unsettled bool      // Redis did not answer its Commit or Cancel
+	LeaseLost bool      // its context was cancelled with ErrLeaseLost
 }
+
+// Method is how a create went through the limiter.
+type Method string
+
+// The methods.
+const (
+	Reserve Method = "Reserve"
+	Do      Method = "Do"
+	Spend   Method = "Spend"
+)
+
+// Asked is the time that the call itself took, without its Lead.
+func (c *Create) Asked() Span { return Span{c.From.Add(c.Lead), c.To} }
 
 // Owner returns whom the row is for.
 func (c *Create) Owner() Owner { return Owner{c.Tenant, c.User} }
@@ -94,6 +118,40 @@ type Change struct {
 	Inserted bool
 	At       time.Time
 }
+
+// Run is the database's record of one granted create's work, by its own clock.
+type Run struct {
+	Row  int64
+	Span       // To is From if the end was never recorded
+	Used int64 // in Tokens
+}
+
+// Reading is what Counters said of one limit, in a process that is no worker.
+type Reading struct {
+	Span
+	Owner
+	Limit          string
+	Used, Reserved int64
+	Final          bool // the workers had drained and exited
+}
+
+// Notice is an event that a worker's observer got.
+type Notice struct {
+	What   NoticeKind
+	Limit  string
+	Tenant Tenant // All for a Global limit
+	At     time.Time
+}
+
+// NoticeKind is what a Notice is of.
+type NoticeKind int
+
+// The kinds of Notice.
+const (
+	CrossedMark NoticeKind = iota + 1
+	Overran
+	TookBlock
+)
 
 // Plan is a new Max for all counters of one limit.
 type Plan struct {
@@ -156,13 +214,18 @@ type History struct {
 	Invalidations    []*Invalidation
 	CallbackFailures []CallbackFailure
 	Stalls           []Stall
+	Notices          []Notice
 
-	Changes []Change // the database's log, in the order of the commits
+	Changes  []Change // the database's log, in the order of the commits
+	Runs     []Run
+	Readings []Reading
 
 	// What was done to the deployment.
 	Plans     []Plan
 	Outages   []Outage
-	Kills     []Span // in which a worker died
-	Losses    []Span // moments at which Redis forgot reservations
-	Rollbacks []Span // stretches whose acknowledged writes Redis lost, while it kept older ones
+	Kills     []Span    // in which a worker died
+	Losses    []Span    // moments at which Redis forgot reservations
+	Rollbacks []Span    // stretches whose acknowledged writes Redis lost, while it kept older ones
+	Emptyings []Span    // in which the idle tenants got all their room back, by Reset or Release
+	NewPeriod time.Time // when the budgets' period ended, if it did
 }

@@ -20,7 +20,39 @@ const (
 type Setup struct {
 	Limits       []rediscaps.Limit // each with its first plan as Max
 	RefreshEvery time.Duration
+	Prefetch     time.Duration // of two workers in three
+	SpentFunc    bool          // budgets are re-seeded from the database
+	Waits        bool          // some requests wait for room
 }
+
+// Limits that a run does not get to the end of.
+const (
+	Roomy   = 1 << 40   // as a Max
+	Endless = time.Hour // as a Window
+)
+
+// Callers is how many creates each worker runs at once.
+const Callers = 8
+
+// Tokens is the Unit of the limits that are charged an estimate, and then told what was used.
+const Tokens = "tokens"
+
+// MostTokens bounds both of those amounts.
+const MostTokens = 10
+
+// Mark is the share of a limit whose crossing the workers report.
+const Mark = 0.5
+
+// Has reports whether any of the limits matches.
+func (s Setup) Has(match func(rediscaps.Limit) bool) bool {
+	return slices.ContainsFunc(s.Limits, match)
+}
+
+// IsCap reports whether the limit is on what exists.
+func IsCap(l rediscaps.Limit) bool { return l.Window == 0 && !l.Concurrent && l.Period == "" }
+
+// IsSum reports whether the limit's usage only grows in a run, so that it can be added up.
+func IsSum(l rediscaps.Limit) bool { return l.Period != "" || l.Window >= Endless }
 
 // Tenant is one of Tenants tenants. The first BusyTenants create and delete all the time. The others
 // never delete and create only when told to, so no stray recount mends their counters.

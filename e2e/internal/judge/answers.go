@@ -69,6 +69,7 @@ func wrongAnswer(h *history.History, c *history.Create) string {
 		switch {
 		case outage.Failure == history.BothDown:
 			return "decided while Redis and the database were down"
+		case c.Lead > 0 && c.Outcome == history.Refused: // Prefetch remembers Counter's refusals too.
 		case outage.Failure == history.RedisDown && !c.Fallback:
 			return "decided without Counter while Redis was down"
 		case outage.Failure == history.RedisReadOnly && !c.Fallback && c.Outcome == history.Granted:

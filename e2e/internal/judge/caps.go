@@ -11,8 +11,6 @@ import (
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 )
 
-func isCap(limit rediscaps.Limit) bool { return limit.Window == 0 }
-
 type capJudge struct {
 	*history.History
 	limit      rediscaps.Limit
@@ -39,7 +37,7 @@ func checkCap(h *history.History, limit rediscaps.Limit, verdict *Rows) {
 		live := append(rows[counter], c) //nolint:gocritic // stored on the next line
 		rows[counter] = live
 		verdict.PeakOver = max(verdict.PeakOver, int64(len(live))-maxDuring(h, limit, c.Span))
-		if over := j.unexcused(live); over > 0 {
+		if over := unexcused(h, limit, live, j.mayOverlook); over > 0 {
 			if verdict.Unexcused++; first == nil {
 				first = fmt.Errorf("%s %+v had %d rows at %s, %d more than the guarantee allows. The last of them:%s",
 					limit.Name, counter, len(live), h.Clock(change.At), over, h.Describe(live[max(0, len(live)-12):]...))
@@ -75,16 +73,16 @@ func createsByRow(h *history.History) map[int64]*history.Create {
 
 // unexcused returns by how much a counter's rows exceed the guarantee. Whichever of them was granted
 // last had to count all the others, except those that it was allowed to overlook.
-func (j capJudge) unexcused(rows []*history.Create) int64 {
+func unexcused(h *history.History, limit rediscaps.Limit, rows []*history.Create, mayOverlook func(grant, other *history.Create) bool) int64 {
 	lastAsked := slices.MaxFunc(rows, func(a, b *history.Create) int { return a.From.Compare(b.From) }).From
 	least := int64(len(rows))
 	for _, grant := range rows {
 		if grant.To.Before(lastAsked) {
 			continue // it cannot have been the last
 		}
-		over := int64(len(rows)) - maxDuring(j.History, j.limit, grant.Span)
+		over := int64(len(rows)) - maxDuring(h, limit, grant.Span)
 		for _, other := range rows {
-			if over > 0 && other != grant && j.mayOverlook(grant, other) {
+			if over > 0 && other != grant && mayOverlook(grant, other) {
 				over--
 			}
 		}
@@ -98,9 +96,12 @@ func (j capJudge) mayOverlook(grant, other *history.Create) bool {
 	if j.wasUnlimited(other) && !j.recountedSince(other, grant) {
 		return true // It held no reservation, so its end tells Redis nothing.
 	}
+	if grant.Lead > 0 && slices.ContainsFunc(j.Losses, func(loss history.Span) bool { return loss.Overlaps(grant.Span) && other.To.After(loss.From) }) {
+		return true // It may be from a block that Redis had lost by the time that it granted other.
+	}
 	if grant.Fallback && other.InFlight().Overlaps(grant.Span) {
 		// Redis is down, and a process knows only of the creates that it has itself granted since.
-		if other.Worker != grant.Worker || !other.Fallback || other.Mixed || outlivedLease(other, grant) {
+		if other.Worker != grant.Worker || !other.Fallback || other.Mixed || outlivedLease(j.History, other.InFlight(), other, grant) {
 			return true
 		}
 	}
@@ -109,17 +110,22 @@ func (j capJudge) mayOverlook(grant, other *history.Create) bool {
 	}
 	// Redis decides, and may have no reservation for other. That lasts until other has ended and its
 	// process has reached Redis, or RefreshEvery has passed.
-	unreserved := other.Fallback || outlivedLease(other, grant) || slices.ContainsFunc(j.Losses, func(loss history.Span) bool {
-		return other.InFlight().Overlaps(loss) && grant.To.After(loss.From)
-	})
-	endedHere := other.Worker == grant.Worker && !other.Ended.IsZero() && other.Ended.Before(grant.From)
+	unreserved := other.Fallback || outlivedLease(j.History, other.InFlight(), other, grant) || lostBefore(j.History, other.InFlight(), grant)
+	endedHere := other.Worker == grant.Worker && other.Lead == 0 && !other.Ended.IsZero() && other.Ended.Before(grant.From)
 	return unreserved && !endedHere && !j.recountedSince(other, grant) && grant.From.Before(j.deliveries.OfCreate(other))
 }
 
-// outlivedLease reports whether other's lease may have ended before it landed and before grant was decided.
-func outlivedLease(other, grant *history.Create) bool {
+// outlivedLease reports whether other's lease may have ended within held, and before grant was decided.
+func outlivedLease(h *history.History, held history.Span, other, grant *history.Create) bool {
 	expiry := other.From.Add(history.Lease)
-	return !other.Renewing && other.Landed.After(expiry) && grant.To.After(expiry)
+	// A block is renewed in the background, so its draws do not hear of a renewal that fails.
+	renewed := other.Renewing && (other.Lead == 0 || !cutOff(h, other.Call, held))
+	return !renewed && held.To.After(expiry) && grant.To.After(expiry)
+}
+
+// lostBefore reports whether Redis may have lost what was held, before grant was decided.
+func lostBefore(h *history.History, held history.Span, grant *history.Create) bool {
+	return slices.ContainsFunc(h.Losses, func(loss history.Span) bool { return held.Overlaps(loss) && grant.To.After(loss.From) })
 }
 
 // wasUnlimited reports whether c may have been granted without a limit, and been in flight when one came.

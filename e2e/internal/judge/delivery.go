@@ -94,7 +94,7 @@ func (d Deliveries) OfCreate(c *history.Create) time.Time {
 	if c.Ended.IsZero() {
 		return never // Its worker was killed.
 	}
-	return d.of(c.Call, d.limiters[limiterID{c.Worker, c.Tenant.Strict()}], c.Ended)
+	return d.of(c.Call, d.limiters[limiterID{c.Worker, c.Tenant.Strict()}], c.Ended.Add(c.Lead))
 }
 
 // ofInvalidation returns the time by which Redis must have carried out a Delete or Clear.

@@ -26,26 +26,24 @@ type Rows struct {
 	Breaches  []error
 }
 
-// kind is a kind of limit. Each has a file with its check.
-type kind struct {
-	is    func(rediscaps.Limit) bool
-	check func(*history.History, rediscaps.Limit, *Rows)
-}
-
-var kinds = []kind{
-	{isCap, checkCap},
-	{isWindow, checkWindow},
-}
-
 // Limits checks each limit by the guarantees of its kind, and that no slot is withheld at the end.
 func Limits(h *history.History) Rows {
 	var verdict Rows
 	for _, limit := range h.Limits {
-		if i := slices.IndexFunc(kinds, func(k kind) bool { return k.is(limit) }); i >= 0 {
-			kinds[i].check(h, limit, &verdict)
-		} else {
-			verdict.Breaches = append(verdict.Breaches, fmt.Errorf("there is no check for limits such as %+v", limit))
+		var checks []counterCheck
+		switch {
+		case limit.Concurrent:
+			checks = []counterCheck{runningFit, refusedWhenBusy}
+		case limit.Period != "":
+			checks = []counterCheck{spendingFit}
+		case limit.Sliding:
+			checks = []counterCheck{everySpanFits, refusedWhenFull}
+		case limit.Window > 0:
+			checks = []counterCheck{admittedFit, refusedWhenFull}
+		default:
+			checkCap(h, limit, &verdict)
 		}
+		verdict.Breaches = append(verdict.Breaches, checkCounters(h, limit, append(checks, readingsFit)...)...)
 	}
 
 	rows := make(map[int64]history.Owner)
@@ -76,6 +74,9 @@ func Exhausted(h *history.History, since time.Time) bool {
 
 // Room returns how many more rows the latest plans have room for, given the owner of each row that exists.
 func Room(h *history.History, rows []history.Owner) (room int64) {
+	if !h.Has(func(l rediscaps.Limit) bool { return history.IsCap(l) && l.Max < history.Roomy }) {
+		return 0
+	}
 	fits := func(owner history.Owner) bool {
 		return !slices.ContainsFunc(h.Limits, func(limit rediscaps.Limit) bool {
 			var used int64
@@ -84,7 +85,7 @@ func Room(h *history.History, rows []history.Owner) (room int64) {
 					used++
 				}
 			}
-			return isCap(limit) && used >= lastMax(h, limit)
+			return history.IsCap(limit) && used >= lastMax(h, limit)
 		})
 	}
 	for _, owner := range history.Owners() {

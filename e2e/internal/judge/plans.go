@@ -3,6 +3,7 @@ package judge
 // Which Max a decision may have gone by.
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/rediscaps/rediscaps"
@@ -45,6 +46,11 @@ func maxDuring(h *history.History, limit rediscaps.Limit, s history.Span) (highe
 		highest = max(highest, plan.Max)
 	}
 	return highest
+}
+
+// minDuring returns the lowest.
+func minDuring(h *history.History, limit rediscaps.Limit, s history.Span) int64 {
+	return slices.MinFunc(plansDuring(h, limit, s), func(a, b history.Plan) int { return cmp.Compare(a.Max, b.Max) }).Max
 }
 
 // replacesEarlier reports whether a decision within s must know of the plan: after a Refresh, or else

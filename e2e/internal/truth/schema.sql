@@ -5,6 +5,14 @@ CREATE TABLE plans (name text PRIMARY KEY, most bigint NOT NULL);
 CREATE TABLE tenants (id int PRIMARY KEY, version bigint NOT NULL DEFAULT 0);
 CREATE TABLE projects (id bigint PRIMARY KEY, tenant int NOT NULL, member int NOT NULL, strict bool NOT NULL);
 
+CREATE TABLE runs (
+  id bigint PRIMARY KEY, tenant int NOT NULL,
+  began timestamptz NOT NULL DEFAULT clock_timestamp(), ended timestamptz, used bigint NOT NULL DEFAULT 0
+);
+
+-- No day laid out from this anchor ends during a trial.
+CREATE TABLE subscription AS SELECT now() - interval '1 hour' AS anchor;
+
 CREATE TABLE changes (seq bigserial PRIMARY KEY, tenant int, member int, project bigint, inserted bool, at timestamptz);
 
 -- The lock is held until the commit, so changes are numbered in the order in

@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"errors"
+	"math"
 	"math/rand/v2"
 	"time"
 
@@ -12,28 +13,50 @@ import (
 
 // limiter is the library, or the control.
 type limiter interface {
-	// do runs create if the owner has room, and notes in c what the observer was told. It renews the
-	// lease if asked to. Once create has run, it returns create's error.
-	do(ctx context.Context, c *history.Create, renew bool, create func(context.Context) error) error
+	// do runs create if the owner has room, and notes in c what the observer was told. Once create has
+	// run, it returns create's error.
+	do(ctx context.Context, c *history.Create, create work) error
 	release(ctx context.Context, owner history.Owner, n int64)
+	drain(ctx context.Context) error
 }
+
+// work is a granted create. It may report the tokens that it used.
+type work func(ctx context.Context, report func(used int64) error) error
 
 var errCreateFailed = errors.New("the create failed")
 
-func (w *worker) create(ctx context.Context) {
-	orders, tenants := w.orders.Load(), history.BusyTenants
-	if orders.AllTenants {
+// newCreate draws whom the next create is for, and how it asks.
+func (w *worker) newCreate() *history.Create {
+	tenants := history.BusyTenants
+	if w.orders.Load().AllTenants {
 		tenants = history.Tenants
 	}
-	c := &history.Create{Call: w.begin(rand.N(tenants)), User: rand.N(history.Users)}
-	renew := oneIn(2)
-	err := w.limits.do(ctx, c, renew, func(ctx context.Context) error {
+	c := &history.Create{
+		Call: w.begin(rand.N(tenants)), User: rand.N(history.Users), Method: history.Do,
+		Waited: w.Setup.Waits && oneIn(4), Estimate: 1 + rand.Int64N(history.MostTokens),
+	}
+	needsDo := w.Setup.Has(func(l rediscaps.Limit) bool { return history.IsCap(l) || l.Concurrent })
+	if !needsDo && oneIn(3) {
+		c.Method = history.Spend
+	} else if !w.NeverReserves && oneIn(2) {
+		c.Method = history.Reserve
+	}
+	if c.Method != history.Reserve {
+		c.Lead = w.Setup.Prefetch
+		c.From = c.From.Add(-c.Lead)
+	}
+	return c
+}
+
+func (w *worker) create(ctx context.Context) {
+	c := w.newCreate()
+	err := w.limits.do(ctx, c, func(ctx context.Context, report func(int64) error) error {
 		end(&c.Call, nil)
 		c.Outcome, c.Row = history.Granted, int64(w.ID)<<32|w.rows.Add(1)
 		w.report(Report{Grant: c})
-		if orders.Slow && oneIn(12) {
-			c.Renewing = renew
-			time.Sleep(SlowCreate)
+		defer func() { c.LeaseLost = errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) }()
+		if w.Setup.Has(func(l rediscaps.Limit) bool { return l.Sliding || l.Concurrent || l.Unit != "" }) {
+			return w.recordRun(ctx, c, report)
 		}
 		return w.insert(ctx, c)
 	})
@@ -41,7 +64,7 @@ func (w *worker) create(ctx context.Context) {
 	switch {
 	case c.Outcome == history.Granted:
 		c.Ended = time.Now()
-		c.Confirmed = err == nil && !c.Overrun
+		c.Confirmed = err == nil && !c.Overrun && c.Lead == 0
 		c.Renewing = c.Renewing && !w.stalls.since(c.From)
 	case errors.Is(err, rediscaps.ErrLimitExceeded):
 		c.Outcome = history.Refused
@@ -62,14 +85,50 @@ func (w *worker) create(ctx context.Context) {
 	}
 }
 
+// recordRun has the database time the create. It records the usage and then reports it, as a service
+// with a usage table does.
+func (w *worker) recordRun(ctx context.Context, c *history.Create, report func(int64) error) error {
+	uncancelled := context.WithoutCancel(ctx)
+	if err := w.db.BeginRun(uncancelled, c.Tenant, c.Row); err != nil {
+		return err
+	}
+	err := w.insert(ctx, c)
+	used, reports := rand.Int64N(history.MostTokens+1), true
+	if c.Method == history.Spend {
+		used, reports = c.Estimate, false
+	} else if err != nil && oneIn(2) {
+		used, reports = 0, false
+	}
+	if err := w.db.EndRun(uncancelled, c.Row, used); err != nil {
+		return err
+	}
+	w.reach(BeforeReport)
+	if c.Reported = reports && w.Setup.Has(hasTokens); c.Reported {
+		if err := report(used); err != nil {
+			panic("Report failed: " + err.Error())
+		}
+	}
+	return err
+}
+
+func hasTokens(l rediscaps.Limit) bool { return l.Unit == history.Tokens }
+
 // insert pauses on both sides of the write, which is where recounts and faults must fall.
 func (w *worker) insert(ctx context.Context, c *history.Create) error {
-	time.Sleep(rand.N(50 * time.Millisecond))
+	pause := rand.N(50 * time.Millisecond)
+	if w.orders.Load().Slow && oneIn(12) {
+		pause, c.Renewing = SlowCreate, c.Method == history.Do
+	}
+	select {
+	case <-time.After(pause):
+	case <-ctx.Done():
+		return errCreateFailed
+	}
 	w.reach(BeforeInsert)
 	if oneIn(20) {
 		return errCreateFailed
 	}
-	err := w.db.Insert(ctx, c.Owner(), c.Row)
+	err := w.db.Insert(context.WithoutCancel(ctx), c.Owner(), c.Row) // A cancelled write might land later.
 	c.Landed = time.Now()
 	w.reach(AfterInsert)
 	time.Sleep(rand.N(10 * time.Millisecond))
@@ -95,7 +154,13 @@ func (w *worker) delete(ctx context.Context) {
 	if w.orders.Load().NoDeletes {
 		return
 	}
-	deleted, err := w.db.DeleteSome(ctx, rand.N(history.BusyTenants), 1+rand.N(8))
+	n := 1 + rand.N(8)
+	if w.bulkDeletes { // A counter gives blocks only while it is far from its limit.
+		if n = math.MaxInt32; !oneIn(30) {
+			return
+		}
+	}
+	deleted, err := w.db.DeleteSome(ctx, rand.N(history.BusyTenants), n)
 	if err != nil {
 		return
 	}

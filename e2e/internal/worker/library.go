@@ -22,14 +22,13 @@ var errCounterFailed = errors.New("the count failed")
 // libraryLimiter is a limiter with RequireRedis and one without.
 type libraryLimiter struct {
 	strict, lenient *rediscaps.CountLimiter
-	hasGlobal       bool
+	setup           history.Setup
 }
 
 func (w *worker) newLimiter(client redis.UniversalClient) (libraryLimiter, error) {
 	strict, strictErr := rediscaps.NewCountLimiter(client, w.limiterConfig(true))
 	lenient, lenientErr := rediscaps.NewCountLimiter(client, w.limiterConfig(false))
-	hasGlobal := slices.ContainsFunc(w.Setup.Limits, func(l rediscaps.Limit) bool { return l.Global })
-	return libraryLimiter{strict, lenient, hasGlobal}, errors.Join(strictErr, lenientErr)
+	return libraryLimiter{strict, lenient, w.Setup}, errors.Join(strictErr, lenientErr)
 }
 
 func (w *worker) limiterConfig(strict bool) rediscaps.CountConfig {
@@ -40,21 +39,32 @@ func (w *worker) limiterConfig(strict bool) rediscaps.CountConfig {
 			limits[i].FailOpen = false
 		}
 	}
-	return rediscaps.CountConfig{
+	cfg := rediscaps.CountConfig{
 		Limits:       limits,
 		RequireRedis: strict,
-		Counter:      func(ctx context.Context, key rediscaps.Key) (int64, error) { return w.count(ctx, key, strict) },
+		Counter: func(ctx context.Context, key rediscaps.Key) (int64, error) {
+			return w.count(ctx, key, strict, w.db.Count)
+		},
 		MaxFunc: func(ctx context.Context, key rediscaps.Key, _ rediscaps.Limit) (int64, error) {
 			return w.db.Max(ctx, key.Limit)
 		},
 		Lease: history.Lease, RecheckAfter: history.RecheckAfter, Timeout: history.Timeout,
 		RefreshEvery: w.Setup.RefreshEvery, CallbackTimeout: w.CallbackTimeout,
-		Observer: w.observe,
+		Prefetch: w.Setup.Prefetch, Observer: w.observe,
+		AnchorFunc: func(ctx context.Context, _ rediscaps.Key) (time.Time, error) { return w.db.Anchor(ctx) },
 	}
+	if w.Setup.SpentFunc {
+		cfg.SpentFunc = func(ctx context.Context, key rediscaps.Key, start, end time.Time) (int64, error) {
+			return w.count(ctx, key, strict, func(ctx context.Context, c history.Counter) (int64, error) {
+				return w.db.Spent(ctx, c.Tenant, start, end)
+			})
+		}
+	}
+	return cfg
 }
 
-// count is the Counter callback.
-func (w *worker) count(ctx context.Context, key rediscaps.Key, strict bool) (int64, error) {
+// count is Counter or SpentFunc, with the faults that the orders call for.
+func (w *worker) count(ctx context.Context, key rediscaps.Key, strict bool, query func(context.Context, history.Counter) (int64, error)) (int64, error) {
 	switch w.orders.Load().Counter {
 	case CounterFails:
 		return 0, errCounterFailed
@@ -66,7 +76,7 @@ func (w *worker) count(ctx context.Context, key rediscaps.Key, strict bool) (int
 	if err != nil {
 		return 0, err
 	}
-	n, err := w.db.Count(ctx, counter)
+	n, err := query(ctx, counter)
 	w.reach(InRecount)
 	if oneIn(4) {
 		time.Sleep(20 * time.Millisecond) // time for creates to land behind the count's back
@@ -97,40 +107,66 @@ func (l libraryLimiter) of(owner history.Owner) (*rediscaps.CountLimiter, redisc
 	return l.lenient, request
 }
 
-func (l libraryLimiter) do(ctx context.Context, c *history.Create, renew bool, create func(context.Context) error) error {
+// waitForRoom is how long the requests wait that do.
+const waitForRoom = 100 * time.Millisecond
+
+func (l libraryLimiter) do(ctx context.Context, c *history.Create, create work) (err error) {
 	ctx, notes := withNotes(ctx)
+	limits, request := l.of(c.Owner())
+	if l.setup.Has(hasTokens) {
+		request = request.NFor(history.Tokens, c.Estimate)
+	}
+	if c.Waited {
+		request = request.Wait(waitForRoom)
+	}
 	decided := func() {
 		own, global := notes.fallback.Load(), notes.globalFallback.Load()
-		c.Fallback = own || global
+		c.Fallback, c.Counted = own || global, notes.counted.Load()
 		// A tenant's limits and the Global ones are taken in two steps, and taken again if that was slow.
-		c.Mixed = c.Fallback && l.hasGlobal && (own != global || time.Since(c.From) > history.Lease/3)
+		inSteps := l.setup.Has(func(l rediscaps.Limit) bool { return l.Global }) && (own != global || time.Since(c.From) > history.Lease/3)
+		c.Mixed = c.Fallback && (inSteps || c.Waited || c.Lead > 0)
 	}
-	limits, request := l.of(c.Owner())
-	if renew {
-		err := limits.Do(ctx, request, func(ctx context.Context) error {
-			decided()
-			return create(ctx)
-		})
-		if c.Outcome != history.Granted {
-			decided()
-		}
-		c.Overrun, c.Renewing = notes.overrun.Load(), c.Renewing && !notes.renewalFailed.Load()
-		return err
+	granted := func(ctx context.Context, report func(int64) error) error {
+		decided()
+		return create(ctx, report)
 	}
 
-	reservation, err := limits.Reserve(ctx, request)
-	decided()
-	if err != nil {
-		return err
+	switch c.Method {
+	case history.Do:
+		err = limits.Do(ctx, request, func(ctx context.Context) error {
+			return granted(ctx, func(used int64) error { return limits.Report(ctx, history.Tokens, used) })
+		})
+		c.Overrun, c.Renewing = notes.overrun.Load(), c.Renewing && !notes.renewalFailed.Load()
+	case history.Spend:
+		if err = limits.Spend(ctx, request); err == nil {
+			err = granted(ctx, nil)
+		}
+	case history.Reserve:
+		var reservation *rediscaps.Reservation
+		if reservation, err = limits.Reserve(ctx, request); err == nil {
+			c.Overrun, err = finish(ctx, reservation, granted)
+		}
 	}
-	if err := create(ctx); err != nil {
-		return errors.Join(err, reservation.Cancel(ctx))
+	if c.Unsettled = notes.unsettled.Load(); c.Outcome != history.Granted {
+		decided()
 	}
-	err = reservation.Commit(ctx)
-	if c.Overrun = errors.Is(err, rediscaps.ErrOverrun); err != nil && !c.Overrun {
+	return err
+}
+
+// finish runs create, and commits or cancels its reservation.
+func finish(ctx context.Context, reservation *rediscaps.Reservation, create work) (overrun bool, _ error) {
+	if err := create(ctx, func(used int64) error { return reservation.Report(history.Tokens, used) }); err != nil {
+		return false, errors.Join(err, reservation.Cancel(ctx))
+	}
+	err := reservation.Commit(ctx)
+	if err != nil && !errors.Is(err, rediscaps.ErrOverrun) {
 		panic("Commit returned neither nil nor ErrOverrun: " + err.Error())
 	}
-	return nil
+	return err != nil, nil
+}
+
+func (l libraryLimiter) drain(ctx context.Context) error {
+	return errors.Join(l.strict.Drain(ctx), l.lenient.Drain(ctx))
 }
 
 func (l libraryLimiter) release(ctx context.Context, owner history.Owner, n int64) {
@@ -143,6 +179,7 @@ type AdminCall func(*rediscaps.CountLimiter, history.Owner, rediscaps.Request) e
 
 // Administer calls do for each owner, on limiters of its own, as a billing service would.
 func Administer(cfg Config, db truth.DB, owners []history.Owner, do AdminCall) error {
+	cfg.Setup.Prefetch = 0
 	client := cfg.Redis.Connect()
 	defer func() { _ = client.Close() }()
 	w := &worker{Config: cfg, db: db, reports: gob.NewEncoder(io.Discard)}

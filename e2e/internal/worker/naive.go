@@ -19,7 +19,7 @@ type naiveLimiter struct {
 	limit rediscaps.Limit
 }
 
-func (l naiveLimiter) do(ctx context.Context, c *history.Create, _ bool, create func(context.Context) error) error {
+func (l naiveLimiter) do(ctx context.Context, c *history.Create, create work) error {
 	limit, maxErr := l.db.Max(ctx, l.limit.Name)
 	count, countErr := l.db.Count(ctx, c.Owner().Counter(l.limit))
 	if err := errors.Join(maxErr, countErr); err != nil {
@@ -28,10 +28,12 @@ func (l naiveLimiter) do(ctx context.Context, c *history.Create, _ bool, create 
 	if count >= limit {
 		return rediscaps.ErrLimitExceeded
 	}
-	return create(ctx)
+	return create(ctx, nil)
 }
 
 func (naiveLimiter) release(context.Context, history.Owner, int64) {}
+
+func (naiveLimiter) drain(context.Context) error { return nil }
 
 // naiveCache is the cache's control: a slow load can store its value after a delete.
 type naiveCache struct{ client redis.UniversalClient }

@@ -37,6 +37,7 @@ func (r Redis) Connect() redis.UniversalClient {
 type Habits struct {
 	Naive           bool          // no library: count, then insert; get, load, then set
 	Sloppy          bool          // forgets and repeats Releases, and cancels creates that landed
+	NeverReserves   bool          // so that with Prefetch every create can be drawn from a block
 	CallbackTimeout time.Duration // 0 for the default
 }
 
@@ -48,6 +49,7 @@ type Config struct {
 	Redis       Redis
 	Postgres    string
 	FirstOrders Orders
+	NoPrefetch  bool // whatever Setup says
 	Replacement bool // of a killed worker, so Redis or the database may be down when it starts
 }
 
@@ -58,6 +60,7 @@ type Step int
 const (
 	BeforeInsert Step = iota + 1
 	AfterInsert
+	BeforeReport
 	InRecount
 )
 
@@ -90,6 +93,7 @@ type Report struct {
 	Invalidation    *history.Invalidation
 	CallbackFailure *history.CallbackFailure
 	Stall           *history.Stall
+	Notice          *history.Notice
 }
 
 // Process is the parent's handle on a worker.

@@ -24,6 +24,8 @@ type worker struct {
 	rows   atomic.Int64
 	stalls stallWatch
 
+	bulkDeletes bool
+
 	reporting sync.Mutex
 	reports   *gob.Encoder
 }
@@ -36,6 +38,9 @@ func Serve(ctx context.Context) (err error) {
 		return err
 	}
 	w.orders.Store(&w.FirstOrders)
+	if w.bulkDeletes = w.Setup.Prefetch > 0; w.NoPrefetch {
+		w.Setup.Prefetch = 0
+	}
 	if w.db, err = truth.Open(ctx, w.Postgres); err != nil {
 		return err
 	}
@@ -54,7 +59,7 @@ func Serve(ctx context.Context) (err error) {
 		pause   time.Duration
 		do      func(context.Context)
 	}{
-		{8, 10 * time.Millisecond, w.create},
+		{history.Callers, 10 * time.Millisecond, w.create},
 		{1, 50 * time.Millisecond, w.delete},
 		{3, 8 * time.Millisecond, w.read},
 		{1, 30 * time.Millisecond, w.write},
@@ -74,7 +79,7 @@ func Serve(ctx context.Context) (err error) {
 	}
 	stopped.Store(true)
 	loops.Wait()
-	return nil
+	return w.limits.drain(ctx)
 }
 
 // report is unbuffered, so that a killed worker loses only the calls that it had not finished.

@@ -1,0 +1,57 @@
+package main
+
+// What another process sees of the workers' counters.
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+)
+
+// read returns what Counters says of one limit for each of the owners.
+func (t *trial) read(ctx context.Context, limit string, owners []history.Owner, final bool) (readings []history.Reading, err error) {
+	err = t.administer(limit, owners, func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
+		from := time.Now()
+		counters, err := limits.Counters(ctx, request)
+		for _, c := range counters {
+			readings = append(readings, history.Reading{
+				Span: history.Span{From: from, To: time.Now()}, Owner: owner, Limit: limit, Used: c.Used, Reserved: c.Reserved, Final: final,
+			})
+		}
+		return err
+	})
+	return readings, err
+}
+
+// readFinalNumbers reads every counter once the workers have exited. The estimates of dead processes must
+// leave a budget after Lease and a recount, so it waits for that.
+func (t *trial) readFinalNumbers(ctx context.Context) error {
+	if t.habits.Naive {
+		return nil
+	}
+	for _, limit := range t.history.Limits {
+		if !history.IsSum(limit) && !limit.Concurrent && t.history.Prefetch == 0 {
+			continue
+		}
+		if err := await(func() error {
+			if limit.Period != "" {
+				if err := t.refresh(ctx, limit.Name, history.Owners()); err != nil {
+					return err
+				}
+			}
+			readings, err := t.read(ctx, limit.Name, history.Owners(), true)
+			if i := slices.IndexFunc(readings, func(r history.Reading) bool { return r.Reserved > 0 }); i >= 0 && limit.Period != "" {
+				return fmt.Errorf("an estimate never came back: %+v", readings[i])
+			}
+			t.history.Readings = append(t.history.Readings, readings...)
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,41 @@
+package truth
+
+// The record of work: when it ran, and what it used.
+
+import (
+	"context"
+	"time"
+
+	"github.com/rediscaps/rediscaps/e2e/internal/history"
+)
+
+// BeginRun records that the work for a row is running, whatever the limits.
+func (db DB) BeginRun(ctx context.Context, tenant history.Tenant, row int64) error {
+	return db.exec(ctx, `INSERT INTO runs (id, tenant) VALUES ($1, $2)`, row, tenant)
+}
+
+// EndRun records that it is over, and what it used.
+func (db DB) EndRun(ctx context.Context, row, used int64) error {
+	return db.exec(ctx, `UPDATE runs SET ended = clock_timestamp(), used = $2 WHERE id = $1`, row, used)
+}
+
+// Spent returns what the tenant's runs used that ended from start until before end.
+func (db DB) Spent(ctx context.Context, tenant history.Tenant, start, end time.Time) (int64, error) {
+	return db.number(ctx, `SELECT coalesce(sum(used), 0)::bigint FROM runs WHERE tenant = $1 AND ended >= $2 AND ended < $3`, tenant, start, end)
+}
+
+// Runs returns all of them, in the order of their beginnings.
+func (db DB) Runs(ctx context.Context) ([]history.Run, error) {
+	return list[history.Run](ctx, db, `SELECT id, began, coalesce(ended, began), used FROM runs ORDER BY began`)
+}
+
+// Anchor returns the moment from which all tenants' periods are laid out.
+func (db DB) Anchor(ctx context.Context) (anchor time.Time, err error) {
+	err = db.pool.QueryRow(ctx, `SELECT anchor FROM subscription`).Scan(&anchor)
+	return anchor.UTC(), err
+}
+
+// SetAnchor changes it.
+func (db DB) SetAnchor(ctx context.Context, anchor time.Time) error {
+	return db.exec(ctx, `UPDATE subscription SET anchor = $1`, anchor)
+}
