@@ -54,16 +54,17 @@ func (ln *lane) watch(b *batch) {
 // whenSlow returns the reason to give up a batch that is slow while the server
 // answers others, or nil to go on waiting.
 func (ln *lane) whenSlow(b *batch) error {
-	if !b.plain {
-		return errSlowReply
-	}
-	// One caller's reply can be megabytes long, and must not fail the others.
+	// Time in the queue does not count: in a burst, the queue is long but moving.
 	ln.mu.Lock()
-	split := len(b.calls) > 1 && !b.sent.IsZero() && time.Since(b.sent)/slowWait >= ln.link.timeout
+	slow, alone := !b.sent.IsZero() && time.Since(b.sent)/slowWait >= ln.link.timeout, len(b.calls) == 1
 	ln.mu.Unlock()
-	if !split {
+	switch {
+	case slow && !b.plain:
+		return errSlowReply
+	case !slow || alone:
 		return nil
 	}
+	// One caller's reply can be megabytes long, and must not fail the others.
 	b.reading.Lock()
 	defer b.reading.Unlock()
 	b.split = true

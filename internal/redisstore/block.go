@@ -24,7 +24,7 @@ type blockOp struct {
 
 // TakeBlock implements [store.BlockStore].
 func (s *Store) TakeBlock(ctx context.Context, claim *store.Claim, life time.Duration, abandon func(store.Ending)) (store.Block, error) {
-	op := &blockOp{store: s, claim: *claim, id: newID(), longest: life, abandon: abandon}
+	op := &blockOp{store: s, claim: *claim, longest: life, abandon: abandon}
 	if err := link.Do(ctx, s.link, blockCommand, claim.Key, op); err != nil {
 		return store.Block{}, classify(err)
 	}
@@ -40,6 +40,7 @@ var blockCommand = &link.Command[blockOp]{
 		ops[0].command = ops[0].store.senders.take()
 		input := appendCommand(openArray(2*len(ops)), ops[0].command)
 		for _, op := range ops {
+			op.id = newID() // If it was sent before, that block is being given back.
 			args.Key(op.claim.Key)
 			input = appendNumber(appendNumber(input, rules.number(op.claim.Rule)), op.claim.Amount)
 			input = appendQuotedID(appendNumber(input, op.longest.Milliseconds()), op.id)
