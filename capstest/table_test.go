@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -79,4 +80,29 @@ func TestARowWithoutAConditionsAttributeFailsTheCount(t *testing.T) {
 	table.Insert(acme)
 	_, err := table.Counter(t.Context(), rediscaps.Key{Limit: "gpus", Tenant: "acme"})
 	assert.ErrorIs(t, err, rediscaps.ErrConfig)
+}
+
+func TestATableCountsByNameAndThenByUnit(t *testing.T) {
+	table := capstest.NewTable(monthly)
+	table.Insert(acme.NFor("tokens", 100))
+	table.Insert(acme.NFor("tokens", 100).NFor("monthly", 20))
+	table.Insert(acme.N(3))
+	n, err := table.Counter(t.Context(), rediscaps.Key{Limit: "monthly", Tenant: "acme"})
+	require.NoError(t, err)
+	assert.EqualValues(t, 120, n)
+}
+
+func TestSpentSumsTheInsertsFromStartUntilBeforeEnd(t *testing.T) {
+	table := capstest.NewTable(monthly)
+	start := time.Date(2031, time.May, 1, 0, 0, 0, 0, time.UTC)
+	end := start.Add(time.Hour)
+	for amount, at := range map[int64]time.Time{1: start.Add(-1), 20: start, 300: end.Add(-1), 4000: end} {
+		table.SetClock(func() time.Time { return at })
+		table.Insert(acme.NFor("tokens", amount))
+		table.Delete(acme.NFor("tokens", amount))
+	}
+	spent, err := table.Spent(t.Context(), rediscaps.Key{Limit: "monthly", Tenant: "acme"}, start, end)
+	require.NoError(t, err)
+	assert.EqualValues(t, 320, spent)
+	assert.Equal(t, 1, table.Calls())
 }

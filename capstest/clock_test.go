@@ -1,0 +1,71 @@
+package capstest_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/capstest"
+)
+
+var monthly = rediscaps.Limit{Namespace: "ai", Name: "monthly", Max: 1000, Period: rediscaps.Month, Unit: "tokens"}
+
+func TestABudgetStartsAgainEachMonth(t *testing.T) {
+	redis, table := capstest.NewRedis(t), capstest.NewTable(monthly)
+	redis.SetTime(time.Date(2031, time.January, 31, 23, 0, 0, 0, time.UTC))
+	table.SetClock(redis.Now)
+	ai, err := rediscaps.NewCountLimiter(redis.Client, rediscaps.CountConfig{
+		Limits:    []rediscaps.Limit{monthly},
+		SpentFunc: table.Spent,
+	})
+	require.NoError(t, err)
+	req := rediscaps.For("acme").NFor("tokens", 600)
+	call := func() error { return ai.Do(t.Context(), req, table.Create(req)) }
+
+	require.NoError(t, call())
+	redis.Flush() // The table remembers.
+	var refusal *rediscaps.LimitError
+	require.ErrorAs(t, call(), &refusal)
+	require.Equal(t, time.Hour, refusal.RetryAfter)
+
+	redis.Advance(time.Hour)
+	require.NoError(t, call())
+}
+
+func TestAdvanceEndsAPeriodWithoutSetTime(t *testing.T) {
+	rdb := capstest.NewRedis(t)
+	rdb.Advance(40 * 24 * time.Hour)
+	shown, err := rdb.Client.Time(t.Context()).Result()
+	require.NoError(t, err)
+	assert.WithinDuration(t, time.Now().Add(40*24*time.Hour), shown, time.Hour)
+	assert.WithinDuration(t, rdb.Now(), shown, time.Hour)
+}
+
+func TestSetTimeAgesWhatIsStoredOnlyForward(t *testing.T) {
+	rdb, create := spentWindow(t)
+	start := time.Date(2001, time.March, 1, 0, 0, 0, 0, time.UTC)
+	rdb.SetTime(start)
+	rdb.SetTime(start.Add(59 * time.Minute))
+	var refusal *rediscaps.LimitError
+	require.ErrorAs(t, create(), &refusal)
+	assert.Equal(t, time.Minute, refusal.RetryAfter)
+	assert.Equal(t, start.Add(59*time.Minute), rdb.Now())
+}
+
+func TestALimitThatReturnsAfterAdvanceIsCountedAgain(t *testing.T) {
+	rdb, table := capstest.NewRedis(t), capstest.NewTable()
+	rdb.Advance(time.Hour)
+	projects := []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: 2}}
+	limiter, err := rediscaps.NewCountLimiter(rdb.Client, rediscaps.CountConfig{Limits: projects, Counter: table.Counter, Timeout: time.Minute})
+	require.NoError(t, err)
+	create := func() error { return limiter.Do(t.Context(), acme, table.Create(acme)) }
+
+	require.NoError(t, create())
+	require.NoError(t, limiter.SetLimits([]rediscaps.Limit{{Namespace: "shop", Name: "other", Max: 9}}))
+	require.NoError(t, create())
+	require.NoError(t, limiter.SetLimits(projects))
+	require.ErrorIs(t, create(), rediscaps.ErrLimitExceeded)
+}
