@@ -78,7 +78,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 	if create == nil {
 		return configErrorf("Do's create function is nil")
 	}
-	w, err := l.begin(ctx, req)
+	w, err := l.begin(ctx, &req)
 	if err != nil {
 		return err
 	}
@@ -97,7 +97,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 // error is an [ErrUnavailable].
 func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, error) {
 	r := new(Reservation)
-	if err := l.open(ctx, r, req, charged, quota.Request{}); err != nil {
+	if err := l.open(ctx, r, &req, charged, quota.Request{}); err != nil {
 		return nil, err
 	}
 	return r, nil
@@ -110,7 +110,7 @@ func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, 
 // Do. Shadows of those kinds are passed over.
 func (l *CountLimiter) Spend(ctx context.Context, req Request) error {
 	r := new(Reservation)
-	if err := l.open(ctx, r, req, spent, quota.Request{Spend: true, Draw: true}); err != nil {
+	if err := l.open(ctx, r, &req, spent, quota.Request{Spend: true, Draw: true}); err != nil {
 		return err
 	}
 	// This has work to do only for a draw, or for a budget while Redis is down.
@@ -119,8 +119,8 @@ func (l *CountLimiter) Spend(ctx context.Context, req Request) error {
 }
 
 // open makes r the reservation of req.
-func (l *CountLimiter) open(ctx context.Context, r *Reservation, req Request, which selection, how quota.Request) (err error) {
-	r.limiter, r.rules, r.req, r.mayDraw = l, l.core.rules.Load(), req, how.Draw
+func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, which selection, how quota.Request) (err error) {
+	r.limiter, r.rules, r.req, r.mayDraw = l, l.core.rules.Load(), *req, how.Draw
 	how.Targets, r.holds = r.oneTarget[:0], r.oneHold[:0]
 	if n := min(len(r.rules.rules), 8); n > 1 {
 		how.Targets, r.holds = make([]quota.Target, 0, n), make([]quota.Hold, 0, n)
@@ -165,7 +165,7 @@ func (l *CountLimiter) admit(
 	if err = refused; refusal.Cause != nil {
 		err = fmt.Errorf("%w, and the wait was cut short: %w", refused, refusal.Cause)
 	}
-	core.observer.emit(ctx, how.Start, Event{Op: OpReserve, Outcome: OutcomeRefused, Counter: refused.Counter, Amount: refused.Requested, Err: err})
+	core.observer.emit(ctx, how.Start, &Event{Op: OpReserve, Outcome: OutcomeRefused, Counter: refused.Counter, Amount: refused.Requested, Err: err})
 	return nil, err
 }
 

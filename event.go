@@ -146,7 +146,7 @@ type observer struct {
 }
 
 // emit fills in the store and duration, and the outcome if Err decides it.
-func (o observer) emit(ctx context.Context, start time.Time, e Event) {
+func (o observer) emit(ctx context.Context, start time.Time, e *Event) {
 	if o.notify == nil {
 		return
 	}
@@ -162,13 +162,13 @@ func (o observer) emit(ctx context.Context, start time.Time, e Event) {
 
 // callObserver contains a panic. On a goroutine of ours it would end the process,
 // and on the caller's it would lose a grant that nobody could then cancel.
-func callObserver(ctx context.Context, observe func(context.Context, Event), e Event) {
+func callObserver(ctx context.Context, observe func(context.Context, Event), e *Event) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			logObserverPanic(ctx, e.Op, cause, debug.Stack())
 		}
 	}()
-	observe(ctx, e)
+	observe(ctx, *e)
 }
 
 func logObserverPanic(ctx context.Context, op Op, cause any, stack []byte) {

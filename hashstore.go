@@ -152,7 +152,7 @@ func (cfg HashConfig) internal() cache.Config {
 	if cfg.Observer != nil {
 		o := observer{store: StoreHash, notify: cfg.Observer}
 		internal.Observe = func(ctx context.Context, e cache.Event) {
-			o.emit(ctx, e.Start, Event{
+			o.emit(ctx, e.Start, &Event{
 				Op: Op(e.Op), Outcome: Outcome(e.Outcome), Counter: Counter{Key: key(e.Tenant)}, Amount: int64(e.Entries), Err: e.Err,
 			})
 		}

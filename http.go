@@ -72,7 +72,7 @@ func (l *limiter) requestOf(w http.ResponseWriter, r *http.Request, of RequestFu
 // a 413, and after any other error status if the body was read only in part.
 func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
 	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
-		work, err := l.begin(r.Context(), req)
+		work, err := l.begin(r.Context(), &req)
 		if err != nil {
 			setRefusalHeaders(w.Header(), err)
 			l.core.cfg.ErrorHandler(w, r, err)

@@ -144,7 +144,7 @@ func (l *limiter) observe(ctx context.Context, e quota.Event) {
 	} else {
 		event.Counter, event.Shadow = counterOf(e.Target, e.Usage, e.Period), e.Target.Rule.Shadow
 	}
-	l.observer.emit(ctx, e.Start, event)
+	l.observer.emit(ctx, e.Start, &event)
 }
 
 func keyOf(t *quota.Target) Key {

@@ -110,7 +110,7 @@ func (w *work) Value(key any) any {
 // String keeps a log line from printing the reservation.
 func (w *work) String() string { return "rediscaps work context" }
 
-func (l *CountLimiter) begin(ctx context.Context, req Request) (*work, error) {
+func (l *CountLimiter) begin(ctx context.Context, req *Request) (*work, error) {
 	w := new(work)
 	return w, l.open(ctx, &w.reservation, req, charged, quota.Request{Draw: true})
 }

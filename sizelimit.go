@@ -158,7 +158,7 @@ func largestSize(readings []quota.Reading) int64 {
 // judge decides on a size, and tells the observer.
 func (l *SizeLimiter) judge(ctx context.Context, start time.Time, readings []quota.Reading, size int64) error {
 	report := func(r *quota.Reading, outcome Outcome, err error) {
-		l.core.observer.emit(ctx, start, Event{
+		l.core.observer.emit(ctx, start, &Event{
 			Op: OpCheck, Outcome: outcome, Counter: Counter{Key: keyOf(r.Target), Max: r.Max},
 			Shadow: r.Target.Rule.Shadow, Amount: size, Err: err,
 		})

@@ -35,7 +35,7 @@ func Observers(observers ...func(context.Context, Event)) func(context.Context, 
 	observers = slices.DeleteFunc(slices.Clone(observers), func(o func(context.Context, Event)) bool { return o == nil })
 	return func(ctx context.Context, e Event) {
 		for _, observe := range observers {
-			callObserver(ctx, observe, e)
+			callObserver(ctx, observe, &e)
 		}
 	}
 }

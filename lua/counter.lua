@@ -78,7 +78,8 @@ end
 -- use_basis takes the counter's limit and age from a basis, if that suits the rule.
 local function use_basis(counter, rule, basis)
   if not rule.pattern then
-    rule.pattern = '^' .. string.gsub(basis_prefix(rule), '%-', '%%-') .. '%d+ (%d+) (%-?%d+)$'
+    local prefix = string.gsub(basis_prefix(rule), '%-', '%%-')
+    rule.pattern = '^' .. prefix .. '%d+ (%d+) ' .. (rule.max and '' or '(%-?%d+)$')
   end
   local began, max = string.match(basis, rule.pattern)
   if not began then
@@ -107,21 +108,28 @@ local function clear(counter)
   counter.marker = false
 end
 
+-- new_counter names the usual fields, since growing a table costs far more.
+local function new_counter(rule)
+  return {
+    rule = rule, key = false, fields = false, marker = false, ttl = 0, now = 0, bound = 0, settled = false,
+    max = false, basis = false, age = false, resets = false, epoch = false, at = 0, replayed = false,
+    last_command = false,
+  }
+end
+
 -- load reads what admission needs, and the field that marker names, if any. It
--- fills the given table, or a new one. counter.age is false if there is no
--- recount to rely on.
+-- fills a new counter, or one of the same rule that is given. counter.age is false
+-- if there is no recount to rely on.
 local function load(key, rule, marker, counter)
   local kind = rule.kind
   local fields = kind.fetch(key, marker or '', rule)
   local ttl = redis.call('PTTL', key)
   local clock = tonumber(fields[1])
   local bound = tonumber(fields[2])
-  counter = counter or {}
+  counter = counter or new_counter(rule)
   counter.key = key
-  counter.rule = rule
-  counter.max = rule.max
+  counter.max = rule.max or false
   counter.age = false
-  counter.resets = false
   if ttl >= 0 and clock and bound and clock >= ttl and bound >= 0
     and clock <= LARGEST and bound <= LARGEST and clock % 1 + bound % 1 == 0 then
     counter.ttl = ttl

@@ -15,7 +15,7 @@
 local function recall(counter, command, step)
   local record = counter.marker
   local last = record and tonumber(string.match(record, '^%d+'))
-  counter.same_command = last == command
+  counter.last_command = last
   if not last or last < command then
     return nil
   elseif last > command then
@@ -44,7 +44,7 @@ local function remember(counter, command, step, outcome)
   if counter.ttl <= lease then
     keep_for(counter, 2 * lease)
   end
-  if counter.same_command then
+  if counter.marker and counter.last_command == command then
     return string.format('%s,%d=%d', counter.marker, step, outcome)
   end
   if not counter.marker and counter.now > 2 * lease then

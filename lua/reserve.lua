@@ -76,7 +76,6 @@ local function decide(step, wanted, id)
     local counter = load(KEYS[step + index - 1], rule, rule.kind.unrecorded and id or sender, counters[index])
     counters[index] = counter
     counter.at = counter.now
-    counter.same_command = false
     counter.replayed = counter.marker and granted_before(counter, step)
     if counter.replayed then -- A replay is told what the first run was.
       granted = math.min(granted, counter.replayed)

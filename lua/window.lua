@@ -24,13 +24,14 @@ kind_builders.window = function()
   end
 
   function window.decode(counter, fields)
-    local resets = whole(fields[5])
+    local resets = tonumber(fields[5])
     if resets and resets > counter.now and resets <= counter.now + counter.rule.window then
       counter.resets = resets
     else
+      counter.resets = false
       counter.bound = 0
     end
-    counter.epoch = whole(fields[6])
+    counter.epoch = tonumber(fields[6])
     counter.settled = counter.bound
   end
 

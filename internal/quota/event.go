@@ -64,7 +64,7 @@ func (cfg *Config) Now() time.Time {
 	if cfg.Observer == nil {
 		return time.Time{}
 	}
-	return time.Now()
+	return cfg.began.Add(time.Since(cfg.began)) // This reads one clock, and time.Now two.
 }
 
 func (cfg *Config) emit(ctx context.Context, e Event) {

@@ -52,6 +52,8 @@ type Config struct {
 
 	// Observer may be nil.
 	Observer func(context.Context, Event)
+
+	began time.Time
 }
 
 // quickRecount is how long a recount's lock covers the callbacks at first, so
@@ -78,6 +80,7 @@ type Limiter struct {
 // New returns a limiter. It does no I/O.
 func New(config Config) *Limiter {
 	cfg := &config
+	cfg.began = time.Now()
 	writes := newOutbox(cfg)
 	questions := newCallbacks(cfg)
 	recounts := &recounter{cfg: cfg, callbacks: questions, outbox: writes}
