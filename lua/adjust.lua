@@ -81,12 +81,13 @@ function actions.revoke(counter, entry)
 end
 
 -- settle_block leaves a cap's block holding only the creates that are running, and
--- renews their lease. The numbers are totals, so order and repeats don't matter.
-local function settle_block(counter, entry, undrawn)
+-- renews their lease. Used and running are totals, so order and repeats don't matter.
+local function settle_block(counter, entry)
   local held = vacate(counter.key, entry.id, 'a')
   if not held then
     return LOST
   end
+  local undrawn = math.max(0, held - entry.used) -- After the first time it holds no more than was used.
   local running = math.min(entry.running, held - undrawn)
   local ended = held - undrawn - running
   if running > 0 then
@@ -117,7 +118,7 @@ function actions.give_back(counter, entry)
     end
   end
   if kind.hold then
-    return settle_block(counter, entry, amount and math.max(0, amount - entry.used) or 0)
+    return settle_block(counter, entry)
   elseif amount then
     correct(counter, amount, entry.used, epoch, ends - 1)
     redis.call('HSET', counter.key, 'bound', digits(counter.bound))
