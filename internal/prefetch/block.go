@@ -24,8 +24,8 @@ type block struct {
 	drawn     quota.Drawn
 	created   int64 // all of a cap's draws that have committed
 	draws     int   // that have not ended
-	returning bool  // a goroutine is telling the store
-	outdated  bool  // and it has more to tell
+	returning *task // that is telling the store, if any
+	outdated  bool  // it has more to tell
 }
 
 func (b *block) left() int64 { return b.hold.Amount - b.drawn.Total }
@@ -61,22 +61,27 @@ func (b *block) draw(ctx context.Context, t *quota.Target, now time.Duration, h 
 
 // endDraw settles a drawn hold with its block, and takes the lock to do so. If it
 // is too late for that, it makes the hold an ordinary one and returns false.
-func (s *shard) endDraw(h *quota.Hold) (settled bool) {
+//
+// If a create has failed and no listed block stands for its amount any more, the
+// caller should wait for the task, since until then others are refused that room.
+func (s *shard) endDraw(h *quota.Hold) (settled bool, freeing *task) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	b := s.blocks[h.Block]
 	b.draws--
 	settled = true
-	switch ticket := b.hold.Ticket; {
+	switch ticket := &b.hold.Ticket; {
 	case ticket.Leased:
 		b.drawn.Running -= h.Amount
 		b.drawn.Created += h.Used
 		b.drawn.Failed += h.Amount - h.Used
 		if b.created += h.Used; b.closed {
-			b.tellStore()
+			if b.tellStore(); h.Used < h.Amount {
+				freeing = b.returning
+			}
 		}
 	case !ticket.Charged || h.Used == h.Amount:
-	case b.closed:
+	case b.closed || s.limiter.now() >= b.ends: // The block's window may be over.
 		h.Block, h.Ticket = 0, store.Ticket{Charged: true, Epoch: ticket.Epoch, At: ticket.At}
 		settled = false
 	default:
@@ -85,7 +90,7 @@ func (s *shard) endDraw(h *quota.Hold) (settled bool) {
 		}
 	}
 	b.forgetIfDone()
-	return settled
+	return settled, freeing
 }
 
 // renewDraw keeps a slow create's part of a closed block reserved. An open block
@@ -119,21 +124,24 @@ func (b *block) forgetIfDone() {
 
 // tellStore sends the block's numbers in the background, one call at a time.
 func (b *block) tellStore() {
-	if b.outdated = true; b.returning {
+	if b.outdated = true; b.returning != nil {
 		return
 	}
-	b.returning = true
 	s := b.counter.shard
-	b.counter.inBackground(func() {
+	b.returning = b.counter.inBackground(func() (report func()) {
+		var unseen quota.Drawn // by a store that has lost the block, or did not answer
 		s.mu.Lock()
-		defer s.mu.Unlock()
 		for b.outdated {
 			drawn := b.drawn
 			b.outdated, b.drawn.Created, b.drawn.Failed = false, 0, 0
 			s.mu.Unlock()
-			s.limiter.quota.ReturnBlock(b.ctx, b.hold, drawn)
+			if !s.limiter.quota.ReturnBlock(b.ctx, &b.hold, drawn) {
+				unseen.Created, unseen.Failed = unseen.Created+drawn.Created, unseen.Failed+drawn.Failed
+			}
 			s.mu.Lock()
 		}
-		b.returning = false
+		b.returning = nil
+		s.mu.Unlock()
+		return func() { s.limiter.quota.CheckBlock(b.ctx, &b.hold, unseen) }
 	})
 }

@@ -2,7 +2,6 @@ package prefetch
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/quota"
@@ -34,15 +33,18 @@ type counter struct {
 	paused     time.Duration // no block is asked for before this
 	drained    time.Duration // a block asked for before this goes straight back
 
-	work    []chan struct{} // the calls of the store under way; each is closed at its end
-	changed time.Duration   // when this process last settled or freed something
+	tasks   []*task
+	changed time.Duration // when this process last settled or freed something
 
 	refusal                *quota.Refusal
 	refusedAt, refusalEnds time.Duration
 }
 
+// idle reports whether the counter can be forgotten. A change is kept for as long
+// as a refusal from before it could be remembered.
 func (c *counter) idle(now time.Duration) bool {
-	return c.liveBlocks == 0 && len(c.work) == 0 && now >= c.refusalEnds && now-c.spanBegan >= 2*c.shard.limiter.life
+	life := c.shard.limiter.life
+	return c.liveBlocks == 0 && len(c.tasks) == 0 && now >= c.refusalEnds && now-c.spanBegan >= 2*life && now-c.changed >= life
 }
 
 // noteDemand returns the demand before this amount.
@@ -103,11 +105,13 @@ func (c *counter) fetch(ctx context.Context, t *quota.Target, now time.Duration)
 	c.fetching = true
 	l := c.shard.limiter
 	ctx = context.WithoutCancel(ctx)
-	c.inBackground(func() {
-		hold, life, err := l.quota.TakeBlock(ctx, l.store, &wanted, l.life)
-		if !c.receive(ctx, hold, now, life) && err == nil && hold.Amount > 0 {
-			l.quota.ReturnBlock(ctx, hold, quota.Drawn{})
+	c.inBackground(func() (report func()) {
+		start := l.quota.Now()
+		hold, life := l.quota.TakeBlock(ctx, l.store, &wanted, l.life)
+		if !c.receive(ctx, hold, now, life) && hold.Amount > 0 {
+			l.quota.ReturnBlock(ctx, &hold, quota.Drawn{})
 		}
+		return func() { l.quota.ReportBlock(ctx, start, &hold) }
 	})
 }
 
@@ -137,35 +141,15 @@ func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time
 	return true
 }
 
-// inBackground runs a call of the store, without the lock.
-func (c *counter) inBackground(call func()) {
-	done := make(chan struct{})
-	c.work = append(c.work, done)
-	go func() {
-		defer close(done)
-		call()
-		c.shard.mu.Lock()
-		defer c.shard.mu.Unlock()
-		c.finished(done)
-	}()
-}
-
-func (c *counter) finished(done chan struct{}) {
-	c.work = slices.DeleteFunc(c.work, func(other chan struct{}) bool { return other == done })
-	c.noteChange()
-}
-
 // noteChange forgets a refusal that may no longer hold.
 func (c *counter) noteChange() {
 	c.changed, c.refusal, c.refusalEnds = c.shard.limiter.now(), nil, 0
 }
 
-// drain ends the counter's blocks, also one that is on its way. It returns the
-// work to wait for until the store knows.
-func (c *counter) drain() []chan struct{} {
+// drain ends the counter's blocks, also one that is on its way.
+func (c *counter) drain() {
 	c.drained = c.shard.limiter.now()
 	for len(c.open) > 0 {
 		c.open[0].close()
 	}
-	return slices.Clone(c.work)
 }

@@ -2,6 +2,7 @@ package prefetch
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
@@ -10,17 +11,20 @@ import (
 
 // Drain gives back every block, and waits until the store knows of all that has ended.
 func (l *Limiter) Drain(ctx context.Context) error {
-	var work []chan struct{}
+	var tasks []*task
 	for i := range l.shards {
 		s := &l.shards[i]
 		s.mu.Lock()
 		for _, c := range s.counters {
-			work = append(work, c.drain()...)
+			c.drain()
+			tasks = append(tasks, c.tasks...)
 		}
 		s.mu.Unlock()
 	}
-	if err := awaitAll(ctx, work); err != nil {
-		return err
+	for _, t := range tasks {
+		if err := flight.Await(ctx, t.done); err != nil {
+			return err
+		}
 	}
 	return l.quota.Flush(ctx)
 }
@@ -43,44 +47,39 @@ func (l *Limiter) Reset(ctx context.Context, t *quota.Target) error {
 // around forgets the counters before a change, so that a recount sees what was
 // drawn, and after it, since blocks may have been fetched meanwhile.
 func (l *Limiter) around(ctx context.Context, targets []quota.Target, change func() error) error {
-	_ = awaitAll(ctx, l.forget(targets)) // If ctx has ended, change says so.
+	_ = awaitStore(ctx, l.forget(targets)) // If ctx has ended, change says so.
 	defer l.forget(targets)
 	return change()
 }
 
-// forget drains the counters and forgets their refusals. It returns the work under way.
-func (l *Limiter) forget(targets []quota.Target) (work []chan struct{}) {
+// forget drains the counters and forgets their refusals. It returns the tasks under way.
+func (l *Limiter) forget(targets []quota.Target) (tasks []*task) {
 	for i := range targets {
 		s := l.shardOf(&targets[i])
 		s.mu.Lock()
 		c := s.counter(&targets[i])
 		c.noteChange()
-		work = append(work, c.drain()...)
+		c.drain()
+		tasks = append(tasks, c.tasks...)
 		s.mu.Unlock()
 	}
-	return work
+	return tasks
 }
 
-// giveBack drains a counter that has refused. It reports whether the store has
-// heard anything from this process since the request was sent.
-func (l *Limiter) giveBack(ctx context.Context, t *quota.Target, asked time.Duration) bool {
-	s := l.shardOf(t)
+// giveBack drains a counter that has refused, if that may help. It reports whether
+// the store has heard anything from this process since the request was sent.
+func (l *Limiter) giveBack(ctx context.Context, refusal *quota.Refusal, asked time.Duration) bool {
+	s := l.shardOf(refusal.Target)
 	s.mu.Lock()
-	c := s.counters[t.Key]
+	c := s.counters[refusal.Target.Key]
 	if c == nil {
 		s.mu.Unlock()
 		return false
 	}
-	work, changed := c.drain(), c.changed >= asked
-	s.mu.Unlock()
-	return awaitAll(ctx, work) == nil && (changed || len(work) > 0)
-}
-
-func awaitAll(ctx context.Context, work []chan struct{}) error {
-	for _, done := range work {
-		if err := flight.Await(ctx, done); err != nil {
-			return err
-		}
+	if refusal.BlockedFor > 0 || refusal.InFlight {
+		c.drain()
 	}
-	return nil
+	tasks, changed := slices.Clone(c.tasks), c.changed >= asked
+	s.mu.Unlock()
+	return awaitStore(ctx, tasks) == nil && (changed || len(tasks) > 0)
 }

@@ -22,15 +22,15 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Limiter is the [Layer] that prefetches. It is safe for concurrent use. It keeps nothing of a counter that has been
-// idle for a few times the life of a block.
+// Limiter is the [Layer] that prefetches. It is safe for concurrent use. It keeps
+// nothing of a counter that has been idle for a few times the life of a block.
 type Limiter struct {
 	quota *quota.Limiter
 	store store.BlockStore
 	life  time.Duration // the longest that a block lasts
 
-	began time.Time
-	seed  maphash.Seed
+	now  func() time.Duration // on the monotonic clock
+	seed maphash.Seed
 
 	// A tenant's counters share a shard. The last is for the global counters, and
 	// is always locked second.
@@ -38,15 +38,14 @@ type Limiter struct {
 }
 
 func newLimiter(limiter *quota.Limiter, from store.BlockStore, life time.Duration) *Limiter {
-	l := &Limiter{quota: limiter, store: from, life: life, began: time.Now(), seed: maphash.MakeSeed()}
+	began := time.Now()
+	l := &Limiter{quota: limiter, store: from, life: life, seed: maphash.MakeSeed()}
+	l.now = func() time.Duration { return time.Since(began) }
 	for i := range l.shards {
 		l.shards[i].limiter, l.shards[i].lastBlock = l, uint64(i)
 	}
 	return l
 }
-
-// now is on the monotonic clock.
-func (l *Limiter) now() time.Duration { return time.Since(l.began) }
 
 // Admit is [quota.Admitter.Admit], from memory as far as the request allows.
 func (l *Limiter) Admit(ctx context.Context, req quota.Request, holds []quota.Hold) ([]quota.Hold, error) {
@@ -64,8 +63,9 @@ func (l *Limiter) Admit(ctx context.Context, req quota.Request, holds []quota.Ho
 	rest.Targets = slices.DeleteFunc(slices.Clone(req.Targets), func(t quota.Target) bool {
 		return slices.ContainsFunc(lacking, func(asked quota.Target) bool { return asked.Rule == t.Rule })
 	})
-	req.Targets = lacking
-	asked, err := l.ask(ctx, req, holds)
+	first := req
+	first.Targets = lacking
+	asked, err := l.ask(ctx, first, holds)
 	if err != nil || len(rest.Targets) == 0 {
 		return asked, err
 	}
@@ -77,6 +77,15 @@ func (l *Limiter) Admit(ctx context.Context, req quota.Request, holds []quota.Ho
 		l.quota.RollBack(ctx, asked[len(holds):])
 		return nil, err
 	}
+	// Events go by the order of the holds, which must not depend on what had a block.
+	position := func(h *quota.Hold) int {
+		i := slices.IndexFunc(req.Targets, func(t quota.Target) bool { return t.Rule == h.Rule })
+		if h.Rule.Global {
+			i += len(req.Targets)
+		}
+		return i
+	}
+	slices.SortFunc(all[len(holds):], func(a, b quota.Hold) int { return position(&a) - position(&b) })
 	return all, nil
 }
 
@@ -136,7 +145,7 @@ func (l *Limiter) ask(ctx context.Context, req quota.Request, holds []quota.Hold
 	// What this process holds or has yet to settle may be all that is in the way.
 	for range req.Targets {
 		refusal := quota.AsRefusal(err)
-		if refusal == nil || refusal.RetryAfter == 0 || !l.giveBack(ctx, refusal.Target, asked) {
+		if refusal == nil || refusal.RetryAfter == 0 || !l.giveBack(ctx, refusal, asked) {
 			break
 		}
 		asked = l.now()
@@ -172,30 +181,57 @@ func (l *Limiter) End(ctx context.Context, op quota.Op, holds []quota.Hold) erro
 	if op != "" {
 		start = l.quota.Now()
 	}
-	var rest []quota.Hold
+	var freeing []*task
+	drawn := 0
 	for i := range holds {
-		if h := &holds[i]; h.Block == 0 || !l.shardOfBlock(h.Block).endDraw(h) {
-			rest = append(rest, *h)
+		if h := &holds[i]; h.Block != 0 {
+			settled, t := l.shardOfBlock(h.Block).endDraw(h)
+			if settled {
+				drawn++
+			}
+			if t != nil {
+				freeing = append(freeing, t)
+			}
 		}
 	}
-	if len(rest) == 0 {
-		if op != "" && len(holds) > 0 {
-			l.quota.ReportEnd(ctx, start, op, &holds[0], nil)
-		}
-		return nil
+	_ = awaitStore(ctx, freeing) // They go on without the caller.
+	if drawn < len(holds) {
+		return l.endRest(ctx, op, holds)
 	}
-	waits := func(h quota.Hold) bool { return !h.Rule.Kind.Blocks || h.Used != h.Amount }
-	if slices.ContainsFunc(rest, waits) || !slices.ContainsFunc(rest, func(h quota.Hold) bool { return h.Leased() }) {
+	if op != "" && drawn > 0 {
+		l.quota.ReportEnd(ctx, start, op, &holds[0], nil)
+	}
+	return nil
+}
+
+// endRest ends the holds that were not settled with a block.
+func (l *Limiter) endRest(ctx context.Context, op quota.Op, holds []quota.Hold) error {
+	rest := slices.Clone(holds)
+	var leased, waits bool
+	for i := range rest {
+		h := &rest[i]
+		if h.Block != 0 { // It stays for the observer, as a charge with nothing to correct.
+			h.Block, h.Ticket, h.Used = 0, store.Ticket{Charged: true}, h.Amount
+		}
+		leased, waits = leased || h.Leased(), waits || !h.Rule.Kind.Blocks || h.Used != h.Amount
+	}
+	if waits || !leased {
 		return l.EndNow(ctx, op, rest)
 	}
 
-	done := make(chan struct{})
-	l.eachCounter(rest, func(c *counter) { c.work = append(c.work, done) })
-	go func(ctx context.Context) {
-		_ = l.quota.End(ctx, op, rest) // The observer is told.
-		l.eachCounter(rest, func(c *counter) { c.finished(done) })
-		close(done)
-	}(context.WithoutCancel(ctx))
+	t := newTask()
+	var counters []*counter
+	for i := range rest {
+		if h := &rest[i]; h.Leased() {
+			s := l.shardOf(h.Target)
+			s.mu.Lock()
+			c := s.counter(h.Target)
+			c.tasks, counters = append(c.tasks, t), append(counters, c)
+			s.mu.Unlock()
+		}
+	}
+	detached := context.WithoutCancel(ctx)
+	go t.run(func() (report func()) { return l.quota.EndInBackground(detached, op, rest) }, counters...)
 	return nil
 }
 
@@ -208,13 +244,4 @@ func (l *Limiter) EndNow(ctx context.Context, op quota.Op, holds []quota.Hold) e
 		}
 	}
 	return err
-}
-
-func (l *Limiter) eachCounter(holds []quota.Hold, f func(*counter)) {
-	for i := range holds {
-		s := l.shardOf(holds[i].Target)
-		s.mu.Lock()
-		f(s.counter(holds[i].Target))
-		s.mu.Unlock()
-	}
 }

@@ -17,7 +17,7 @@ func (l *Limiter) remember(refusal *quota.Refusal, asked time.Duration) {
 	defer s.mu.Unlock()
 	c := s.counter(refusal.Target)
 	// Keep one that answers more requests, and drop one that is outdated already.
-	if c.changed >= asked || asked < c.refusalEnds && c.refusal.Target.Need() <= refusal.Target.Need() {
+	if c.changed >= asked || asked < c.refusalEnds && c.refusalAnswers(refusal.Target) {
 		return
 	}
 	c.refusal, c.refusedAt, c.refusalEnds = refusal, asked, asked+l.life
@@ -26,9 +26,14 @@ func (l *Limiter) remember(refusal *quota.Refusal, asked time.Duration) {
 	}
 }
 
+// refusalAnswers reports whether the counter's refusal holds for t too.
+func (c *counter) refusalAnswers(t *quota.Target) bool {
+	return t.Rule == c.refusal.Target.Rule && t.Need() >= c.refusal.Target.Need()
+}
+
 // rememberedRefusal returns the counter's refusal as it applies to t now, or nil.
 func (c *counter) rememberedRefusal(t *quota.Target, now time.Duration) *quota.Refusal {
-	if was := c.refusal.Target; was.Rule != t.Rule || t.Need() < was.Need() {
+	if !c.refusalAnswers(t) {
 		return nil
 	}
 	refusal, age := *c.refusal, now-c.refusedAt

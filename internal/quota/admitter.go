@@ -39,8 +39,8 @@ type Admitter struct {
 // prefetched are in the way, it waits for them to come back.
 func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold, error) {
 	var (
-		poll    flight.Poller
-		overdue = map[string]time.Time{} // on our clock too, since a test's may stand still
+		poll  flight.Poller
+		waits = map[string]blockWait{}
 	)
 	for {
 		granted, err := a.AdmitNow(ctx, req, holds)
@@ -48,11 +48,11 @@ func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold
 		if refusal == nil || refusal.BlockedFor == 0 {
 			return granted, err
 		}
-		if at, waited := overdue[refusal.Target.Key]; !waited {
-			overdue[refusal.Target.Key] = time.Now().Add(refusal.BlockedFor)
-		} else if time.Now().After(at) {
+		wait := waits[refusal.Target.Key]
+		if !wait.goesOn(refusal) {
 			return nil, refusal
 		}
+		waits[refusal.Target.Key] = wait
 		if err := poll.Wait(ctx); err != nil {
 			return nil, err
 		}

@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -8,25 +9,49 @@ import (
 )
 
 // TakeBlock takes up to t's amount, for package prefetch to hand out within the
-// time that it returns. The hold's Amount is 0 if the counter gives no block now.
-func (a *Admitter) TakeBlock(ctx context.Context, from store.BlockStore, t *Target, longest time.Duration) (Hold, time.Duration, error) {
-	start, claim := a.cfg.Now(), t.claim()
-	if err := a.outbox.flush(ctx, []Target{*t}); err != nil {
-		return Hold{}, 0, err
+// time that it returns. The hold's Amount is 0 if the counter gives no block now,
+// or the store fails: the requests that then ask it find out why.
+func (a *Admitter) TakeBlock(ctx context.Context, from store.BlockStore, t *Target, longest time.Duration) (Hold, time.Duration) {
+	if a.outbox.flush(ctx, []Target{*t}) != nil {
+		return Hold{}, 0
 	}
+	claim := t.claim()
 	block, err := from.TakeBlock(ctx, &claim, longest, a.abandon)
 	if err != nil {
-		return Hold{}, 0, err
+		return Hold{}, 0
 	}
 	h := a.hold(ctx, t, &claim, time.Time{})
-	if h.Amount = block.Amount; h.Amount > 0 {
-		after := h.Usage.Used + h.Usage.Reserved
-		a.cfg.emit(ctx, Event{
-			Op: OpPrefetch, Start: start, Target: t, Usage: h.Usage, Amount: h.Amount,
-			Rise: Rise{Known: true, From: after - h.Amount, To: after},
+	h.Amount = block.Amount
+	return h, block.Life
+}
+
+// ReportBlock tells the observer what TakeBlock has taken, if anything.
+func (cfg *Config) ReportBlock(ctx context.Context, start time.Time, block *Hold) {
+	if after := block.Usage.Used + block.Usage.Reserved; block.Amount > 0 {
+		cfg.emit(ctx, Event{
+			Op: OpPrefetch, Start: start, Target: block.Target, Usage: block.Usage, Amount: block.Amount,
+			Rise: Rise{Known: true, From: after - block.Amount, To: after},
 		})
 	}
-	return h, block.Life, nil
+}
+
+// maxBlockWaits is how many rounds of blocks a request outwaits on one counter. New
+// ones are paused for it, but a slow recount can outlast the pause.
+const maxBlockWaits = 4
+
+// blockWait is a request's wait for the blocks on one counter.
+type blockWait struct {
+	rounds  int
+	due     time.Duration // on the counter's clock
+	overdue time.Time     // on ours too, since a test's may stand still
+}
+
+// goesOn reports whether the blocks behind a refusal are still worth waiting for.
+func (w *blockWait) goesOn(r *Refusal) bool {
+	if due := r.now + r.BlockedFor; due > w.due && w.rounds < maxBlockWaits {
+		*w = blockWait{rounds: w.rounds + 1, due: due, overdue: time.Now().Add(r.BlockedFor)}
+	}
+	return time.Now().Before(w.overdue)
 }
 
 // Drawn is what has become of a block.
@@ -40,9 +65,9 @@ type Drawn struct {
 
 // ReturnBlock gives back what was not drawn from a block, and settles what has
 // ended. For a cap it also renews the rest, and must be called again until
-// nothing is running. The observer is told of an overrun.
-func (s *Settler) ReturnBlock(ctx context.Context, block Hold, drawn Drawn) {
-	start := s.cfg.Now()
+// nothing is running. It returns false if the store had lost the block or did
+// not answer, and then CheckBlock must follow.
+func (s *Settler) ReturnBlock(ctx context.Context, block *Hold, drawn Drawn) (seen bool) {
 	endings := []store.Ending{{
 		Counter: block.counter(), Ticket: block.Ticket, Action: store.Return,
 		Amount: block.Amount, Used: drawn.Total, Running: drawn.Running, Failed: drawn.Failed,
@@ -51,7 +76,32 @@ func (s *Settler) ReturnBlock(ctx context.Context, block Hold, drawn Drawn) {
 	if err != nil {
 		s.outbox.retry(block.Target, endings[0])
 	}
-	if block.Used = drawn.Created; block.Ticket.Leased && drawn.Created+drawn.Failed > 0 && (err != nil || len(receipts) > 0) {
-		_ = s.checkAll(ctx, start, s.doubt(ctx, nil, &block, err == nil))
+	return err == nil && len(receipts) == 0
+}
+
+// CheckBlock deals with the creates from a block whose end the store did not see.
+// The observer is told of an overrun.
+func (s *Settler) CheckBlock(ctx context.Context, block *Hold, unseen Drawn) {
+	if unseen.Created+unseen.Failed == 0 {
+		return
+	}
+	start, target := s.cfg.Now(), *block.Target
+	target.Amount = unseen.Created
+	ended := Hold{Target: &target, Ticket: block.Ticket, Used: unseen.Created}
+	_ = s.checkAll(ctx, start, s.doubt(ctx, nil, &ended, true))
+}
+
+// EndInBackground is End for holds of which none is a budget's, and for a caller
+// that has gone on. It returns once the store has answered, with the rest of the
+// work, which can run the callbacks and the observer.
+func (s *Settler) EndInBackground(ctx context.Context, op Op, holds []Hold) (report func()) {
+	start := s.cfg.Now()
+	own, global := splitGlobal(holds, (*Hold).global)
+	doubted, outage := s.settle(ctx, start, own)
+	more, err := s.settle(ctx, start, global)
+	return func() {
+		if s.checkAll(ctx, start, append(doubted, more...)) == nil {
+			s.reportEnd(ctx, start, op, holds, cmp.Or(outage, err))
+		}
 	}
 }

@@ -21,12 +21,13 @@ type Reading struct {
 	retryIn    time.Duration
 	blocked    int64
 	blockedFor time.Duration
+	now        time.Duration // on the counter's clock
 }
 
 func readingOf(t *Target, s *store.State) Reading {
 	return Reading{
 		Target: t, Usage: s.Upper(), Period: s.Period,
-		slack: s.Slack(), retryIn: s.RetryIn, blocked: s.Blocked, blockedFor: s.BlockedFor,
+		slack: s.Slack(), retryIn: s.RetryIn, blocked: s.Blocked, blockedFor: s.BlockedFor, now: s.Now,
 	}
 }
 
