@@ -89,7 +89,7 @@ func connectUnderACL(t *testing.T, s *server, rules []string) *wire {
 		require.NoError(t, node.ACLLogReset(ctx).Err())
 		require.NoError(t, node.ConfigResetStat(ctx).Err())
 	})
-	client := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: s.addrs, Username: "caps", Password: "PASSWORD"})
+	client := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: s.addrs, Username: "caps", Password: "PASSWORD", ReadOnly: onCluster()})
 	t.Cleanup(func() { _ = client.Close() })
 	w := &wire{client: client, server: s, sent: make(map[string][]any)}
 	client.AddHook(w)

@@ -1,63 +1,86 @@
-// Package rediscaps has Redis-backed stores for multi-tenant services.
+// Package rediscaps enforces the plans of a multi-tenant service, on Redis or in
+// one process.
 //
-//   - [CountLimiter] caps how many entities a tenant may have.
-//   - [SizeLimiter] caps how large one entity may be.
+//   - [CountLimiter] limits what a tenant may have, run and spend.
+//   - [SizeLimiter] limits how large one entity may be.
 //   - [HashStore] caches entities.
 //
-// A cap is exact: however many processes race, no tenant gets more than its
-// limit. And it heals itself, because your database stays the source of truth
-// and Redis only saves asking it each time.
+// No tenant passes a limit because processes race, crash or retry. The exceptions
+// are under "When something fails" below. Your database stays the source of truth,
+// and Redis saves asking it each time.
 //
-// # The model
+// # Limits and requests
 //
-// A [Limit] is a definition, such as "100 projects", in a [Namespace]. It can
-// apply only under conditions, be split by variables such as the user, be shared
-// by all tenants, or count what is admitted in a window of time. Each tenant,
-// and each set of variables' values, has its own [Counter], named by a [Key].
+// A [Limit] is a definition in a [Namespace]. It is one of five kinds:
+//
+//	cap         100 projects
+//	window      60 requests in a fixed minute
+//	sliding     60 requests in any minute
+//	concurrent  3 jobs at once
+//	budget      a million tokens in a calendar or billing month
+//
+// A limit can apply only under conditions, be split by variables such as the user,
+// or be shared by all tenants. Each tenant, and each set of the variables' values,
+// has its own [Counter], named by a [Key].
 //
 // A [Request], made by [For], says who asks, for how much, and with which
 // attributes. It is charged to all the limits that apply, or to none.
 //
-// Two callbacks connect a limiter to your database. The [CounterFunc] says how
-// much exists, and the optional [MaxFunc] says what a tenant's plan allows.
+// Callbacks connect a limiter to your database. A cap needs a [CounterFunc], which
+// says how much exists. The others are optional: a [MaxFunc] says what a tenant's
+// plan allows, a [SpentFunc] what it has spent, and an [AnchorFunc] when its
+// billing period begins.
 //
-// # The three cases of a create
+// # Capping what exists
 //
 // Wrap each create in [CountLimiter.Do] or [CountLimiter.Middleware]:
 //
-//   - Unlimited: the create runs, and Counter is not called.
-//   - Below the limit: an atomic script takes a slot, and the create runs. If it
+//   - If the tenant is unlimited, the create runs, and Counter is not called.
+//   - Below the limit, the limiter takes a slot and the create runs. If the create
 //     fails, the slot comes back.
-//   - At the limit: the create never runs, and the error is a [*LimitError],
-//     which is a 402 over HTTP.
+//   - At the limit, the create never runs. The error is a [*LimitError], which is a
+//     402 over HTTP.
 //
 // After a delete, call [CountLimiter.Release].
 //
-// Counter is called when Redis has no count, when the count is older than
-// RefreshEvery, and before a refusal that a recount could change, by one process
-// at a time. Only such a recount frees a slot, so no mistake on the delete path
-// can admit too many.
+// Counter is called when Redis has no count, when the count is getting old, and
+// before a refusal that a new count could change. Only such a recount frees a slot,
+// so a mistake on the delete path cannot admit too many.
 //
-// # What the guarantee needs
+// A cap needs three things of you. Counter reads the primary database. Every create
+// goes through the limiter. When a create returns, its write has landed or never
+// will, so its whole transaction goes inside.
 //
-// Counter reads the primary database. Every create goes through the limiter.
-// And when a create returns, its write has either landed or never will, so its
-// whole transaction goes inside.
+// # Metering usage
 //
-// # Failing closed
+// [CountLimiter.Spend] charges an amount that is known. If it is not known yet,
+// give Do an estimate with [Request.NFor], and call [CountLimiter.Report] with what
+// the work really used. [Request.Wait] waits for room in place of a refusal.
 //
-// While Redis is down, Counter decides, unless RequireRedis is set. If Counter
-// fails too, the error is [ErrUnavailable], a 503, and the create does not run.
-// An outage is never reported as a refusal. Nothing fails open by accident
-// either: a missing attribute or a negative limit is an [ErrConfig].
+// # When something fails
 //
-// If Redis loses its data, the creates then in flight can take a tenant past its
-// limit. Each of those is checked at its commit, and reported as [ErrOverrun].
-// Do and Middleware never return that error: they tell the observer. To undo
-// such a create, use the hard-cap recipe in the example of [CountLimiter.Reserve].
+// While Redis is down, Counter decides for caps, and processes that race can pass
+// one. With RequireRedis the error is [ErrUnavailable], a 503, and the create does
+// not run. That is also the result if Counter fails too, and for the other kinds of
+// limit unless they are FailOpen. An outage is never reported as a refusal. A
+// missing attribute or a negative limit is an [ErrConfig], and never lifts a limit.
 //
-// [StatusCode] and [WriteError] turn these errors into HTTP responses. An
-// observer, such as [SlogObserver], is told of every [Event].
+// If Redis loses data, windows start again, and the creates then in flight can pass
+// a cap. Each of those is checked at its commit, and reported as [ErrOverrun]. Do
+// and Middleware never return that error: they tell the observer. To undo such a
+// create, see the example of [CountLimiter.Reserve].
+//
+// A report is charged in full. So the calls in flight can pass a window or a budget
+// by what they use beyond their estimates.
+//
+// [StatusCode] and [WriteError] turn errors into HTTP responses. An observer, such
+// as [SlogObserver], is told of every [Event].
+//
+// # Without a round trip, or without Redis
+//
+// With Prefetch in its [CountConfig], a limiter reserves blocks of busy counters
+// and decides in memory. [NewLocalCountLimiter] and [NewLocalSizeLimiter] need no
+// Redis at all, for a service that is one process.
 //
 // # Testing
 //

@@ -15,7 +15,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-// Each of these broke an earlier form of the protocol. docs/guarantees.md tells them.
+// Each of these broke an earlier form of the protocol. docs/protocol.md tells them.
 
 // startHeldRecount has p recount acme's warm counter, and stops it once Counter
 // has read the table. Grants go on meanwhile, since the count is not old enough

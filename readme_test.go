@@ -19,11 +19,12 @@ func TestTheManualsCodeIsCompiled(t *testing.T) {
 	}
 	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
 
-	for page, source := range map[string]string{"README.md": "example_test.go", "docs/testing.md": "capstest/recipe_test.go"} {
+	compiled := words(read("example_test.go") + read("example_manual_test.go") + read("capstest/recipe_test.go"))
+	for _, page := range []string{"README.md", "docs/caps.md", "docs/http.md", "docs/local.md", "docs/testing.md"} {
 		blocks := regexp.MustCompile("(?s)```go(.*?)```").FindAllStringSubmatch(read(page), -1)
 		require.NotEmpty(t, blocks, page)
 		for _, block := range blocks {
-			assert.Contains(t, words(read(source)), words(block[1]), "%s has code that is not in %s", page, source)
+			assert.True(t, strings.Contains(compiled, words(block[1])), "%s has code that is in no example: %s", page, block[1])
 		}
 	}
 }
