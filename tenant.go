@@ -20,7 +20,7 @@ import (
 // again, caps are recounted, and a create that was running and ends up over its cap
 // is reported as [ErrOverrun].
 //
-// It scans the server that holds the tenant, about 1,000 keys a round trip, so its
+// It scans the server that holds the tenant, about 500 keys a round trip, so its
 // time grows with all the keys on that server. It stops when ctx ends. After an
 // error the purge is incomplete, and it is always safe to call again.
 func PurgeTenant(ctx context.Context, client redis.UniversalClient, namespace Namespace, tenant string) error {

@@ -23,9 +23,9 @@ import (
 )
 
 const (
-	// These keep each command to about a millisecond of Redis's time.
-	keysPerScan   = 1000
-	keysPerUnlink = 500
+	// These keep each command to a millisecond or two of Redis's time.
+	keysPerScan   = 500
+	keysPerUnlink = 250
 
 	// timeout is longer than a store's, since no request waits on a purge.
 	timeout = 5 * time.Second
