@@ -3,7 +3,6 @@ package rediscaps
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -20,19 +19,6 @@ const (
 
 	defaultMaxValueSize = 1 << 20
 )
-
-// Codec turns a [HashStore]'s values into bytes and back. Marshal is given a
-// value of the store's type, and Unmarshal a pointer to one, which for a
-// HashStore[*T] is a **T. Both must be safe for concurrent use.
-type Codec interface {
-	Marshal(value any) ([]byte, error)
-	Unmarshal(data []byte, into any) error
-}
-
-type jsonCodec struct{}
-
-func (jsonCodec) Marshal(value any) ([]byte, error)     { return json.Marshal(value) }
-func (jsonCodec) Unmarshal(data []byte, into any) error { return json.Unmarshal(data, into) }
 
 // HashConfig configures a [HashStore]. A zero setting has its default.
 type HashConfig struct {
@@ -191,12 +177,12 @@ func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string
 	if err := checkIDs(tenant, ids...); err != nil {
 		return nil, s.cache.Reject(ctx, cache.OpGet, tenant, len(ids), err)
 	}
-	values := make(map[string]T, len(ids))
-	err := s.cache.Get(ctx, tenant, ids, func(i int, r cache.Result) error { return s.decodeInto(values, ids[i], r) })
+	page := s.newPage(ids)
+	err := s.cache.Get(ctx, tenant, ids, page.add)
 	if err != nil && !errors.Is(err, ErrDecode) {
 		return nil, err
 	}
-	return values, err
+	return page.values, err
 }
 
 // GetOrLoad returns the cached value, or else the one that load returns, which
@@ -282,12 +268,12 @@ func (s *HashStore[T]) GetOrLoadMany(
 		}
 		return results, nil
 	}
-	values := make(map[string]T, len(ids))
-	err := s.cache.GetOrLoad(ctx, tenant, ids, loader, func(i int, r cache.Result) error { return s.decodeInto(values, ids[i], r) })
+	page := s.newPage(ids)
+	err := s.cache.GetOrLoad(ctx, tenant, ids, loader, page.add)
 	if err != nil {
 		return nil, err
 	}
-	return values, nil
+	return page.values, nil
 }
 
 // Set caches a value for the store's TTL, and revokes any load in flight. Of two
@@ -348,37 +334,4 @@ func checkIDs(tenant string, ids ...string) error {
 		}
 	}
 	return nil
-}
-
-func (s *HashStore[T]) encode(value T) cache.Result {
-	var subject any = value
-	if _, isDefault := s.cfg.Codec.(jsonCodec); isDefault {
-		// encoding/json skips pointer methods on a value that has no address.
-		subject = &value
-	}
-	data, err := s.cfg.Codec.Marshal(subject)
-	if err != nil {
-		return cache.Result{Err: configErrorf("store %q cannot encode a %T: %w", s.cfg.Name, value, err)}
-	}
-	return cache.Result{Body: string(data)}
-}
-
-func (s *HashStore[T]) decode(id, body string) (value T, err error) {
-	if err := s.cfg.Codec.Unmarshal([]byte(body), &value); err != nil {
-		var zero T
-		return zero, fmt.Errorf("%w: id %q in store %q, as a %T: %w", ErrDecode, id, s.cfg.Name, zero, err)
-	}
-	return value, nil
-}
-
-// decodeInto adds a result to values, unless it is "not found".
-func (s *HashStore[T]) decodeInto(values map[string]T, id string, r cache.Result) error {
-	if r.Err != nil {
-		return nil //nolint:nilerr // an id that is not found is left out
-	}
-	value, err := s.decode(id, r.Body)
-	if err == nil {
-		values[id] = value
-	}
-	return err
 }
