@@ -31,7 +31,11 @@ func setAll(proxies []*proxy.Proxy, f proxy.Faults) func() error {
 // disturb notes no outage: these faults must be absorbed.
 func disturb(f proxy.Faults) heldFault {
 	return func(_ context.Context, t *trial, hold func() error) error {
-		return inOrder(setAll(t.proxies, f), hold, setAll(t.proxies, proxy.Faults{}))
+		disturbed, err := span(setAll(t.proxies, f), hold, setAll(t.proxies, proxy.Faults{}))
+		if f.Repeat > 0 {
+			t.note(func(h *history.History) { h.Repeats = append(h.Repeats, disturbed.Plus(f.RepeatWithin)) })
+		}
+		return err
 	}
 }
 

@@ -22,6 +22,10 @@ var (
 	concurrent = history.Setup{RefreshEvery: time.Hour, Waits: true, Limits: []rediscaps.Limit{
 		{Namespace: "faults", Name: running, Max: 2, Concurrent: true, FailOpen: true},
 	}}
+	// roomyConcurrent refuses nobody, so a slot that is held at the end is a grant that counted twice.
+	roomyConcurrent = history.Setup{RefreshEvery: time.Hour, Limits: []rediscaps.Limit{
+		{Namespace: "faults", Name: running, Max: history.Roomy, Concurrent: true},
+	}}
 	reseededBudget = history.Setup{RefreshEvery: time.Hour, SpentFunc: true, Limits: []rediscaps.Limit{
 		{Namespace: "faults", Name: budget, Max: 400, Period: rediscaps.Day, Unit: history.Tokens, FailOpen: true},
 	}}
@@ -47,7 +51,7 @@ var kindScenarios = []scenario{
 
 	{name: "concurrent-holder-killed", setup: concurrent, deploy: standalone(), fault: inTurn(killAt(worker.BeforeInsert), outwaitLease, untilRefused), habits: impatient},
 	{name: "concurrent-replies-dropped", setup: concurrent, deploy: standalone(), proxied: true, fault: inTurn(disturbSurely(droppedReplies), untilRefused), long: true},
-	{name: "concurrent-commands-repeated", setup: concurrent, deploy: standalone(), proxied: true, fault: inTurn(disturbSurely(repeatedCommands), untilRefused), long: true},
+	{name: "concurrent-commands-repeated", setup: roomyConcurrent, deploy: standalone(), proxied: true, fault: disturbSurely(repeatedCommands), long: true},
 	{name: "concurrent-slots-flushed", setup: concurrent, deploy: standalone(), fault: flushSlots, long: true},
 	{name: "concurrent-holder-cut-off", setup: concurrent, deploy: standalone(), proxied: true, fault: cutOffHolder, long: true},
 

@@ -226,6 +226,7 @@ type History struct {
 	Kills     []Span    // in which a worker died
 	Losses    []Span    // moments at which Redis forgot reservations
 	Rollbacks []Span    // stretches whose acknowledged writes Redis lost, while it kept older ones
+	Repeats   []Span    // in which commands ran a second time, late
 	Emptyings []Span    // in which the idle tenants got all their room back, by Reset or Release
 	NewPeriod time.Time // when the budgets' period ended, if it did
 }

@@ -41,7 +41,7 @@ func refusedWhenBusy(k counter) error {
 		}
 		least := minDuring(k.History, k.limit, refusal.Span)
 		leased := history.Span{From: refusal.From.Add(-history.Lease - history.Timeout), To: refusal.To}
-		if holders < least && !k.troubled(leased) && !k.killedHolding(leased) {
+		if holders < least && !k.troubled(leased) && !k.repeatedAfterRefusal(leased) && !k.killedHolding(leased) {
 			return fmt.Errorf("refused with only %d of %d running:%s", holders, least, k.Describe(refusal))
 		}
 	}

@@ -67,7 +67,7 @@ func (k counter) mayCharge(c *history.Create) bool {
 // unseenCharges reports whether Redis may have been charged within s by a call outside it: a command that ran
 // after its caller had given up, or one whose worker died before it could report. A stalled worker keeps its blocks.
 func (k counter) unseenCharges(s history.Span) bool {
-	return anyNear(k.Kills, history.Recovery, s) || k.troubled(s) || k.Prefetch > 0 && stalled(k.History, s)
+	return anyNear(k.Kills, history.Recovery, s) || k.troubled(s) || k.repeatedAfterRefusal(s) || k.Prefetch > 0 && stalled(k.History, s)
 }
 
 // troubled reports whether Redis failed some call within s, or shortly before.
@@ -76,6 +76,16 @@ func (k counter) troubled(s history.Span) bool {
 		return !o.Failure.SparesRedis() && o.Plus(history.Recovery).Overlaps(s)
 	}) || slices.ContainsFunc(k.Creates, func(c *history.Create) bool {
 		return (degraded(c) || c.Unsettled) && history.Span{From: c.From, To: latest(c.To, c.Ended)}.Plus(history.Recovery).Overlaps(s)
+	})
+}
+
+// repeatedAfterRefusal reports whether a reserve that granted nothing may have run again within s, and been
+// granted then. Redis keeps a record only of those that it grants.
+func (k counter) repeatedAfterRefusal(s history.Span) bool {
+	return slices.ContainsFunc(k.Repeats, func(repeats history.Span) bool {
+		return repeats.Plus(history.Timeout).Overlaps(s) && slices.ContainsFunc(k.calls, func(c *history.Create) bool {
+			return (c.Outcome == history.Refused || c.Waited) && c.Overlaps(repeats)
+		})
 	})
 }
 

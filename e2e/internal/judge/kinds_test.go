@@ -47,6 +47,11 @@ func (s *story) lost(ms int) *story {
 	return s
 }
 
+func (s *story) repeated(from, to int) *story {
+	s.Repeats = append(s.Repeats, span(from, to))
+	return s
+}
+
 func (s *story) killed(ms int) *story {
 	s.Kills = append(s.Kills, span(ms, ms))
 	return s
@@ -123,6 +128,8 @@ func TestEachKindIsHeldToItsGuarantees(t *testing.T) {
 		"concurrent, a lease outlived":        {under(concurrent).ran(0, 2500, 0).ran(2100, 2200, 0), ""},
 		"concurrent, a lease renewed":         {under(concurrent).ran(0, 2500, 0).last(func(c *history.Create) { c.Renewing = true }).ran(2100, 2200, 0), "had 2 running"},
 		"concurrent, not freed by Commit":     {under(concurrent).ran(0, 10, 0).refused(11), "refused with only 0"},
+		"concurrent, a grant ran again":       {under(concurrent).repeated(0, 20).ran(0, 10, 0).refused(100), "refused with only 0"},
+		"concurrent, a refusal ran again":     {under(concurrent).repeated(0, 20).ran(0, 10, 0).refused(5).refused(100), ""},
 		"concurrent, held by the dead":        {under(concurrent).killed(0).refused(1900), ""},
 		"concurrent, held by them past Lease": {under(concurrent).killed(0).refused(2600), "refused with only 0"},
 
