@@ -113,7 +113,7 @@ local function new_counter(rule)
   return {
     rule = rule, key = false, fields = false, marker = false, ttl = 0, now = 0, bound = 0, settled = false,
     max = false, basis = false, age = false, resets = false, epoch = false, at = 0, replayed = false,
-    last_command = false,
+    last_command = false, blocks = false,
   }
 end
 

@@ -6,11 +6,12 @@
 -- ARGV[2]  JSON: the sender's field, the command's number, and a random number.
 --          Then for each block: a rule's number, the most that is wanted, the
 --          longest that it may last, and its id
--- Reply    for each block: its amount, which may be 0; how long it lasts; the
---          counter's state
+-- Reply    for each block: its amount. Unless that is 0: how long it lasts, and
+--          then BRIEF and the kind's brief usage, or WITH_STATE and the counter's state
 --
 -- include: state, reservation, replay
 
+local BRIEF, WITH_STATE = 0, 1
 local SHARE = 8 -- A block is at most the room divided by this.
 
 local rules = prepare_all(ARGV[1])
@@ -18,13 +19,12 @@ local input = cjson.decode(ARGV[2])
 local sender, command, nonce = input[1], input[2], input[3]
 
 -- size_block returns the amount and the life of the block that the counter can give.
-local function size_block(counter, wanted, longest)
+local function size_block(counter, paused, wanted, longest)
   local rule = counter.rule
   local life = math.min(longest, rule.kind.block_life(counter))
   if not rule.static then -- No draw may rest on a recount that is too old.
     life = math.min(life, counter.age and rule.refresh - counter.age or 0)
   end
-  local paused = exists(counter) and whole(redis.call('HGET', counter.key, 'paused')) or 0
   if life <= 1 or paused > counter.now then
     return 0, 0
   end
@@ -55,7 +55,9 @@ local reply, size = {}, 0
 for step, key in ipairs(KEYS) do
   local at = 4 * step
   local id = input[at + 3]
-  local counter = load_ledger(load(key, rules[input[at]], sender))
+  local counter = load(key, rules[input[at]], sender)
+  local fields = exists(counter) and redis.call('HMGET', key, 'blocks', 'paused') or NONE
+  counter.blocks = fields[1] or ''
   local amount, life
   if recall(counter, command, step) then
     local _, listed, ends, epoch = split_blocks(counter, counter.blocks, id)
@@ -64,14 +66,23 @@ for step, key in ipairs(KEYS) do
     counter.at = (ends or 1) - 1
     counter.epoch = epoch
   else
-    amount, life = size_block(counter, input[at + 1], input[at + 2])
+    amount, life = size_block(counter, whole(fields[2]) or 0, input[at + 1], input[at + 2])
     counter.at = counter.now + life - 1
     if amount > 0 then
       take_block(counter, step, amount, life, id)
     end
   end
-  reply[size + 1] = amount
-  reply[size + 2] = life
-  size = append_state(reply, size + 2, counter, 0)
+  size = size + 1
+  reply[size] = amount
+  if amount > 0 then
+    reply[size + 1] = life
+    if counter.max ~= UNLIMITED and is_brief(counter) then
+      reply[size + 2] = BRIEF
+      size = counter.rule.kind.brief(counter, reply, size + 2)
+    else
+      reply[size + 2] = WITH_STATE
+      size = append_state(reply, size + 2, counter, 0)
+    end
+  end
 end
 return reply

@@ -87,17 +87,14 @@ local function decide(step, wanted, id)
   local brief = granted == wanted
   for index = 1, granted > 0 and count or 0 do
     local counter = counters[index]
-    local rule = counter.rule
-    local kind = rule.kind
+    local kind = counter.rule.kind
     if counter.max == UNLIMITED and kind.grant_unlimited then
       kind.grant_unlimited(counter, terms[3 * index] * granted)
       brief = false
     elseif not counter.replayed then
       take(counter, kind, terms[1], terms[3 * index], granted, id, step)
     end
-    if not (kind.brief and (rule.static or counter.age and counter.age < rule.ahead)) then
-      brief = false
-    end
+    brief = brief and is_brief(counter)
   end
 
   size = size + 1

@@ -2,6 +2,13 @@
 --
 -- include: kinds, blocks
 
+-- is_brief reports whether the reply to a grant can do without the state. Once a
+-- recount is nearly due it can't, since the process must start one.
+local function is_brief(counter)
+  local rule = counter.rule
+  return rule.kind.brief and (rule.static or counter.age and counter.age < rule.ahead)
+end
+
 -- append_state adds the numbers that internal/redisstore/reply.go reads, and
 -- returns the reply's new size. amount is what the caller wants of the counter.
 local function append_state(reply, size, counter, amount)

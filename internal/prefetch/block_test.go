@@ -92,13 +92,38 @@ func TestNextBlockComesBeforeTheLastEnds(t *testing.T) {
 	})
 }
 
+func TestRequestThatFindsItsBlockEndedWaitsForTheNext(t *testing.T) {
+	forEach(t, allKinds, func(t *testing.T, w *world) {
+		p := w.start().takeBlock(acme)
+		w.advance(life + tick/2)
+		require.Zero(t, p.control.Held())
+		p.mustDraw(acme, 3)
+		assert.Equal(t, 2, p.store.count(fetch))
+	})
+}
+
+func TestRequestAsksForItselfOnceABlockHasComeLate(t *testing.T) {
+	forEach(t, allKinds, func(t *testing.T, w *world) {
+		p := w.start().takeBlock(acme)
+		w.advance(life + tick/2)
+		p.store.once(fetch, func(call func()) {
+			call()
+			p.control.Skip(life)
+		})
+		p.mustAsk(acme)
+		p.control.Skip(tick)
+		p.mustAsk(acme)
+	})
+}
+
 func TestFrozenProcessDrawsNothingAfterItsBlocksEnd(t *testing.T) {
 	forEach(t, allKinds, func(t *testing.T, w *world) {
 		p, other := w.start().takeBlock(acme), w.start(noPrefetch)
 		p.frozen = true
 		w.advance(life + tick/2)
-		p.mustAsk(acme)
+		p.mustHaveNoBlock(acme)
 
+		w.advance(tick)
 		p.takeBlock(acme)
 		w.advance(span + 4*bucket)
 		other.mustCreate(acme.N(limit-w.rowsUnderCap()), 1)
@@ -126,7 +151,7 @@ func TestBlocksLifeCountsFromWhenItWasAskedFor(t *testing.T) {
 			rest = 2 * tick
 		}
 		p.control.Skip(rest)
-		p.mustAsk(acme)
+		p.mustHaveNoBlock(acme)
 	})
 }
 

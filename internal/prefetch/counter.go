@@ -11,7 +11,11 @@ import (
 const (
 	// A block is asked for this many times the demand seen in a block's life, so
 	// blocks grow with it, and in steady use end by time.
-	headroom = 2
+	headroom = 3
+
+	// After the first, a block is asked for at least this many requests, since light
+	// demand is uneven.
+	leastRequests = 16
 
 	// A block is worth asking for only if this many requests would fit. The store
 	// gives an eighth of the room, and a block should serve more than one.
@@ -27,9 +31,10 @@ type counter struct {
 	demand, lastDemand int64
 	spanBegan          time.Duration
 
-	open       []*block // oldest first
-	liveBlocks int      // the open ones, and those with draws running
-	fetching   bool
+	open       []*block      // oldest first
+	liveBlocks int           // the open ones, and those with draws running
+	fetching   *task         // that is getting the next one, if any
+	dependable bool          // the last one came in time to be of use
 	paused     time.Duration // no block is asked for before this
 	drained    time.Duration // a block asked for before this goes straight back
 
@@ -92,20 +97,46 @@ func (l *Limiter) noteGrant(ctx context.Context, h *quota.Hold) {
 	}
 }
 
+// awaitBlocks fetches a block for each target and waits for them, if they all had
+// one lately. That costs the store no more than to ask for the request's amounts
+// would, and serves the requests that follow too.
+func (l *Limiter) awaitBlocks(ctx context.Context, targets []quota.Target) bool {
+	var few [4]*task
+	tasks := few[:0]
+	for i := range targets {
+		t, s := &targets[i], l.shardOf(&targets[i])
+		s.mu.Lock()
+		c, now := s.counters[t.Key], l.now()
+		dependable := c != nil && c.dependable && now >= c.paused
+		if dependable {
+			if c.fetch(ctx, t, now); c.fetching != nil {
+				tasks = append(tasks, c.fetching)
+			}
+		}
+		s.mu.Unlock()
+		if !dependable {
+			return false
+		}
+	}
+	return awaitStore(ctx, tasks) == nil
+}
+
 // fetch asks for the next block in the background, unless one is there or on its way.
 func (c *counter) fetch(ctx context.Context, t *quota.Target, now time.Duration) {
-	if c.fetching || len(c.open) > 1 || now < c.paused {
+	if c.fetching != nil || len(c.open) > 1 || now < c.paused {
 		return
 	}
 	if len(c.open) == 1 && !c.open[0].runningOut(now) && t.Need() <= c.open[0].left() {
 		return
 	}
 	wanted := *t
-	wanted.Amount = min(headroom*max(c.demand, c.lastDemand), store.MaxAmount)
-	c.fetching = true
+	if wanted.Amount = headroom * max(c.demand, c.lastDemand); c.dependable {
+		wanted.Amount = max(wanted.Amount, leastRequests*t.Need())
+	}
+	wanted.Amount = min(wanted.Amount, store.MaxAmount)
 	l := c.shard.limiter
 	ctx = context.WithoutCancel(ctx)
-	c.inBackground(func() (report func()) {
+	c.fetching = c.inBackground(func() (report func()) {
 		start := l.quota.Now()
 		hold, life := l.quota.TakeBlock(ctx, l.store, &wanted, l.life)
 		if !c.receive(ctx, hold, now, life) && hold.Amount > 0 {
@@ -122,8 +153,8 @@ func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.limiter.now()
-	c.fetching = false
-	if hold.Amount == 0 || asked <= c.drained || now >= asked+life {
+	c.fetching, c.dependable = nil, hold.Amount > 0 && asked > c.drained && now < asked+life
+	if !c.dependable {
 		c.paused = max(c.paused, now+s.limiter.life/10)
 		return false
 	}

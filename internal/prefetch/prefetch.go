@@ -53,6 +53,9 @@ func (l *Limiter) Admit(ctx context.Context, req quota.Request, holds []quota.Ho
 		return l.ask(ctx, req, holds)
 	}
 	drawn, lacking, err := l.draw(ctx, req, holds)
+	if len(lacking) > 0 && l.awaitBlocks(ctx, lacking) {
+		drawn, lacking, err = l.draw(ctx, req, holds)
+	}
 	if err != nil || len(lacking) == 0 {
 		return drawn, err
 	}

@@ -149,7 +149,7 @@ func TestNewPlanHoldsHereAtOnceAndElsewhereWithinPrefetch(t *testing.T) {
 				plan.Store(10)
 				require.NoError(t, refresh(here))
 				here.mustRefuse(acme)
-				elsewhere.mustDraw(acme.N(30), 1) // It gets no further block.
+				elsewhere.mustDraw(acme.N(blockSize-10), 1) // It gets no further block.
 				elsewhere.mustRefuse(acme.N(11))
 				w.advance(life + tick/2)
 				elsewhere.mustRefuse(acme)

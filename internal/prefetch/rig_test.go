@@ -42,7 +42,7 @@ const (
 const (
 	limit     = 1000
 	warmUp    = 20
-	blockSize = 40
+	blockSize = 60
 )
 
 var (
@@ -287,6 +287,13 @@ func (p *process) mustDraw(req rediscaps.Request, times int) {
 func (p *process) mustAsk(req rediscaps.Request) {
 	p.world.t.Helper()
 	require.NotZero(p.world.t, p.asks(func() { p.mustCreate(req, 1) }), "it drew from a block")
+}
+
+// mustHaveNoBlock checks that req is not served from a block that p has already.
+func (p *process) mustHaveNoBlock(req rediscaps.Request) {
+	p.world.t.Helper()
+	p.store.once(fetch, func(func()) {}) // It gets no new one.
+	p.mustAsk(req)
 }
 
 // taken returns what is used or reserved under each of req's limits.

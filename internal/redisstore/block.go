@@ -10,6 +10,9 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
+// blockBrief marks the short reply for a block.
+const blockBrief = 0
+
 // blockOp is one call of lua/prefetch.lua.
 type blockOp struct {
 	store   *Store
@@ -63,12 +66,19 @@ var blockCommand = &link.Command[blockOp]{
 }
 
 func (op *blockOp) read(reply *reply) {
+	if op.block = (store.Block{Amount: reply.number()}); op.block.Amount == 0 {
+		return
+	}
 	// The script's time is rounded down, so its millisecond may be nearly over.
-	op.block = store.Block{Amount: reply.number(), Life: reply.duration() - time.Millisecond}
+	op.block.Life = reply.duration() - time.Millisecond
 	c, kind := &op.claim, op.claim.Rule.Kind
-	c.State, c.Ticket = reply.state()
-	c.Usage = c.State.Likely(kind)
-	if op.block.Amount > 0 && (!kind.Counted || c.State.Max != store.Unlimited) {
+	if reply.number() == blockBrief {
+		c.Usage, c.Ticket = reply.brief(c.Rule)
+	} else {
+		c.State, c.Ticket = reply.state()
+		c.Usage = c.State.Likely(kind)
+	}
+	if !kind.Counted || c.Usage.Max != store.Unlimited {
 		c.Ticket.ID, c.Ticket.Leased, c.Ticket.Charged = op.id, kind.Leased, !kind.Leased
 	}
 }
