@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -48,6 +49,12 @@ func spanAttributesOf(e rediscaps.Event) []attribute.KeyValue {
 	if c := e.Counter; c.Max != 0 || c.Used != 0 || e.Outcome == rediscaps.OutcomeRefused {
 		attrs = append(attrs, attribute.Int64("rediscaps.max", c.Max),
 			attribute.Int64("rediscaps.used", c.Used), attribute.Int64("rediscaps.reserved", c.Reserved))
+	}
+	if e.Counter.Concurrent {
+		attrs = append(attrs, attribute.Bool("rediscaps.concurrent", true))
+	}
+	if end := e.Counter.PeriodEnd; !end.IsZero() {
+		attrs = append(attrs, attribute.String("rediscaps.period_end", end.Format(time.RFC3339Nano)))
 	}
 	if e.Drift != 0 {
 		attrs = append(attrs, attribute.Int64("rediscaps.drift", e.Drift))

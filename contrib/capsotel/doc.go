@@ -3,7 +3,7 @@
 //
 // # Metrics
 //
-//	rediscaps.decisions           answers to Reserve, Do, Grow, Middleware and size checks
+//	rediscaps.decisions           answers to Reserve, Do, Spend, Grow, Middleware and size checks
 //	rediscaps.operation.duration  how long operations took, in seconds
 //	rediscaps.failures            operations of any kind that failed
 //	rediscaps.fallbacks           operations that went on without Redis
@@ -11,6 +11,8 @@
 //	rediscaps.recounts            runs of Counter and MaxFunc, to store their results
 //	rediscaps.recount.drift       how far recounts were from what Redis expected
 //	rediscaps.cache.lookups       cache entries that were looked up
+//	rediscaps.budget.spent        what budgets were really charged, in each limit's unit
+//	rediscaps.prefetch.reserved   what Prefetch reserved in blocks, drawn or not
 //
 // Each has the attributes rediscaps.store, rediscaps.namespace, rediscaps.name
 // (of the limit or cache), rediscaps.op and rediscaps.outcome. A failure adds
@@ -20,6 +22,11 @@
 // for the limit that refused. So select one rediscaps.name to count requests. A
 // fallback is neither timed nor a decision: the decision follows it. A notice
 // ([rediscaps.OpNotice]) is in no metric, so log it with [rediscaps.SlogObserver].
+//
+// A budget's estimate is in no metric: rediscaps.budget.spent has what was reported
+// or committed. It is not a bill, since it misses a settlement whose reply was lost.
+// Usage that never reached Redis is a failure with the op "settle". Taking a block
+// for Prefetch is no decision, but each request that draws from it is.
 //
 // A caller that hung up is a failure with the error.type "canceled", and a bad
 // request or an unknown tenant one with "invalid". Leave both out of alerts.
@@ -41,7 +48,8 @@
 //
 // Each event is added to the span of its context, if that is recording, under a
 // name such as "rediscaps.reserve". Besides the attributes above it has the
-// tenant, the numbers and any error's text. The span's status is left alone.
+// tenant, the numbers, a budget's rediscaps.period_end, rediscaps.concurrent for a
+// concurrent limit, and any error's text. The span's status is left alone.
 //
 // A tenant or an error's text that is not UTF-8, or begins with a double quote,
 // is recorded as a quoted Go string, since exporters accept only UTF-8.

@@ -17,6 +17,8 @@ var durationBounds = []float64{.00025, .0005, .001, .0025, .005, .01, .025, .05,
 type instruments struct {
 	decisions, failures, fallbacks, overruns, recounts, drift, lookups metric.Int64Counter
 
+	spent, prefetched metric.Int64Counter
+
 	duration metric.Float64Histogram
 }
 
@@ -39,6 +41,9 @@ func newInstruments(meter metric.Meter) (*instruments, error) {
 		recounts:  counter("rediscaps.recounts", "{recount}", "Runs of Counter and MaxFunc, to store their results."),
 		drift:     counter("rediscaps.recount.drift", "{amount}", "How far recounts were from what Redis expected."),
 		lookups:   counter("rediscaps.cache.lookups", "{entry}", "Cache entries that were looked up."),
+
+		spent:      counter("rediscaps.budget.spent", "{amount}", "What budgets were really charged, in each limit's own unit."),
+		prefetched: counter("rediscaps.prefetch.reserved", "{amount}", "What Prefetch reserved in blocks, drawn or not."),
 	}
 	return all, err
 }
@@ -64,6 +69,12 @@ func (m *instruments) record(ctx context.Context, e rediscaps.Event, attrs []att
 		m.lookups.Add(ctx, e.Amount, with)
 	case rediscaps.OpRecount:
 		m.recounts.Add(ctx, 1, with)
+	case rediscaps.OpSettle:
+		if e.Outcome == rediscaps.OutcomeOK { // A failure may be a window's, and was not charged.
+			m.spent.Add(ctx, e.Amount, with)
+		}
+	case rediscaps.OpPrefetch:
+		m.prefetched.Add(ctx, e.Amount, with)
 	}
 
 	// Two series that only grow, so that drift in opposite directions never cancels out.
