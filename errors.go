@@ -63,9 +63,9 @@ type LimitError struct {
 	Requested int64
 
 	// RetryAfter is how long to wait, if waiting can help: until a window resets,
-	// a sliding limit has room for the amount, or a budget's period ends. A cap
-	// has one if creates in flight, which may yet fail, caused the refusal. It is
-	// 0 for a concurrent limit, since nobody knows when running work will end.
+	// a sliding limit has room for the amount, or a budget's period ends. It is a
+	// guess of 1 s if work in flight, which may end at any moment, caused the
+	// refusal, as under a concurrent limit.
 	RetryAfter time.Duration
 }
 

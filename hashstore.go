@@ -57,8 +57,8 @@ type HashConfig struct {
 	// is 1 MiB.
 	MaxValueSize int
 
-	// Timeout is the longest wait for Redis before it counts as down. The
-	// default is 500 ms.
+	// Timeout is how long Redis may be silent before it counts as down, as in
+	// [CountConfig]. The default is 500 ms.
 	Timeout time.Duration
 
 	// CallbackTimeout is the deadline for a loader. The default is 10 s.
