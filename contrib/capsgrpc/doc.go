@@ -1,9 +1,9 @@
-// Package capsgrpc applies rediscaps limits to the unary methods of a gRPC
-// server.
+// Package capsgrpc applies rediscaps limits to the methods of a gRPC server.
 //
-// Make a [Rule] for each method with [Count] or [Size], and give the rules to
-// [UnaryServerInterceptor]. A handler that calls a limiter itself, as one for a
-// stream or an upsert must, passes the result through [Error].
+// Make a [Rule] for each unary method with [Count] or [Size], and give the rules
+// to [UnaryServerInterceptor]. For streams there are [CountStream] and
+// [StreamServerInterceptor]. A handler that calls a limiter itself, as one for an
+// upsert must, passes the result through [Error].
 //
 // # grpc-gateway
 //

@@ -28,7 +28,7 @@ import (
 //	any other         Internal
 //
 // A budget's RetryInfo is the time to the end of its period, which the message
-// names too. A concurrent limit's refusal has no RetryInfo.
+// names too. If work in flight caused the refusal, as under a concurrent limit, it is 1 s.
 //
 // An error from [rediscaps.WithStatus] gets the code nearest to its HTTP status.
 //

@@ -58,10 +58,10 @@ func TestABudgetsRefusalSaysWhenThePeriodEnds(t *testing.T) {
 	assert.Equal(t, 48*time.Hour, retry.GetRetryDelay().AsDuration())
 }
 
-func TestAConcurrentRefusalHasNoRetryInfo(t *testing.T) {
+func TestAConcurrentRefusalThatCanNeverFitHasNoRetryInfo(t *testing.T) {
 	violation, retry := refusalOf(t, status.Convert(capsgrpc.Error(&rediscaps.LimitError{
 		Counter:   rediscaps.Counter{Key: rediscaps.Key{Limit: "exports", Tenant: "acme"}, Max: 2, Reserved: 2, Concurrent: true},
-		Requested: 1,
+		Requested: 3,
 	})))
 	assert.Contains(t, violation.GetDescription(), "2 of 2 running")
 	assert.Nil(t, retry)

@@ -80,6 +80,56 @@ func ExampleUnaryServerInterceptor() {
 	// rpc error: code = ResourceExhausted desc = The limit "creates" is reached: 1 of 1 used per 1m, 1 requested.
 }
 
+// model streams three tokens.
+type model struct {
+	pb.UnimplementedTestServiceServer
+	ai *rediscaps.CountLimiter
+}
+
+func (m model) StreamingOutputCall(_ *pb.StreamingOutputCallRequest, stream pb.TestService_StreamingOutputCallServer) error {
+	for sent := range int64(3) {
+		if err := stream.Send(&pb.StreamingOutputCallResponse{}); err != nil {
+			return err
+		}
+		if err := m.ai.Report(stream.Context(), "tokens", sent+1); err != nil {
+			return capsgrpc.Error(err)
+		}
+	}
+	return nil
+}
+
+func ExampleStreamServerInterceptor() {
+	ai := must(rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{
+		{Namespace: "ai", Name: "monthly", Max: 10_000, Period: rediscaps.Month, Unit: "tokens"},
+		{Namespace: "ai", Name: "streams", Max: 2, Concurrent: true},
+	}}))
+
+	limits, err := capsgrpc.StreamServerInterceptor(
+		capsgrpc.CountStream(pb.TestService_StreamingOutputCall_FullMethodName, ai,
+			func(ctx context.Context) (rediscaps.Request, error) {
+				return rediscaps.For(tenantOf(ctx)).NFor("tokens", 500), nil
+			}),
+	)
+	if err != nil {
+		log.Fatal(err)
+	}
+	server := grpc.NewServer(grpc.ChainStreamInterceptor(limits))
+	pb.RegisterTestServiceServer(server, model{ai: ai})
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+
+	conn := must(grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
+	defer func() { _ = conn.Close() }()
+	ctx := context.Background()
+	stream := must(pb.NewTestServiceClient(conn).StreamingOutputCall(ctx, &pb.StreamingOutputCallRequest{}))
+	for err == nil {
+		_, err = stream.Recv()
+	}
+	fmt.Println(err, must(ai.Counters(ctx, rediscaps.For("acme")))[0].Used)
+	// Output: EOF 3
+}
+
 func ExampleError() {
 	// What CountLimiter.Do returns to a handler when a window is full.
 	refusal := &rediscaps.LimitError{

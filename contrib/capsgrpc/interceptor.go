@@ -13,7 +13,7 @@ import (
 
 // UnaryServerInterceptor returns an interceptor that enforces the rules. Chain
 // it after authentication. Methods without a rule pass through, and a handler's
-// own error is never changed.
+// own error is not changed, unless it is the cancellation after a lost slot.
 //
 // A method may have several rules. Its [Size] rules run first, so that a call
 // that is too large is charged nothing, and then its [Count] rules, in the order
@@ -23,8 +23,8 @@ import (
 // limiter or function, a rule given twice, a function for another request type,
 // or a method that streams or that the program's generated protobuf code lacks.
 func UnaryServerInterceptor(rules ...Rule) (grpc.UnaryServerInterceptor, error) {
-	if err := checkRules(rules); err != nil {
-		return nil, fmt.Errorf("%w: capsgrpc: %w", rediscaps.ErrConfig, err)
+	if err := checkRules(rules, false); err != nil {
+		return nil, err
 	}
 	guards := map[string][]guard{}
 	for _, charges := range []bool{false, true} {
@@ -43,17 +43,28 @@ func UnaryServerInterceptor(rules ...Rule) (grpc.UnaryServerInterceptor, error) 
 	}, nil
 }
 
-func checkRules(rules []Rule) error {
+func checkRules(rules []Rule, forStreams bool) error {
+	if err := firstMistake(rules, forStreams); err != nil {
+		return fmt.Errorf("%w: capsgrpc: %w", rediscaps.ErrConfig, err)
+	}
+	return nil
+}
+
+func firstMistake(rules []Rule, forStreams bool) error {
 	if len(rules) == 0 {
 		return errors.New("there are no rules")
 	}
 	for i, rule := range rules {
 		same := func(other Rule) bool { return other.method == rule.method && other.limiter == rule.limiter }
 		switch {
-		case rule.guard == nil:
-			return fmt.Errorf("rules[%d] was not made by Count or Size", i)
+		case rule.guard == nil && rule.streamGuard == nil:
+			return fmt.Errorf("rules[%d] was not made by Count or Size, or by CountStream", i)
 		case rule.err != nil:
 			return fmt.Errorf("the rule for %q: %w", rule.method, rule.err)
+		case forStreams && rule.streamGuard == nil:
+			return fmt.Errorf("the rule for %q is for a unary method: give it to UnaryServerInterceptor", rule.method)
+		case !forStreams && rule.guard == nil:
+			return fmt.Errorf("the rule for %q is for a stream: give it to StreamServerInterceptor", rule.method)
 		case slices.ContainsFunc(rules[:i], same):
 			return fmt.Errorf("%q has two rules with the same limiter", rule.method)
 		}

@@ -1,6 +1,7 @@
 package capsgrpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,20 +9,25 @@ import (
 	"strings"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/rediscaps/rediscaps"
 )
 
-// Rule applies one limiter to one method. Make one with [Count] or [Size].
-// [UnaryServerInterceptor] reports any mistake in it.
+// Rule applies one limiter to one method. Make one with [Count], [Size] or
+// [CountStream]. The interceptor that is given it reports any mistake in it.
 type Rule struct {
 	method  string
 	limiter any // a pointer, to tell a rule that is given twice
 	charges bool
-	guard   guard
 	err     error
+
+	// A rule has one of these.
+	guard       guard
+	streamGuard streamGuard
 }
 
 // guard calls next if its limiter allows the message.
@@ -30,6 +36,10 @@ type guard func(ctx context.Context, msg any, next grpc.UnaryHandler) (any, erro
 // Count returns a rule that runs a method's handler inside
 // [rediscaps.CountLimiter.Do], with a nil error as success. The handler's whole
 // database transaction must be over when it returns.
+//
+// The handler's context is the one that [rediscaps.CountLimiter.Report] needs. It
+// is cancelled with the cause [rediscaps.ErrLeaseLost] if a concurrent limit's slot
+// is lost. If the handler then returns that cancellation, the client gets Unavailable.
 //
 // method is a full name, "/package.Service/Method", as in the generated
 // constants that end in _FullMethodName. M is the method's request type, or an
@@ -44,19 +54,40 @@ func Count[M any](
 			return nil, Error(err)
 		}
 		var reply any
-		ran := false
-		err = limiter.Do(ctx, req, func(ctx context.Context) (err error) {
-			ran = true
+		err = runLimited(ctx, limiter, req, func(ctx context.Context) (err error) {
 			reply, err = next(ctx, msg)
 			return err
 		})
-		if !ran {
-			return nil, Error(err)
-		}
 		return reply, err
 	})
 	rule.charges = true
 	return rule
+}
+
+// runLimited runs handler inside the limiter's Do, and returns the error for the client.
+func runLimited(ctx context.Context, limiter *rediscaps.CountLimiter, req rediscaps.Request, handler func(context.Context) error) error {
+	ran := false
+	err := limiter.Do(ctx, req, func(ctx context.Context) error {
+		ran = true
+		err := handler(ctx)
+		if errors.Is(err, context.Canceled) || errors.Is(err, rediscaps.ErrLeaseLost) || status.Code(err) == codes.Canceled {
+			// Canceled would tell the client that it had hung up, and it would not retry.
+			return cmp.Or(lostSlot(ctx), err)
+		}
+		return err
+	})
+	if !ran {
+		return Error(err)
+	}
+	return err
+}
+
+// lostSlot returns an Unavailable if a limiter has cancelled ctx, and otherwise nil.
+func lostSlot(ctx context.Context) error {
+	if ctx.Err() == nil || !errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) {
+		return nil
+	}
+	return Error(fmt.Errorf("%w: %w", rediscaps.ErrUnavailable, rediscaps.ErrLeaseLost))
 }
 
 // Size returns a rule that refuses a call whose entity is too large. sizeOf says
@@ -83,13 +114,8 @@ func Size[M any](
 func newRule[M, L any](
 	method string, limiter *L, hasFunc bool, typed func(context.Context, M, grpc.UnaryHandler) (any, error),
 ) Rule {
-	rule := Rule{method: method, limiter: limiter}
-	switch {
-	case limiter == nil:
-		rule.err = errors.New("its limiter is nil")
-	case !hasFunc:
-		rule.err = errors.New("its function is nil")
-	default:
+	rule := Rule{method: method, limiter: limiter, err: checkGiven(limiter != nil, hasFunc)}
+	if rule.err == nil {
 		rule.err = checkMethod[M](method)
 	}
 	rule.guard = func(ctx context.Context, msg any, next grpc.UnaryHandler) (any, error) {
@@ -102,6 +128,16 @@ func newRule[M, L any](
 	return rule
 }
 
+func checkGiven(hasLimiter, hasFunc bool) error {
+	switch {
+	case !hasLimiter:
+		return errors.New("its limiter is nil")
+	case !hasFunc:
+		return errors.New("its function is nil")
+	}
+	return nil
+}
+
 // checkMethod makes sure that a unary interceptor can be called for the method,
 // and with an M. A rule that never matched would limit nothing.
 func checkMethod[M any](fullName string) error {
@@ -110,7 +146,7 @@ func checkMethod[M any](fullName string) error {
 		return err
 	}
 	if method.IsStreamingClient() || method.IsStreamingServer() {
-		return errors.New("the method streams, so a unary interceptor never sees it")
+		return errors.New("the method streams, so a unary interceptor never sees it: use CountStream")
 	}
 	input, err := protoregistry.GlobalTypes.FindMessageByName(method.Input().FullName())
 	if err != nil {

@@ -66,9 +66,14 @@ func newShop(t *testing.T, limit rediscaps.Limit) *shop {
 
 func serve(t *testing.T, service pb.TestServiceServer, interceptors ...grpc.UnaryServerInterceptor) pb.TestServiceClient {
 	t.Helper()
+	return serveWith(t, service, grpc.ChainUnaryInterceptor(interceptors...))
+}
+
+func serveWith(t *testing.T, service pb.TestServiceServer, options ...grpc.ServerOption) pb.TestServiceClient {
+	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	server := grpc.NewServer(grpc.ChainUnaryInterceptor(interceptors...))
+	server := grpc.NewServer(options...)
 	pb.RegisterTestServiceServer(server, service)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
