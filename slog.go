@@ -10,11 +10,11 @@ import (
 
 // SlogObserver returns an observer that logs the rare events:
 //
-//	Error  overruns, values too large to Set, and failures other than bad
-//	       requests, ErrNotFound and cancelled callers
+//	Error  overruns, usage that did not reach Redis, values too large to Set, and
+//	       failures other than bad requests, ErrNotFound and cancelled callers
 //	Warn   fallbacks while Redis is down, recounts that found drift, and notices
-//	Info   shadow refusals
-//	Debug  discarded recounts and cache fills
+//	Info   shadow refusals, and real usage that takes a budget past its limit
+//	Debug  discarded recounts and cache fills, and blocks taken for Prefetch
 //
 // During an outage that is a line for each request, so give it a handler that
 // samples if that is too many. A nil logger means [slog.Default].
@@ -47,6 +47,8 @@ func describe(e Event) (slog.Level, string) {
 		return slog.LevelWarn, "a protection is off"
 	case e.Outcome == OutcomeOverrun:
 		return slog.LevelError, "a tenant may be over its limit"
+	case e.Op == OpSettle && e.Outcome == OutcomeFailed:
+		return slog.LevelError, "usage may not have been charged"
 	case e.Outcome == OutcomeFailed && needsAttention(e):
 		return slog.LevelError, string(e.Op) + " failed"
 	case e.Outcome == OutcomeFallback:
@@ -55,8 +57,12 @@ func describe(e Event) (slog.Level, string) {
 		return slog.LevelWarn, "a recount found drift"
 	case e.Outcome == OutcomeShadowRefused:
 		return slog.LevelInfo, "a shadow limit would have refused"
+	case e.Op == OpSettle && e.rise.From <= e.Counter.Max && e.Counter.Max < e.rise.To:
+		return slog.LevelInfo, "a budget was overspent"
 	case e.Outcome == OutcomeDiscarded:
 		return slog.LevelDebug, string(e.Op) + " discarded"
+	case e.Op == OpPrefetch:
+		return slog.LevelDebug, "a block was taken"
 	}
 	return 0, ""
 }

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -37,6 +38,8 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 		`ERROR msg="rediscaps: a tenant may be over`: {Outcome: rediscaps.OutcomeOverrun},
 		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: errDatabase},
 		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrConfig},
+		`ERROR msg="rediscaps: usage may not have`:   {Op: rediscaps.OpSettle, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrUnavailable},
+		`DEBUG msg="rediscaps: a block was taken"`:   {Op: rediscaps.OpPrefetch, Outcome: rediscaps.OutcomeOK},
 		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
 		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
 		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errDatabase},
@@ -72,6 +75,27 @@ func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 		assert.Empty(t, slogged(slog.LevelDebug, seen.all...))
 		seen.mu.Unlock()
 	}
+}
+
+func TestSlogObserverLogsOnlyTheReportThatOverspendsABudget(t *testing.T) {
+	t.Parallel()
+	p := newShop(t,
+		rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: 100, Period: rediscaps.Month, Unit: "tokens"},
+		rediscaps.Limit{Namespace: "shop", Name: "hourly", Max: 100, Window: time.Hour, Sliding: true, Unit: "tokens"},
+		rediscaps.Limit{Namespace: "shop", Name: "streams", Max: 3, Concurrent: true},
+	).start()
+	req := acme.NFor("tokens", 10)
+	calls := []*rediscaps.Reservation{p.mustReserve(req), p.mustReserve(req), p.mustReserve(req)}
+	for i, used := range []int64{100, 30, 5} {
+		require.NoError(t, calls[i].Report("tokens", used))
+		require.NoError(t, calls[i].Commit(t.Context()))
+	}
+	p.mustRefuse(req)
+
+	p.events.mu.Lock()
+	defer p.events.mu.Unlock()
+	assert.Regexp(t, `^level=INFO msg="rediscaps: a budget was overspent" store=count op=settle namespace=shop name=monthly `+
+		`tenant=acme max=100 used=130 period_end=\S+ amount=30\n$`, slogged(slog.LevelDebug, p.events.all...))
 }
 
 func TestSlogObserverLogsASetThatIsTooLarge(t *testing.T) {
