@@ -63,6 +63,7 @@ func (l *CountLimiter) Reset(ctx context.Context, key Key) error {
 // It finds the counters with SCAN, so it takes time in proportion to all the keys
 // on the tenant's server, and then runs the callbacks for each. It stops when ctx
 // ends. An error says that the work is incomplete, and the call is safe to repeat.
+// A callback's [ErrNotFound], as for a user who has left, is no error here.
 func (l *CountLimiter) RefreshTenant(ctx context.Context, tenant string) error {
 	return l.core.refreshTenant(ctx, tenant)
 }
@@ -133,7 +134,7 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 	for targets, err := range l.scan(ctx, tenant, atOnce) {
 		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
 		if failure == nil && err == nil {
-			failure = l.prefetch.Refresh(ctx, targets)
+			failure = l.refreshBatch(ctx, targets)
 		} else if err == nil {
 			// Don't ask a failing database again for each batch, but let no old plan stand.
 			err = l.prefetch.Expire(ctx, targets)
@@ -147,4 +148,14 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 		failure = fmt.Errorf("RefreshTenant is incomplete, so call it again: %w", unavailable(ctx, failure))
 	}
 	return l.finish(ctx, start, OpRefresh, tenant, nil, failure)
+}
+
+// refreshBatch takes a callback's "no such user" for an answer. As an error it
+// would come again at each repeat, for as long as that user's counter lives.
+func (l *limiter) refreshBatch(ctx context.Context, targets []quota.Target) error {
+	err := l.prefetch.Refresh(ctx, targets)
+	if isVerdict(err) && !errors.Is(err, ErrConfig) {
+		return l.prefetch.Expire(ctx, targets) // The answer may have cut the others' recounts short.
+	}
+	return err
 }
