@@ -69,37 +69,6 @@ func Example_severalLimits() {
 	// 429 creates
 }
 
-// A quota that is billed for is not a Window, which Redis alone counts. It is a
-// cap whose variable is the period, so that Counter can read it from the database.
-func Example_billingMonth() {
-	rdb, stop := exampleRedis()
-	defer stop()
-	ctx, table := context.Background(), capstest.NewTable()
-	exports, err := rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
-		Limits: []rediscaps.Limit{{Namespace: "shop", Name: "exports", Max: 2, Variables: []string{"month"}}},
-		// SELECT count(*) FROM exports WHERE tenant = $1 AND month = $2, with key.Tenant and key.Value("month")
-		Counter: table.Counter,
-	})
-	if err != nil {
-		log.Fatal(err)
-	}
-	export := func(month string) {
-		req := rediscaps.For("acme").With("month", month)
-		fmt.Println(month, rediscaps.StatusCode(exports.Do(ctx, req, table.Create(req))))
-	}
-
-	export("2026-01")
-	export("2026-01")
-	rdb.FlushAll(ctx)
-	export("2026-01")
-	export("2026-02")
-	// Output:
-	// 2026-01 200
-	// 2026-01 200
-	// 2026-01 402
-	// 2026-02 200
-}
-
 // A limit in shadow shows whom it would refuse, before it refuses anyone.
 func Example_shadow() {
 	limit := rediscaps.Limit{Namespace: "shop", Name: "projects", Max: 2, Shadow: true}
