@@ -20,8 +20,11 @@ var errNotCreated = errors.New("the handler failed")
 
 // Limit runs the handler if the request fits the limiter. The slot comes back if
 // the handler returns an error, writes a status of 400 or more, panics, or writes
-// nothing after the client has hung up. The errors of requestOf and of the handler
+// nothing after its context has ended. The errors of requestOf and of the handler
 // go to echo's error handler, with their [rediscaps.StatusCode] if echo knows none.
+//
+// c.Request().Context() is the context that limiter.Report needs. It is cancelled
+// if a concurrent limit's slot is lost.
 func Limit(limiter *rediscaps.CountLimiter, requestOf func(*echo.Context) (rediscaps.Request, error)) echo.MiddlewareFunc {
 	return func(next echo.HandlerFunc) echo.HandlerFunc {
 		return func(c *echo.Context) error {
@@ -31,10 +34,21 @@ func Limit(limiter *rediscaps.CountLimiter, requestOf func(*echo.Context) (redis
 			}
 			var handlerErr error
 			err = limiter.Do(c.Request().Context(), req, func(ctx context.Context) error {
+				outer := c.Request()
+				c.SetRequest(outer.WithContext(ctx))
+				defer func() {
+					// ctx ends with Do, and the server removes only its own request's uploads.
+					outer.MultipartForm = c.Request().MultipartForm
+					c.SetRequest(outer)
+				}()
 				handlerErr = withEchoStatus(next(c))
 				response, status := echo.ResolveResponseStatus(c.Response(), handlerErr)
 				// A failure is the safe guess: if it did create, the recount finds that.
 				gaveUp := ctx.Err() != nil && (response == nil || !response.Committed)
+				if gaveUp && errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) {
+					handlerErr = nil
+					return rediscaps.ErrUnavailable // Or the client would get an empty 200, or a 499.
+				}
 				if status >= http.StatusBadRequest || gaveUp {
 					return errNotCreated
 				}

@@ -58,3 +58,20 @@ func TestLimit(t *testing.T) {
 		return e
 	}, map[string]int{"/written": 409, "/returned": 400, "/error": 500, "/status": 410, "/canceled": 499, "/panic": 500})
 }
+
+func TestLimitPassesItsContextOn(t *testing.T) {
+	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler {
+		outer := func(next echo.HandlerFunc) echo.HandlerFunc {
+			return func(c *echo.Context) error {
+				defer func() { after(c.Request()) }()
+				return next(c)
+			}
+		}
+		e := echo.New()
+		e.POST("/work", func(c *echo.Context) error {
+			work(c.Request())
+			return c.Request().Context().Err()
+		}, outer, echocaps.Limit(limiter, tenantOf))
+		return e
+	})
+}

@@ -65,6 +65,18 @@ func TestLimit(t *testing.T) {
 	}, map[string]int{"/json": 409, "/unwritten": 400, "/error": 502, "/panic": 500})
 }
 
+func TestLimitPassesItsContextOn(t *testing.T) {
+	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler {
+		outer := func(c *gin.Context) {
+			c.Next()
+			after(c.Request)
+		}
+		router := gin.New()
+		router.POST("/work", outer, gincaps.Limit(limiter, tenantOf), func(c *gin.Context) { work(c.Request) })
+		return router
+	})
+}
+
 func TestStreamWorksBehindMiddlewareAroundTheRouter(t *testing.T) {
 	rate, err := rediscaps.NewCountLimiter(capstest.NewRedis(t).Client, rediscaps.CountConfig{
 		Limits: []rediscaps.Limit{{Namespace: "shop", Name: "calls", Max: 1, Window: time.Minute}},

@@ -2,13 +2,16 @@
 package recipetest
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"log"
+	"mime/multipart"
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"time"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
@@ -119,5 +122,62 @@ func Run(t *testing.T, router Router, failures map[string]int) {
 		table.SetError(errors.New("the database is down"))
 		assert.Equal(t, http.StatusServiceUnavailable, post(h, "/projects", "acme").Code)
 		assert.Zero(t, table.Total("")+table.Total("acme"))
+	})
+}
+
+// WorkRouter puts a recipe before the route POST /work, which calls work and writes
+// nothing. A middleware outside the recipe calls after when the recipe has returned.
+type WorkRouter func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler
+
+// RunWork checks that a recipe gives its handler the context of Do.
+func RunWork(t *testing.T, router WorkRouter) {
+	start := func(t *testing.T, lease time.Duration) (*rediscaps.CountLimiter, *redistest.Redis) {
+		server := redistest.New(t)
+		limiter, err := rediscaps.NewCountLimiter(server.Client, rediscaps.CountConfig{
+			Lease: lease, Timeout: 20 * time.Second,
+			Limits: []rediscaps.Limit{
+				{Namespace: "shop", Name: "pages", Max: 100, Period: rediscaps.Month},
+				{Namespace: "shop", Name: "jobs", Max: 1, Concurrent: true},
+			},
+		})
+		require.NoError(t, err)
+		return limiter, server
+	}
+	stillLive := func(r *http.Request) {
+		assert.NoError(t, r.Context().Err(), "outer middleware has its own context back")
+	}
+
+	t.Run("the handler can report", func(t *testing.T) {
+		limiter, _ := start(t, 0)
+		h := router(limiter, func(r *http.Request) { assert.NoError(t, limiter.Report(r.Context(), "pages", 42)) }, stillLive)
+		require.Equal(t, http.StatusOK, post(h, "/work", "acme").Code)
+		counters, err := limiter.Counters(t.Context(), rediscaps.For("acme"))
+		require.NoError(t, err)
+		assert.EqualValues(t, 42, counters[0].Used)
+	})
+
+	t.Run("a lost slot cancels the handler, and is a 503", func(t *testing.T) {
+		limiter, server := start(t, 2*time.Second)
+		h := router(limiter, func(r *http.Request) {
+			server.SetDown(true)
+			select {
+			case <-r.Context().Done():
+			case <-time.After(20 * time.Second):
+			}
+			assert.ErrorIs(t, context.Cause(r.Context()), rediscaps.ErrLeaseLost)
+		}, stillLive)
+		assert.Equal(t, http.StatusServiceUnavailable, post(h, "/work", "acme").Code)
+	})
+
+	t.Run("the server can remove an upload's files", func(t *testing.T) {
+		limiter, _ := start(t, 0)
+		var body bytes.Buffer
+		form := multipart.NewWriter(&body)
+		require.NoError(t, errors.Join(form.WriteField("name", "report"), form.Close()))
+		req := httptest.NewRequest(http.MethodPost, "/work", &body)
+		req.Header.Set(TenantHeader, "acme")
+		req.Header.Set("Content-Type", form.FormDataContentType())
+		router(limiter, func(r *http.Request) { assert.NoError(t, r.ParseMultipartForm(0)) }, stillLive).ServeHTTP(httptest.NewRecorder(), req)
+		assert.NotNil(t, req.MultipartForm)
 	})
 }
