@@ -1,17 +1,11 @@
 package main
 
 import (
-	"context"
-	"crypto/rand"
-	"database/sql"
 	"encoding/json"
 	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
-	"net/url"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -19,37 +13,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rediscaps/rediscaps/examples/saas/internal/dbtest"
 	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
-
-// envPostgres names a PostgreSQL database to test on, in place of SQLite.
-const envPostgres = "SAAS_TEST_POSTGRES_URL"
-
-// newSource returns an empty database: a file, or a PostgreSQL schema of its own.
-func newSource(t *testing.T) string {
-	t.Helper()
-	server := os.Getenv(envPostgres)
-	if server == "" {
-		return filepath.Join(t.TempDir(), "odd name?.db")
-	}
-	admin, err := sql.Open("pgx", server)
-	require.NoError(t, err)
-	name := "test_" + strings.ToLower(rand.Text())
-	_, err = admin.ExecContext(t.Context(), "CREATE SCHEMA "+name)
-	require.NoError(t, err)
-	t.Cleanup(func() {
-		_, err := admin.ExecContext(context.Background(), "DROP SCHEMA "+name+" CASCADE")
-		assert.NoError(t, err)
-		assert.NoError(t, admin.Close())
-	})
-
-	source, err := url.Parse(server)
-	require.NoError(t, err)
-	query := source.Query()
-	query.Set("search_path", name)
-	source.RawQuery = query.Encode()
-	return source.String()
-}
 
 // fixture is the service on a real database and a Redis of its own, with the
 // tenant acme on the free plan.
@@ -61,7 +27,7 @@ type fixture struct {
 
 func newFixture(t *testing.T) *fixture {
 	t.Helper()
-	db, err := openDatabase(t.Context(), newSource(t))
+	db, err := openDatabase(t.Context(), dbtest.NewSource(t))
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, db.Close()) })
 	f := &fixture{db: db, redis: redistest.New(t)}

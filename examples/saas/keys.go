@@ -4,29 +4,12 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
-	"database/sql"
-	"errors"
 	"net/http"
 )
 
 type apiKey struct {
 	ID     string `json:"id"`
 	Secret string `json:"secret"` // shown once; only its hash is stored
-}
-
-// enrol puts the caller's user on record before h gives it a counter, so that a
-// change of plan can find every counter. Your sign-up probably does that already.
-func (s *service) enrol(h handler) handler {
-	return func(w http.ResponseWriter, r *http.Request) error {
-		req := caller(r)
-		user, _ := req.Attr(attrUser)
-		err := s.db.change(r.Context(), `INSERT INTO users SELECT name, $2 FROM tenants WHERE name = $1 ON CONFLICT DO NOTHING`,
-			req.Tenant(), user)
-		if err != nil && !errors.Is(err, sql.ErrNoRows) {
-			return err
-		}
-		return h(w, r)
-	}
 }
 
 func (s *service) postKey(w http.ResponseWriter, r *http.Request) error {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rediscaps/rediscaps/examples/saas/internal/dbtest"
 	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
@@ -40,7 +41,7 @@ func TestRunsWithNoServers(t *testing.T) {
 }
 
 func TestLimitsSurviveARestartOnAnotherRedis(t *testing.T) {
-	opts := options{database: newSource(t)}
+	opts := options{database: dbtest.NewSource(t)}
 	whileRunning(t, opts, func(c client) {
 		c.setPlan("free")
 		c.create(projects, named)

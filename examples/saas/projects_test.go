@@ -1,11 +1,14 @@
 package main
 
 import (
+	"encoding/json"
+	"fmt"
 	"net/http"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 const (
@@ -80,6 +83,37 @@ func TestReadsAreCachedUntilAWriteOrTheTTL(t *testing.T) {
 	f.expect(http.StatusNotFound, "GET /tenants/other/projects/a", "")
 	f.expect(http.StatusNoContent, "DELETE "+path, "")
 	f.expect(http.StatusNotFound, "GET "+path, "")
+}
+
+func TestAListReadsOnlyTheProjectsThatAreNotCached(t *testing.T) {
+	f := newFixture(t)
+	list := func() string { return f.expect(http.StatusOK, "GET "+projects, "") }
+	assert.JSONEq(t, `{"projects": []}`, list())
+	for _, id := range []string{"c", "a", "b"} {
+		f.expect(http.StatusCreated, "PUT "+projects+"/"+id, named)
+	}
+	list()
+
+	f.exec(`UPDATE projects SET name = 'behind its back'`)
+	f.expect(http.StatusOK, "PUT "+projects+"/b", `{"name": "blog"}`)
+	f.expect(http.StatusNoContent, "DELETE "+projects+"/c", "")
+	assert.JSONEq(t, `{"projects": [{"id": "a", "name": "site"}, {"id": "b", "name": "blog"}]}`, list())
+	assert.JSONEq(t, `{"projects": []}`, f.expect(http.StatusOK, "GET /tenants/other/projects", ""))
+
+	f.redis.SetDown(true)
+	assert.Contains(t, list(), "behind its back")
+}
+
+func TestAListHasPages(t *testing.T) {
+	f := newFixture(t)
+	for i := range pageSize + 1 {
+		f.exec(fmt.Sprintf(`INSERT INTO projects VALUES ('acme', 'p%02d', 'site')`, i))
+	}
+	var first projectPage
+	require.NoError(t, json.Unmarshal([]byte(f.expect(http.StatusOK, "GET "+projects, "")), &first))
+	assert.Len(t, first.Projects, pageSize)
+	assert.JSONEq(t, `{"projects": [{"id": "p50", "name": "site"}]}`, f.expect(http.StatusOK, "GET "+projects+"?after="+first.Next, ""))
+	assert.Contains(t, f.expect(http.StatusBadRequest, "GET "+projects+"?after=%FF", ""), "after")
 }
 
 func TestDatabaseDecidesWhileRedisIsDown(t *testing.T) {

@@ -21,36 +21,29 @@ CREATE TABLE IF NOT EXISTS tenants (
     plan TEXT NOT NULL REFERENCES plans
 );
 
-CREATE TABLE IF NOT EXISTS users (
-    tenant TEXT NOT NULL REFERENCES tenants,
-    name   TEXT NOT NULL,
-    PRIMARY KEY (tenant, name)
-);
-
 CREATE TABLE IF NOT EXISTS projects (
-    tenant TEXT NOT NULL REFERENCES tenants,
+    tenant TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
     id     TEXT NOT NULL,
     name   TEXT NOT NULL,
     PRIMARY KEY (tenant, id)
 );
 
 CREATE TABLE IF NOT EXISTS audit_log (
-    tenant TEXT NOT NULL REFERENCES tenants,
+    tenant TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
     entry  TEXT NOT NULL,
     logged TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
 
 CREATE TABLE IF NOT EXISTS api_keys (
-    tenant      TEXT NOT NULL,
+    tenant      TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
     owner       TEXT NOT NULL,
     id          TEXT NOT NULL,
     secret_hash BYTEA NOT NULL,
-    PRIMARY KEY (tenant, owner, id),
-    FOREIGN KEY (tenant, owner) REFERENCES users
+    PRIMARY KEY (tenant, owner, id)
 );
 
 CREATE TABLE IF NOT EXISTS files (
-    tenant  TEXT NOT NULL REFERENCES tenants,
+    tenant  TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
     id      TEXT NOT NULL,
     size    BIGINT NOT NULL,
     content BYTEA NOT NULL,

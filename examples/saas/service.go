@@ -11,11 +11,12 @@ import (
 
 // service has the handlers.
 //
-// They drop the errors of Release, Refresh and the cache's Delete. By then the
-// write has landed, so the client must hear of success; the observer logs them.
+// They drop the errors of Release, the refreshes and the cache's Delete. By then
+// the write has landed, so the client must hear of success; the observer logs them.
 type service struct {
 	stores
 	db  database
+	rdb redis.UniversalClient
 	log *slog.Logger
 }
 
@@ -24,7 +25,7 @@ func newService(db database, rdb redis.UniversalClient, log *slog.Logger) (http.
 	if err != nil {
 		return nil, err
 	}
-	s := &service{db: db, log: log}
+	s := &service{db: db, rdb: rdb, log: log}
 	s.stores, err = newStores(db, rdb, rediscaps.Observers(measure, rediscaps.SlogObserver(log)), s.writeError)
 	if err != nil {
 		return nil, err
@@ -39,15 +40,17 @@ func newService(db database, rdb redis.UniversalClient, log *slog.Logger) (http.
 		mux.Handle(pattern, s.checkPath(next))
 	}
 	route("PUT /tenants/{tenant}", s.putTenant)
+	route("DELETE /tenants/{tenant}", s.deleteTenant)
 	route("GET /tenants/{tenant}/usage", s.getUsage)
 
+	route("GET /tenants/{tenant}/projects", s.listProjects)
 	route("POST /tenants/{tenant}/projects", s.postProject, s.projects.Middleware(requestOf))
 	route("PUT /tenants/{tenant}/projects/{id}", s.putProject)
 	route("GET /tenants/{tenant}/projects/{id}", s.getProject)
 	route("DELETE /tenants/{tenant}/projects/{id}", s.deleteProject)
 
-	route("GET /tenants/{tenant}/users/{user}/usage", s.enrol(s.getUsage))
-	route("POST /tenants/{tenant}/users/{user}/keys", s.enrol(s.postKey))
+	route("GET /tenants/{tenant}/users/{user}/usage", s.getUsage)
+	route("POST /tenants/{tenant}/users/{user}/keys", s.postKey)
 	route("DELETE /tenants/{tenant}/users/{user}/keys/{id}", s.deleteKey)
 
 	route("POST /tenants/{tenant}/files", s.postFile, s.uploads.Middleware(requestOf))

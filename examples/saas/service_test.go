@@ -3,6 +3,7 @@ package main
 import (
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -71,6 +72,30 @@ func TestPlanChangeHoldsAtOnceInEveryInstance(t *testing.T) {
 	other.fill(bobsKeys, "", 2)
 	other.fill(files, "x", 0)
 	other.expect(http.StatusRequestEntityTooLarge, "POST "+files, mebibyte+"x")
+}
+
+func TestATenantWhoLeavesIsErased(t *testing.T) {
+	f := newFixture(t)
+	keys := func() []string { return f.redis.Client.Keys(t.Context(), "*").Val() }
+	f.expect(http.StatusOK, "PUT /tenants/acme2", `{"plan": "free"}`)
+	f.expect(http.StatusOK, "GET "+f.create("/tenants/acme2/projects", named), "")
+	others := slices.DeleteFunc(keys(), func(key string) bool { return !strings.Contains(key, "acme2") })
+	project := f.create(projects, named)
+	f.expect(http.StatusOK, "GET "+project, "")
+	f.create(annsKeys, "")
+	f.create(files, "12345")
+
+	f.redis.SetDown(true)
+	f.expect(http.StatusServiceUnavailable, "DELETE /tenants/acme", "")
+	f.redis.SetDown(false)
+	f.expect(http.StatusNoContent, "DELETE /tenants/acme", "")
+
+	assert.ElementsMatch(t, others, keys())
+	assert.Equal(t, []int{1, 1, 0, 0}, []int{f.rows("projects"), f.rows("audit_log"), f.rows("api_keys"), f.rows("files")})
+	f.expect(http.StatusNotFound, "GET "+project, "")
+	f.expect(http.StatusNotFound, "POST "+projects, named)
+	f.setPlan("free")
+	f.fill(projects, named, 3)
 }
 
 func TestUsageShowsWhatExists(t *testing.T) {

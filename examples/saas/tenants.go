@@ -25,43 +25,38 @@ func (s *service) putTenant(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	// The plan has changed, even if the client hangs up now.
-	if err := s.refreshLimits(context.WithoutCancel(r.Context()), req); err != nil {
-		return err
-	}
+	s.refreshLimits(context.WithoutCancel(r.Context()), req)
 	writeJSON(w, http.StatusOK, map[string]string{"tenant": req.Tenant(), "plan": plan})
 	return nil
 }
 
-// refreshLimits makes every process read the tenant's plan again.
-func (s *service) refreshLimits(ctx context.Context, req rediscaps.Request) error {
+// refreshLimits makes every process read the tenant's plan again. If it fails, the
+// new plan still holds within a minute.
+func (s *service) refreshLimits(ctx context.Context, req rediscaps.Request) {
 	_ = s.projects.Refresh(ctx, req)
 	_ = s.files.Refresh(ctx, req)
 	_ = s.uploads.Refresh(ctx, req)
 
-	// Each user has a counter, and with it a copy of the limit.
-	users, err := s.db.users(ctx, req.Tenant())
-	for _, user := range users {
-		_ = s.keys.Refresh(ctx, req.With(attrUser, user))
-	}
-	return err
+	// Each user has a counter, and with it a copy of the limit. Finding them takes a
+	// scan of Redis, which Refresh spares the limits above.
+	_ = s.keys.RefreshTenant(ctx, req.Tenant())
 }
 
-// users returns a slice, so that its connection is free before Refresh needs one.
-func (db database) users(ctx context.Context, tenant string) ([]string, error) {
-	rows, err := db.QueryContext(ctx, `SELECT name FROM users WHERE tenant = $1`, tenant)
-	if err != nil {
-		return nil, err
+// deleteTenant erases a tenant. The rows go first, so that nothing can be cached or
+// counted again. It succeeds for an unknown tenant, so that a client who was told
+// that the purge failed can repeat the request.
+func (s *service) deleteTenant(w http.ResponseWriter, r *http.Request) error {
+	tenant := caller(r).Tenant()
+	err := s.db.change(r.Context(), `DELETE FROM tenants WHERE name = $1`, tenant) // It cascades.
+	if err != nil && !errors.Is(err, sql.ErrNoRows) {
+		return err
 	}
-	defer func() { _ = rows.Close() }()
-	var users []string
-	for rows.Next() {
-		var user string
-		if err := rows.Scan(&user); err != nil {
-			return nil, err
-		}
-		users = append(users, user)
+	if err := rediscaps.PurgeTenant(r.Context(), s.rdb, namespace, tenant); err != nil {
+		s.log.ErrorContext(r.Context(), "purge failed", "tenant", tenant, "error", err) // It has no observer.
+		return err
 	}
-	return users, rows.Err()
+	w.WriteHeader(http.StatusNoContent)
+	return nil
 }
 
 // usage is one limit's line on a billing page.
