@@ -21,8 +21,7 @@ type bucket struct {
 
 // leavesAt returns when a charge made at the given time stops counting.
 func leavesAt(rule *store.Rule, at time.Duration) time.Duration {
-	width := max(time.Millisecond, (rule.Window / 30).Truncate(time.Millisecond))
-	return at.Truncate(width) + width + rule.Window
+	return rule.BucketEnd(at) + rule.Window
 }
 
 func (s *sliding) advance(st step, c *counter, _ *store.Rule) {

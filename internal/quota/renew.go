@@ -32,12 +32,41 @@ func (a *Admitter) Renew(ctx context.Context, holds, later []Hold) (_ []Hold, er
 			err = cmp.Or(err, failure)
 		}
 	}
-	return append(holds, later...), err
+	for i := range later {
+		holds = append(foldPast(holds, &later[i]), later[i])
+	}
+	return holds, err
 }
 
-// canFold reports whether both holds have the same sort of claim on one counter.
-// Two charges keep the earlier time, which can only make a refund smaller.
+// foldPast folds into one the charges whose buckets had left the window when next was
+// granted. So work that keeps growing has no more holds than the limit has buckets.
+func foldPast(holds []Hold, next *Hold) []Hold {
+	if !next.Rule.Kind.Buckets {
+		return holds
+	}
+	kept, first := holds[:0], -1
+	for _, h := range holds {
+		switch past := h.sameClaim(next) && h.Ticket.Charged && h.bucketEnd()+h.Rule.Window <= next.Ticket.At; {
+		case past && first >= 0:
+			kept[first].Amount += h.Amount
+			continue
+		case past:
+			first = len(kept)
+		}
+		kept = append(kept, h)
+	}
+	return kept
+}
+
+func (h *Hold) bucketEnd() time.Duration { return h.Rule.BucketEnd(h.Ticket.At) }
+
+// canFold reports whether one hold can stand for both.
 func (h *Hold) canFold(next *Hold) bool {
+	return h.sameClaim(next) && (!h.Rule.Kind.Buckets || h.bucketEnd() == next.bucketEnd())
+}
+
+// sameClaim reports whether both holds have the same sort of claim on one counter.
+func (h *Hold) sameClaim(next *Hold) bool {
 	return next.Key == h.Key && (next.local == nil) == (h.local == nil) &&
 		next.Ticket.Leased == h.Ticket.Leased && next.Ticket.Charged == h.Ticket.Charged && next.Ticket.Epoch == h.Ticket.Epoch
 }

@@ -24,6 +24,9 @@ type Kind struct {
 	// Periodic: usage belongs to a calendar period, which a recount works out.
 	Periodic bool
 
+	// Buckets: each charge belongs to a short span of time, and is refunded from that alone.
+	Buckets bool
+
 	// Blocks: a process may prefetch from it.
 	Blocks bool
 }
@@ -32,7 +35,7 @@ type Kind struct {
 var (
 	Cap        = &Kind{Name: "cap", Leased: true, Counted: true, Blocks: true}
 	Window     = &Kind{Name: "window", Metered: true, Blocks: true}
-	Sliding    = &Kind{Name: "sliding", Metered: true, Blocks: true}
+	Sliding    = &Kind{Name: "sliding", Metered: true, Buckets: true, Blocks: true}
 	Concurrent = &Kind{Name: "concurrent", Leased: true, Slots: true}
 	Budget     = &Kind{Name: "budget", Leased: true, Metered: true, Periodic: true}
 	Size       = &Kind{Name: "cap"}
@@ -70,6 +73,12 @@ type Rule struct {
 // RefreshAhead is the age at which a counter in use is recounted in the
 // background, so that no caller has to wait at RefreshEvery.
 func (r *Rule) RefreshAhead() time.Duration { return r.RefreshEvery - r.RefreshEvery/6 }
+
+// BucketEnd returns the end of the bucket for a charge at the given time, on the counter's clock.
+func (r *Rule) BucketEnd(at time.Duration) time.Duration {
+	width := max(time.Millisecond, (r.Window / 30).Truncate(time.Millisecond))
+	return at.Truncate(width) + width
+}
 
 // Counter names one counter.
 type Counter struct {
