@@ -120,6 +120,12 @@ kind_builders.budget = function()
     return counter.bound - counter.settled - counter.freed
   end
 
+  -- An estimate of 0 does not show in the bound.
+  function budget.may_hold(counter)
+    local page = redis.call('HSCAN', counter.key, '0', 'MATCH', 'r:*', 'COUNT', '256')
+    return page[1] ~= '0' or #page[2] > 0
+  end
+
   -- Their work may be in the usage table, so they stay reserved until a recount.
   function budget.drop(counter, amount)
     redis.call('HSET', counter.key, 'freed', digits(math.max(0, counter.freed + amount)))
@@ -138,8 +144,10 @@ kind_builders.budget = function()
     local reserved = math.max(0, counter.bound - counter.settled - dropped)
     local drift = 0
     if found.count and not counter.missed then
+      -- The count may include what has been reported since the loss. That much of
+      -- it is taken as missed, so that the next recount decides.
+      counter.missed = math.min(counter.settled, found.count)
       counter.settled = counter.settled + found.count
-      counter.missed = 0
     elseif found.count then
       -- A usage table is written late, or before the report, so it never lowers
       -- what was reported.

@@ -22,6 +22,7 @@
 --   recount(counter, lock, found)   stores a count, and returns the drift, or
 --                              false to discard the recount
 --   reserved(counter)          the sum of its reservations, if not bound - settled
+--   may_hold(counter)          whether it may have reservations though they sum to 0
 --   retry_in(counter, amount)  the time until the amount fits, if not the reset
 --   block_life(counter)        the longest that a block may last
 --   unrecorded                 true if a reservation is all that marks a replay

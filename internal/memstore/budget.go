@@ -113,7 +113,8 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	switch {
 	case found.Count == store.NoCount:
 	case !b.counted:
-		b.counted = true
+		// The count may include what has been reported since the reset. The next recount decides.
+		b.counted, b.missed = true, min(c.settled, found.Count)
 		c.spend(found.Count)
 	default:
 		// A usage table is written late, or before the report, so it never lowers what was reported.

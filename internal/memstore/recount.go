@@ -30,7 +30,7 @@ func (s *Store) BeginRecount(_ context.Context, id store.Counter, a store.LockAt
 	c, rule := st.load(id), id.Rule
 	state := c.state(st, rule, 0)
 	answer := store.Lock{Serial: c.serial, Now: st.wallTime(), Period: state.Period}
-	inFlight := c.bound > c.settled
+	inFlight := c.bound > c.settled || len(c.reservations) > 0 // An estimate may be 0.
 	old := state.LastRecount == 0 || state.Age >= rule.RecheckAfter
 	switch {
 	case state.LastRecount != 0 && state.LastRecount != a.Seen && (c.count != store.NoCount || !a.MustCount):
