@@ -1,0 +1,115 @@
+package rediscaps_test
+
+import (
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// slidingBucket is how late room may return to slidingHour.
+const slidingBucket = time.Hour / 30
+
+func TestASlidingLimitAllowsNoDoubleBurst(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{slidingHour(60)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		p.mustCreate(acme, 1)
+		g.advance(time.Hour - 5*time.Minute)
+		p.mustCreate(acme.N(59), 1)
+		g.advance(10 * time.Minute) // A fixed window would start again.
+		p.mustCreate(acme, 1)
+		refusal := p.mustRefuse(acme)
+		assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(refusal))
+		assert.EqualValues(t, 60, refusal.Counter.Used)
+		assert.Equal(t, time.Hour, refusal.Counter.Window)
+	})
+}
+
+func TestSlidingRoomReturnsAfterTheWindowAndAtMostABucketLate(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{slidingHour(5)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		for range 4 { // Each round begins at another point of a bucket.
+			p.mustCreate(acme.N(5), 1)
+			g.advance(time.Hour - time.Minute)
+			assert.Zero(t, p.available(acme))
+			g.advance(time.Minute + slidingBucket)
+			assert.EqualValues(t, 5, p.available(acme))
+			g.advance(25 * time.Second)
+		}
+	})
+}
+
+func TestASlidingRefusalSaysWhenItsAmountFits(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{slidingHour(9)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		for range 3 {
+			p.mustCreate(acme.N(3), 1)
+			g.advance(10 * time.Minute)
+		}
+		assertNearly(t, 30*time.Minute+slidingBucket, p.counter(acme, "sliding").ResetsIn)
+		assertNearly(t, 30*time.Minute+slidingBucket, p.mustRefuse(acme.N(3)).RetryAfter)
+		assert.Zero(t, p.mustRefuse(acme.N(10)).RetryAfter, "it can never fit")
+		wait := p.mustRefuse(acme.N(4)).RetryAfter
+		assertNearly(t, 40*time.Minute+slidingBucket, wait)
+		g.advance(wait)
+		p.mustCreate(acme.N(4), 1)
+	})
+}
+
+func TestASlidingLimitUnderSteadyDemandKeepsEverySpanAndWastesLittle(t *testing.T) {
+	t.Parallel()
+	limit := slidingHour(60)
+	limit.Window = time.Second
+	onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
+		p := g.start(unobserved)
+		var grants []time.Time
+		for range 60_000 / 3 {
+			if p.Spend(t.Context(), acme) == nil {
+				grants = append(grants, time.Now())
+			}
+			g.advance(3 * time.Millisecond)
+		}
+		for i := 60; i < len(grants); i++ {
+			require.Greater(t, grants[i].Sub(grants[i-60]), time.Second)
+		}
+		assert.GreaterOrEqual(t, len(grants), 60*60*95/100)
+	})
+}
+
+func TestAReportFreesWhatASlidingLimitWasChargedInEachBucket(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{inTokens(slidingHour(100))}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		r := p.mustReserve(acmeTokens(10))
+		for range 2 {
+			g.advance(2 * slidingBucket)
+			require.NoError(t, r.GrowFor(t.Context(), "tokens", 20))
+			require.NoError(t, r.GrowFor(t.Context(), "tokens", 20))
+		}
+		p.mustReport(r, 5)
+		assert.Equal(t, byLimit{"sliding": 5}, p.taken(acme))
+	})
+}
+
+func TestWorkThatGrowsForManyWindowsIsRefundedOnlyWhatStillCounts(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{inTokens(slidingHour(100))}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		r := p.mustReserve(acmeTokens(10))
+		for range 9 {
+			g.advance(25 * time.Minute)
+			require.NoError(t, r.GrowFor(t.Context(), "tokens", 10))
+			p.mustUseTokens(1, 1)
+		}
+		assert.Equal(t, byLimit{"sliding": 33}, p.taken(acme))
+		p.mustReport(r, 75) // The first 70 have left the window.
+		assert.Equal(t, byLimit{"sliding": 8}, p.taken(acme))
+	})
+}

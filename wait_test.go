@@ -1,0 +1,219 @@
+package rediscaps_test
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// waitingContext tells when a request has begun to wait on it.
+type waitingContext struct {
+	context.Context //nolint:containedctx // it is a context
+	waits           func()
+}
+
+func (c waitingContext) Done() <-chan struct{} {
+	c.waits()
+	return c.Context.Done()
+}
+
+// startWaiter returns once Do is waiting for something.
+func startWaiter(ctx context.Context, p *process, req rediscaps.Request, work func()) (result func() error) {
+	waiting := make(chan struct{})
+	result = background(p.shop.t, func() error {
+		return p.Do(waitingContext{ctx, sync.OnceFunc(func() { close(waiting) })}, req, func(context.Context) error {
+			work()
+			return nil
+		})
+	})
+	receive(p.shop.t, waiting)
+	return result
+}
+
+// waitedFor returns how long a create took under synctest, and its error.
+func waitedFor(p *process, req rediscaps.Request) (time.Duration, error) {
+	start := time.Now()
+	err := p.create(req)
+	return time.Since(start), err
+}
+
+func TestAWaitEndsWhenTimeBringsRoom(t *testing.T) {
+	t.Parallel()
+	daily := tokenBudget(1)
+	daily.Period = rediscaps.Day
+	for want, limit := range map[time.Duration]rediscaps.Limit{
+		time.Hour: hourly(1), time.Hour + slidingBucket: slidingHour(1), 12 * time.Hour: daily,
+	} {
+		onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
+			p, req := g.start(), acme.NFor(limit.Name, 1)
+			p.mustCreate(req, 1)
+
+			waited, err := waitedFor(p, req.Wait(want-time.Second))
+			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+			assert.Zero(t, waited, "waiting cannot help")
+
+			waited, err = waitedFor(p, req.Wait(want))
+			require.NoError(t, err, limit.Name)
+			assert.Equal(t, want, waited)
+		})
+	}
+}
+
+func TestAWaitThatCannotHelpIsRefusedAtOnce(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{projects(3), jobsAtOnce(2)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		waited, err := waitedFor(p, acme.N(3).Wait(time.Hour))
+		require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+		assert.Zero(t, waited, "it can never fit")
+
+		p.mustCreate(acme, 3)
+		waited, err = waitedFor(p, acme.Wait(time.Hour))
+		require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+		assert.Zero(t, waited, "the cap is full, with nothing in flight")
+	})
+}
+
+func TestAWaitHoldsNothingAndEndsWithTheUsualRefusal(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, append(tokenLimits(9), projects(9), asGlobal(jobsAtOnce(1))), func(t *testing.T, g *gateway) {
+		p := g.start()
+		p.mustReserve(acmeTokens(1))
+		before := p.taken(acme)
+		time.AfterFunc(time.Second+time.Microsecond, func() { assert.Equal(t, before, p.taken(acme)) })
+
+		waited, err := waitedFor(p, acmeTokens(1).Wait(time.Minute))
+		assert.Equal(t, time.Minute, waited)
+		assert.Equal(t, p.create(acmeTokens(1)), err)
+		assert.Len(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeRefused), 2, "one for each call")
+	})
+}
+
+func TestAWaitEndsAtOnceWhenWorkInThisProcessDoes(t *testing.T) {
+	t.Parallel()
+	for _, limit := range append(tokenLimits(1), projects(1), jobsAtOnce(1)) {
+		onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
+			p, req := g.start(), acme.NFor(limit.Name, 1)
+			r := p.mustReserve(req)
+			time.AfterFunc(1234*time.Millisecond, func() {
+				assert.NoError(t, errors.Join(r.Report(limit.Name, 0), r.Cancel(t.Context())))
+			})
+			waited, err := waitedFor(p, req.Wait(2*time.Hour))
+			require.NoError(t, err)
+			assert.Equal(t, 1234*time.Millisecond, waited, limit.Name)
+		})
+	}
+}
+
+func TestAWaitEndsWithItsContext(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		p.mustReserve(acme)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		for _, err := range together(3, func(int) error { return p.Do(ctx, acme.Wait(time.Minute), g.table.Create(acme)) }) {
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(err))
+		}
+		assert.Equal(t, midJanuary.Add(time.Second), g.now())
+	})
+}
+
+func TestAWaiterMovesToTheCounterThatRefusesItNext(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{hourly(2), jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		r := p.mustReserve(acme)
+		time.AfterFunc(time.Second, func() {
+			assert.NoError(t, errors.Join(p.Spend(t.Context(), acme.NFor("jobs", 0)), r.Commit(t.Context())))
+		})
+		waited, err := waitedFor(p, acme.Wait(2*time.Hour))
+		require.NoError(t, err)
+		assert.Equal(t, time.Hour, waited)
+	})
+}
+
+func TestOnlyTheFirstOfAThousandWaitersAsksRedis(t *testing.T) {
+	t.Parallel()
+	g := newGateway(t, jobsAtOnce(1))
+	p, req := g.start(), acme.Wait(time.Hour)
+	running := p.mustReserve(acme)
+	p.once("reserve", func(send func() error) error { return send() })
+	secondAsk := p.holdBefore("reserve")
+	var order, wantOrder []int
+	var mu sync.Mutex
+	note := func(i int) func() {
+		return func() {
+			mu.Lock()
+			defer mu.Unlock()
+			order = append(order, i)
+		}
+	}
+	staying := []func() error{startWaiter(t.Context(), p, req, func() {})}
+	secondAsk.await()
+
+	assert.Empty(t, p.during(func() {
+		ctx, leave := context.WithCancel(t.Context())
+		var leaving []func() error
+		for i := range 1000 {
+			if i%20 == 0 {
+				staying, wantOrder = append(staying, startWaiter(t.Context(), p, req, note(i))), append(wantOrder, i)
+			} else {
+				leaving = append(leaving, startWaiter(ctx, p, req, note(i)))
+			}
+		}
+		leave()
+		for _, result := range leaving {
+			require.ErrorIs(t, result(), context.Canceled)
+		}
+	}))
+
+	secondAsk.open()
+	require.ErrorIs(t, p.create(acme.N(2).Wait(time.Hour)), rediscaps.ErrLimitExceeded, "what can never fit does not queue")
+	require.NoError(t, running.Commit(t.Context()))
+	for _, result := range staying {
+		require.NoError(t, result())
+	}
+	assert.Equal(t, wantOrder, order)
+}
+
+func TestWaitersInTwoProcessesAllRunAndNeverTooMany(t *testing.T) {
+	t.Parallel()
+	g := newGateway(t, jobsAtOnce(3))
+	processes := []*process{g.start(), g.start(unobserved)}
+	var running atomic.Int32
+	errs := together(60, func(i int) error {
+		p := processes[i%2]
+		return p.Do(t.Context(), acme.Wait(time.Hour), func(ctx context.Context) error {
+			defer running.Add(-1)
+			assert.LessOrEqual(t, running.Add(1), int32(3))
+			return p.client.Ping(ctx).Err() // It takes a while.
+		})
+	})
+	require.NoError(t, errors.Join(errs...))
+	assert.EqualValues(t, 3, processes[0].available(acme))
+}
+
+func TestWaitersLeaveNoSlotIdle(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(3)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		require.NoError(t, errors.Join(together(60, func(int) error {
+			return p.Do(t.Context(), acme.Wait(time.Minute), func(context.Context) error {
+				time.Sleep(50 * time.Millisecond)
+				return nil
+			})
+		})...))
+		assert.Equal(t, time.Second, g.now().Sub(midJanuary))
+	})
+}
