@@ -205,4 +205,5 @@ func TestAnOutageThatTouchesTooManyCountersFailsClosed(t *testing.T) {
 	p.mustCreate(acme, 1)
 	fillTo(about * 11 / 10)
 	require.ErrorIs(t, p.create(rediscaps.For("late")), rediscaps.ErrUnavailable)
+	require.ErrorContains(t, p.Refresh(t.Context(), rediscaps.For("late")), "will not be retried")
 }

@@ -44,7 +44,14 @@ type Queue[W any] struct {
 
 type entry[W any] struct {
 	waiting, sending *W
-	sent             chan struct{} // closed when the Send under way returns
+	delivery         *delivery // of sending
+}
+
+// delivery is one call of Send.
+type delivery struct {
+	done    chan struct{}
+	failure error // unless the sender's own context ended it
+	after   []func()
 }
 
 // Len returns the number of keys that have a write.
@@ -75,6 +82,15 @@ func (q *Queue[W]) Any(key string, matches func(W) bool) bool {
 	return e != nil && (e.waiting != nil && matches(*e.waiting) || e.sending != nil && matches(*e.sending))
 }
 
+// AfterSend runs f once the Send under way for key has returned, and must be called
+// from that Send. Unlike Send, f may use the key.
+func (q *Queue[W]) AfterSend(key string, f func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	d := q.entries[key].delivery
+	d.after = append(d.after, f)
+}
+
 // Flush sends key's write, if it has one.
 func (q *Queue[W]) Flush(ctx context.Context, key string) error {
 	if q.Len() == 0 {
@@ -84,8 +100,19 @@ func (q *Queue[W]) Flush(ctx context.Context, key string) error {
 	if e == nil {
 		return err
 	}
-	err = q.Send(ctx, key, *e.sending)
+	d := e.delivery
+	if err = q.Send(ctx, key, *e.sending); ctx.Err() == nil {
+		d.failure = err
+	}
+	q.release(key, e, err)
+	for _, f := range d.after {
+		f()
+	}
+	return err
+}
 
+// release ends a delivery, and keeps what is left of a write that failed.
+func (q *Queue[W]) release(key string, e *entry[W], err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if err != nil {
@@ -97,12 +124,11 @@ func (q *Queue[W]) Flush(ctx context.Context, key string) error {
 		}
 	}
 	e.sending = nil
-	close(e.sent)
+	close(e.delivery.done)
 	if e.waiting == nil {
 		delete(q.entries, key)
 		q.size.Add(-1)
 	}
-	return err
 }
 
 // FlushAll sends every write that is queued now, and stops at the first failure.
@@ -117,21 +143,27 @@ func (q *Queue[W]) FlushAll(ctx context.Context) error {
 
 // claim waits for any Send of key to end, and then takes what is left to send.
 // It returns nil if nothing is.
+//
+// The failure of a Send that began after the call is the call's too. If each caller
+// tried in turn, the last would wait for as many timeouts as there are callers.
 func (q *Queue[W]) claim(ctx context.Context, key string) (*entry[W], error) {
-	for {
+	for first := true; ; first = false {
 		q.mu.Lock()
 		e := q.entries[key]
 		if e == nil || e.sending == nil {
 			if e != nil {
-				e.sending, e.waiting, e.sent = e.waiting, nil, make(chan struct{})
+				e.sending, e.waiting, e.delivery = e.waiting, nil, &delivery{done: make(chan struct{})}
 			}
 			q.mu.Unlock()
 			return e, nil
 		}
-		sent := e.sent
+		d := e.delivery
 		q.mu.Unlock()
-		if err := flight.Await(ctx, sent); err != nil {
+		if err := flight.Await(ctx, d.done); err != nil {
 			return nil, err
+		}
+		if !first && d.failure != nil {
+			return nil, d.failure
 		}
 	}
 }

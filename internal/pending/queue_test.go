@@ -84,3 +84,43 @@ func TestFlushDoesNotWaitForTheBackground(t *testing.T) {
 		time.Sleep(time.Second)
 	})
 }
+
+func TestCallersDoNotEachWaitOutASlowFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSums()
+		send := s.Send
+		s.Send = func(ctx context.Context, key string, n int) error {
+			time.Sleep(time.Second)
+			return send(ctx, key, n)
+		}
+		s.Add("a", 1)
+		synctest.Wait()
+
+		start := time.Now()
+		var callers sync.WaitGroup
+		for range 100 {
+			callers.Go(func() { assert.ErrorIs(t, s.Flush(t.Context(), "a"), errDown) })
+		}
+		callers.Wait()
+		assert.Equal(t, 2*time.Second, time.Since(start), "the Send under way, and one more")
+
+		s.comeBack()
+		time.Sleep(time.Minute)
+	})
+}
+
+func TestAFailureFromBeforeACallIsNotItsResult(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSums()
+		send := s.Send
+		s.Send = func(ctx context.Context, key string, n int) error {
+			defer time.Sleep(time.Second)
+			return send(ctx, key, n)
+		}
+		s.Add("a", 1)
+		synctest.Wait()
+		s.comeBack()
+		require.NoError(t, s.Flush(t.Context(), "a"))
+		time.Sleep(time.Minute)
+	})
+}

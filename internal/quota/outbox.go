@@ -15,6 +15,8 @@ import (
 // the fallback admits nothing on a further counter.
 const maxStaleCounters = 250_000
 
+var errOutboxFull = fmt.Errorf("it will not be retried, since %d counters already wait to be recounted", maxStaleCounters)
+
 // outbox holds the writes that the store has missed, and delivers them as soon as
 // it answers. A call sends a counter's writes before it uses that counter, so a
 // process never acts on a count that it knows to be stale.
@@ -42,6 +44,12 @@ type pendingEnding struct {
 	expired bool
 }
 
+// leavesCountStale reports whether the ending has expired on a cap, whose
+// reservation may then be dropped before its row lands.
+func (e *pendingEnding) leavesCountStale() bool {
+	return e.expired && e.target != nil && e.Rule.Kind.Counted
+}
+
 func newOutbox(cfg *Config) *outbox {
 	o := &outbox{cfg: cfg}
 	o.queue.Send = o.send
@@ -49,6 +57,7 @@ func newOutbox(cfg *Config) *outbox {
 		return pendingWrite{endings: append(older.endings, newer.endings...), stale: older.stale || newer.stale}
 	}
 	o.queue.Retry = func(w pendingWrite, err error) (pendingWrite, bool) {
+		w.stale = w.stale || slices.ContainsFunc(w.endings, (*pendingEnding).leavesCountStale)
 		w.endings = slices.DeleteFunc(w.endings, func(e *pendingEnding) bool { return e.expired })
 		return w, (w.stale || len(w.endings) > 0) && !errors.Is(err, store.ErrClosed)
 	}
@@ -102,13 +111,14 @@ func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) (lost
 	)
 	for _, e := range queued {
 		if e.expired = start.After(e.expires); e.expired {
-			o.giveUp(ctx, e)
+			lost = lost || e.leavesCountStale()
+			o.reportExpiry(ctx, e)
 		} else {
 			live, endings = append(live, e), append(endings, e.Ending)
 		}
 	}
 	if len(endings) == 0 {
-		return false, nil
+		return lost, nil
 	}
 	receipts, err := o.cfg.Store.Settle(ctx, endings)
 	for i, e := range live {
@@ -118,7 +128,9 @@ func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) (lost
 		switch e := live[receipt.Index]; {
 		case e.target == nil:
 		case receipt.State != nil:
-			o.cfg.reportSettlement(ctx, start, e.target, e.Used, receipt.State)
+			// The observer may call the limiter, which would wait for this send.
+			used := e.Used
+			o.queue.AfterSend(e.Key, func() { o.cfg.reportSettlement(ctx, start, e.target, used, receipt.State) })
 		case e.Rule.Kind.Counted:
 			lost = true
 		}
@@ -126,16 +138,14 @@ func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) (lost
 	return lost, err
 }
 
-// giveUp drops an ending that did not reach the store within a lease.
-func (o *outbox) giveUp(ctx context.Context, e *pendingEnding) {
-	switch {
-	case e.target == nil:
-	case e.Rule.Kind.Counted: // Its reservation may be dropped before its row lands.
-		o.markStale(e.target)
-	case e.Rule.Kind.Metered && e.Action == store.Commit:
-		o.cfg.emit(ctx, Event{
-			Op: OpSettle, Start: e.expires.Add(-o.cfg.Lease), Target: e.target, Amount: e.Used,
-			Err: fmt.Errorf("%w: %v: a usage of %d did not reach Redis within Lease, and may be lost", ErrUnavailable, e.target, e.Used),
-		})
+// reportExpiry tells the observer of usage that did not reach the store within a lease.
+func (o *outbox) reportExpiry(ctx context.Context, e *pendingEnding) {
+	if e.target == nil || !e.Rule.Kind.Metered || e.Action != store.Commit {
+		return
 	}
+	event := Event{
+		Op: OpSettle, Start: e.expires.Add(-o.cfg.Lease), Target: e.target, Amount: e.Used,
+		Err: fmt.Errorf("%w: %v: a usage of %d did not reach Redis within Lease, and may be lost", ErrUnavailable, e.target, e.Used),
+	}
+	o.queue.AfterSend(e.Key, func() { o.cfg.emit(ctx, event) })
 }

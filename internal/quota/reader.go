@@ -3,6 +3,8 @@ package quota
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
@@ -115,10 +117,9 @@ func (r *Reader) Reset(ctx context.Context, t *Target) error {
 	return r.cfg.Store.Invalidate(ctx, t.Key, store.AllUsage)
 }
 
-// Refresh returns once each counter, whose rule must be Refreshable, has had a
-// recount that began after the call.
-// It lets a running recount finish: if each Refresh ended one, none might ever
-// finish. The work goes on if the caller leaves.
+// Refresh returns once each counter has had a recount that began after the call.
+// Their rules must be Refreshable. It lets a running recount finish: if each Refresh
+// ended one, none might ever finish. The work goes on if the caller leaves.
 func (r *Reader) Refresh(ctx context.Context, targets []Target) error {
 	var err error
 	done := make(chan struct{})
@@ -134,12 +135,16 @@ func (r *Reader) Refresh(ctx context.Context, targets []Target) error {
 }
 
 // Expire has the counters recounted before their next use. If the store cannot
-// be told now, it is told later.
-func (r *Reader) Expire(ctx context.Context, targets []Target) error {
+// be told now, it is told later, unless the outbox is full. The error then says so.
+func (r *Reader) Expire(ctx context.Context, targets []Target) (dropped error) {
 	for i := range targets {
-		r.outbox.markStale(&targets[i])
+		if t := &targets[i]; r.outbox.hasRoomFor(t) {
+			r.outbox.markStale(t)
+		} else if err := r.cfg.Store.Invalidate(ctx, t.Key, store.LastRecount); err != nil {
+			dropped = fmt.Errorf("%w, and %w", err, errOutboxFull)
+		}
 	}
-	return r.outbox.flush(ctx, targets)
+	return cmp.Or(dropped, r.outbox.flush(ctx, targets))
 }
 
 // refresh marks the counters stale if it fails, so that nobody decides by the old numbers.
@@ -150,15 +155,15 @@ func (r *Reader) refresh(ctx context.Context, targets []Target) (err error) {
 		case !t.Rule.Static:
 			recounted = append(recounted, *t)
 		default: // It is an unlimited cap here, but may not be in other processes.
-			err = cmp.Or(err, r.outbox.markStaleNow(ctx, t))
+			err = cmp.Or(err, r.Expire(ctx, targets[i:i+1]))
 		}
 	}
 	_, failure := r.look(ctx, recounted, forRefresh)
 	for i := 0; i < len(recounted) && failure == nil; i++ {
 		failure = r.cfg.Store.Invalidate(ctx, recounted[i].Key, store.OtherRecount)
 	}
-	if failure != nil {
-		_ = r.Expire(ctx, recounted) // What fails stays queued.
+	if failure != nil && errors.Is(r.Expire(ctx, recounted), errOutboxFull) {
+		failure = fmt.Errorf("%w, and %w", failure, errOutboxFull)
 	}
 	return cmp.Or(failure, err)
 }

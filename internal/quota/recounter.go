@@ -24,7 +24,10 @@ type recounter struct {
 	outbox    *outbox
 
 	running flight.Group[recountKey, recountResult]
-	noticed atomic.Bool
+
+	// blind says that the store cannot tell when it has lost writes, and noticed
+	// that the observer has been told so.
+	blind, noticed atomic.Bool
 
 	mu     sync.Mutex
 	failed map[recountKey]*failures
@@ -156,6 +159,7 @@ func (r *recounter) start(ctx context.Context, t *Target, seen *store.State, q Q
 	return awaited{before: before, run: r.running.Join(key, func() recountResult {
 		result, event := r.recount(ctx, t, seen, q)
 		r.noteResult(key, result, seen.Serial)
+		r.noticeBlindness(ctx)
 		if event.Op != "" {
 			r.cfg.emit(ctx, event)
 		}
@@ -212,7 +216,7 @@ func (r *recounter) recount(ctx context.Context, t *Target, seen *store.State, q
 		return recountResult{storeErr: err}, Event{}
 	}
 	if lock.Blind {
-		r.noticeBlindness(ctx)
+		r.blind.Store(true)
 	}
 
 	stopProlonging := prolongIfSlow(ctx, r.cfg, t.counter(), lock.Serial)
@@ -249,7 +253,7 @@ var errBlind = errors.New("rediscaps: scripts cannot read INFO on this server, s
 	"loses writes goes unnoticed, and a tenant can pass a cap until RefreshEvery")
 
 func (r *recounter) noticeBlindness(ctx context.Context) {
-	if !r.noticed.Swap(true) {
+	if r.blind.Load() && !r.noticed.Swap(true) {
 		r.cfg.emit(ctx, Event{Op: OpNotice, Start: r.cfg.Now(), Err: errBlind})
 	}
 }

@@ -1,0 +1,55 @@
+package rediscaps_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+)
+
+// startReadingBack starts a process whose observer reads acme's counters when it is
+// told of op, as one that sends a warning would. The channel gets each result.
+func (s *shop) startReadingBack(op rediscaps.Op, option func(*rediscaps.CountConfig)) (p *process, read <-chan error) {
+	results := make(chan error, 1)
+	p = s.start(option, func(cfg *rediscaps.CountConfig) {
+		cfg.Observer = func(_ context.Context, e rediscaps.Event) {
+			if e.Op == op {
+				_, err := p.Counters(s.t.Context(), acme)
+				results <- err
+			}
+		}
+	})
+	return p, results
+}
+
+func TestAnObserverMayCallTheLimiterAboutALateSettlement(t *testing.T) {
+	t.Parallel()
+	budget := rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: 10, Period: rediscaps.Month}
+	for name, c := range map[string]struct {
+		lease time.Duration
+		want  error
+	}{
+		"that arrives": {lease: time.Hour},
+		"that expires": {lease: time.Millisecond, want: rediscaps.ErrUnavailable},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p, read := newShop(t, budget).startReadingBack(rediscaps.OpSettle, func(cfg *rediscaps.CountConfig) { cfg.Lease = c.lease })
+			r := p.mustReserve(acme)
+			p.setDown(true)
+			require.NoError(t, r.Commit(t.Context()))
+			p.setDown(c.want != nil)
+			require.ErrorIs(t, receive(t, read), c.want)
+		})
+	}
+}
+
+func TestAnObserverMayCallTheLimiterAboutANotice(t *testing.T) {
+	t.Parallel()
+	p, read := shopOn(hideInfo(t), projects(5)).startReadingBack(rediscaps.OpNotice, hourToCount)
+	created := background(t, func() error { return p.create(acme) })
+	require.NoError(t, receive(t, read))
+	require.NoError(t, created())
+}
