@@ -64,6 +64,10 @@ var (
 	// when they end.
 	lastingRefusals = refusals[:4]
 
+	// rejections are how a server that works turns a new connection away. The second
+	// is protected mode.
+	rejections = []string{"max number of clients", "DENIED "}
+
 	// noServer are go-redis's errors for a key whose server it knows to have
 	// failed. Not all of its versions export them.
 	noServer = []string{"cluster topology contains a node that is not online", "all ring shards are down"}

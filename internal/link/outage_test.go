@@ -235,6 +235,11 @@ func TestAClientThatCannotWorkIsNoOutage(t *testing.T) {
 		"a wrong password": {"WRONGPASS", func(t *testing.T) redis.UniversalClient {
 			return newClient(t, redis.Options{Addr: startServer(t, "--requirepass", "secret").Addr, Password: "typo"})
 		}},
+		"a server at maxclients": {"max number of clients", func(t *testing.T) redis.UniversalClient {
+			server := startServer(t)
+			require.NoError(t, newClient(t, redis.Options{Addr: server.Addr}).ConfigSet(t.Context(), "maxclients", "1").Err())
+			return newClient(t, redis.Options{Addr: server.Addr})
+		}},
 		"no file descriptor left":      {"too many open files", failsToDial(syscall.EMFILE)},
 		"a host that has never worked": {"no such host", failsToDial(&net.DNSError{Err: "no such host", IsNotFound: true})},
 	} {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"net"
+	"strings"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -17,10 +19,11 @@ func tryWrite(ctx context.Context, server redis.Cmdable, key string) error {
 // tryWriteDirectly is tryWrite on a new connection to the server of a client with
 // those options, past its pool and its hooks.
 func tryWriteDirectly(ctx context.Context, options *redis.Options, key string) error {
-	conn, err := options.Dialer(ctx, options.Network, options.Addr)
+	dialed, err := options.Dialer(ctx, options.Network, options.Addr)
 	if err != nil {
 		return err
 	}
+	conn := &probeConn{Conn: dialed}
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })() // Nothing else ends a read.
 
@@ -39,8 +42,47 @@ func tryWriteDirectly(ctx context.Context, options *redis.Options, key string) e
 		Protocol: 2, DisableIdentity: true, PoolSize: 1, MaxRetries: -1, ReadTimeout: -1, WriteTimeout: -1,
 	})
 	defer func() { _ = client.Close() }()
-	return tryWrite(ctx, client, key)
+	err = tryWrite(ctx, client, key)
+	if rejection := conn.rejection(); rejection != nil {
+		return rejection
+	}
+	return err
 }
+
+// probeConn keeps the start of what the server sends. A server that turns a
+// connection away says why and closes it. go-redis takes that for the reply of a
+// server without HELLO, goes on, and reports only the broken connection.
+type probeConn struct {
+	net.Conn
+	start atomic.Pointer[string]
+}
+
+func (c *probeConn) Read(data []byte) (int, error) {
+	n, err := c.Conn.Read(data)
+	if n > 0 && c.start.Load() == nil {
+		c.start.Store(new(string(data[:n])))
+	}
+	return n, err
+}
+
+// rejection returns the reply by which the server turned the connection away, or nil.
+func (c *probeConn) rejection() error {
+	start := c.start.Load()
+	if start == nil {
+		return nil
+	}
+	line, _, _ := strings.Cut(*start, "\r\n")
+	if reply := errorReply(strings.TrimPrefix(line, "-")); repliesWith(reply, rejections) {
+		return reply
+	}
+	return nil
+}
+
+// errorReply is a [redis.Error].
+type errorReply string
+
+func (e errorReply) Error() string { return string(e) }
+func (errorReply) RedisError()     {}
 
 func (ln *lane) probeKey() string {
 	ln.mu.Lock()
@@ -90,8 +132,9 @@ func (ln *lane) recovered(ctx context.Context) bool {
 		return true
 	}
 	err := ln.link.probeWithTimeout(ctx, ln.probe)
-	if ln.link.faultOf(err) == faultTimeout {
-		// The server may be back while the application holds the whole pool.
+	if fault := ln.link.faultOf(err); fault == faultTimeout || fault == faultBroken {
+		// The server may be back while the application holds the whole pool, or
+		// while it turns new connections away.
 		err = ln.link.probeWithTimeout(ctx, ln.probeDirectly)
 	}
 	return ln.link.rulesOutOutage(err)
@@ -104,8 +147,8 @@ func (l *Link) rulesOutOutage(err error) bool {
 	return fault == faultNone || fault == faultOther
 }
 
-// probeWithTimeout runs a probe for as long as an idle process needs to see one timeout
-// pass. It does not interrupt a probe that ignores its context.
+// probeWithTimeout gives a probe one timeout, not counting the time for which the
+// process is overloaded. It does not interrupt a probe that ignores its context.
 func (l *Link) probeWithTimeout(ctx context.Context, probe func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

@@ -23,10 +23,11 @@ type sending struct {
 	batch *batch
 
 	// These are about the last round trip.
-	via    *redis.Client // the detour that it took, or nil
-	pause  bool          // the next one should wait a moment
-	probed bool          // a connection broke, and a new one was tried
-	outage error         // what trips the breaker, once every reply is handled
+	via       *redis.Client // the detour that it took, or nil
+	pause     bool          // the next one should wait a moment
+	probed    bool          // a connection broke, and a new one was tried
+	outage    error         // what trips the breaker, once every reply is handled
+	rejection error         // why the server turned the new connection away, if it did
 }
 
 // send runs a batch in one round trip, or more if a part must be sent again,
@@ -64,7 +65,7 @@ func (ln *lane) send(b *batch) {
 }
 
 func (s *sending) roundTrip(ctx context.Context, parts []*part) {
-	s.via, s.pause, s.probed, s.outage = s.detour.Load(), false, false, nil
+	s.via, s.pause, s.probed, s.outage, s.rejection = s.detour.Load(), false, false, nil, nil
 	client := s.link.client
 	if s.via != nil {
 		client = s.via
@@ -149,7 +150,9 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 	if !s.probed {
 		s.probed = true
 		err := s.probeDirectly(ctx)
-		if !s.link.rulesOutOutage(err) && s.link.faultOf(err) != faultTimeout && ctx.Err() == nil {
+		if repliesWith(err, rejections) {
+			s.rejection = err
+		} else if !s.link.rulesOutOutage(err) && s.link.faultOf(err) != faultTimeout && ctx.Err() == nil {
 			s.outage = down(err)
 		}
 	}
@@ -162,6 +165,8 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 		// Redis closes a connection whose replies outgrow its output buffer, and
 		// that loses the whole pipeline.
 		return p.finish(errSendAlone)
+	case s.rejection != nil:
+		return p.finish(s.link.explain(s.rejection))
 	case s.batch.plain || p.retries == maxRetries:
 		return s.fail(p, faultBroken)
 	}
