@@ -243,6 +243,9 @@ func TestNoDecoderRepeatsAHugeInput(t *testing.T) {
 			require.Less(t, len(err.Error()), 1000)
 		}
 	}
+	err := new(rediscaps.Counter).UnmarshalJSON([]byte(`{"period_end": "` + huge + `"}`))
+	require.ErrorContains(t, err, "RFC 3339")
+	require.Less(t, len(err.Error()), 1000)
 }
 
 func TestAConditionAloneHasTheSameJSON(t *testing.T) {

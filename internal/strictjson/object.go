@@ -14,6 +14,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 )
 
 // Field is one field of a JSON object, and where its value goes.
@@ -109,6 +110,9 @@ func decodeValue(value []byte, into any) error {
 		if want, ok := kindNames[wrong.Type.Kind()]; ok {
 			return fmt.Errorf("found %s, expected %s", excerpt(value), want)
 		}
+	}
+	if _, ok := errors.AsType[*time.ParseError](err); ok { // It would quote the whole value.
+		return fmt.Errorf("found %s, expected a time in RFC 3339", excerpt(value))
 	}
 	return err
 }
