@@ -36,8 +36,7 @@ var (
 
 	// ErrLeaseLost is from [Reservation.Extend]: Redis no longer holds the
 	// reservation, and its slot may have gone to another caller. It is also the
-	// cause with which work is cancelled that has lost a concurrent limit's slot. It is also the
-	// cause with which work under a concurrent limit is cancelled for that reason.
+	// cause with which work is cancelled when it loses a concurrent limit's slot.
 	ErrLeaseLost = quota.ErrLeaseLost
 
 	// ErrMiss means that a cache has no entry.
@@ -244,8 +243,8 @@ func clipAll(args []any) {
 	}
 }
 
-// isVerdict reports whether err is permanent, so that a retry would get it again.
-func isVerdict(err error) bool {
+// isPermanent reports whether a retry would get err again.
+func isPermanent(err error) bool {
 	if code, ok := ownStatus(err); ok {
 		return code < http.StatusInternalServerError
 	}
@@ -265,7 +264,7 @@ func unavailable(ctx context.Context, err error) error {
 	case nil, *LimitError, *SizeError:
 		return err
 	}
-	if isCancellation(ctx, err) || isVerdict(err) || errors.Is(err, ErrUnavailable) {
+	if isCancellation(ctx, err) || isPermanent(err) || errors.Is(err, ErrUnavailable) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", ErrUnavailable, err)

@@ -115,7 +115,7 @@ func ExampleCountLimiter_Middleware() {
 	// 402
 }
 
-// A hard cap undoes a create that Redis could not vouch for.
+// A hard cap undoes a create for which the limiter could not confirm that there was room.
 func ExampleCountLimiter_Reserve() {
 	projects, table, stop := exampleProjects(1)
 	defer stop()

@@ -109,7 +109,7 @@ func writeFormatSample(t *testing.T, s *shop, stores formatStores) {
 		assert.NoError(t, counted())
 		assert.ErrorIs(t, loaded(), errDatabase)
 	})
-	s.awaitProlongedToken()
+	s.awaitProlongedLock()
 }
 
 // maskStored hides what is random, and with times set what a real server's clock

@@ -34,7 +34,7 @@ func TestAGlobalLimitCanHaveVariables(t *testing.T) {
 	p.mustCreate(other.With("zone", "us"), 1)
 }
 
-func TestAGlobalRefusalAbortsTheFirstStep(t *testing.T) {
+func TestAGlobalRefusalRollsBackTheFirstStep(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(5), hourly(5), asGlobal(capNamed("all", 1)))
 	p := s.start()
@@ -48,7 +48,7 @@ func TestAGlobalRefusalAbortsTheFirstStep(t *testing.T) {
 	assert.Len(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeGranted), 3, "only the first create's")
 }
 
-func TestARepeatedAbortGivesBackOnce(t *testing.T) {
+func TestARepeatedRollbackGivesBackOnce(t *testing.T) {
 	t.Parallel()
 	p := newShop(t, projects(5), hourly(5), asGlobal(capNamed("all", 2))).start()
 	p.mustCreate(acme, 2)
@@ -65,7 +65,7 @@ func TestATenantsRefusalTakesNothingGlobal(t *testing.T) {
 	assert.Equal(t, byLimit{"hourly": 1, "projects": 1}, p.taken(acme))
 }
 
-func TestAFailedGlobalStepAbortsTheFirst(t *testing.T) {
+func TestAFailedGlobalStepRollsBackTheFirst(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, hourly(5), asGlobal(projects(5)))
 	p := s.start()
@@ -89,20 +89,20 @@ func TestACallerWhoLeavesBetweenTheStepsIsChargedNothing(t *testing.T) {
 	assert.Equal(t, byLimit{"hourly": 0, "projects": 0}, p.taken(acme))
 }
 
-func TestAnAbortDoesNotRefundALaterWindow(t *testing.T) {
+func TestARollbackDoesNotRefundALaterWindow(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, hourly(5), onlyIf(asGlobal(projects(0)), rediscaps.Has("gpu")))
 	// With a MaxFunc the key, and the reservation in it, outlive the window.
 	longLived := func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 2 * hourly(0).Window }
 	slow, other := s.start(s.withPlans, longLived), s.start(s.withPlans, longLived)
 	require.EqualValues(t, 5, slow.available(acme)) // Or the global cap would be asked first.
-	aborting := slow.holdBefore("adjust")
+	rollingBack := slow.holdBefore("adjust")
 	wait := background(t, func() error { return slow.create(acme.With("gpu", "1")) })
-	aborting.await()
+	rollingBack.await()
 
 	s.advance(hourly(0).Window)
 	other.mustCreate(acme, 2)
-	aborting.open()
+	rollingBack.open()
 	require.ErrorIs(t, wait(), rediscaps.ErrLimitExceeded)
 	assert.Equal(t, byLimit{"hourly": 2}, other.taken(acme))
 }
@@ -118,7 +118,7 @@ func TestRacingTenantsKeepAGlobalLimit(t *testing.T) {
 	}
 }
 
-func TestAGlobalRefusalAbortsTheFirstStepWhileRedisIsDown(t *testing.T) {
+func TestAGlobalRefusalRollsBackTheFirstStepWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
 	p := newShop(t, projects(1), asGlobal(capNamed("all", 1))).start()
 	p.setDown(true)

@@ -51,7 +51,7 @@ func TestALateBeginAndFinishCannotRestoreAnOldCount(t *testing.T) {
 			beginAgain()
 			finishAgain()
 
-			s.advance(2 * patience) // A late Begin may hold the token until its deadline.
+			s.advance(2 * patience) // A late Begin may hold the lock until its deadline.
 			a.mustRefuse(acme)
 		})
 	}
@@ -182,7 +182,7 @@ func TestCreatesCountedTwiceComeFreeWhenTheyCommit(t *testing.T) {
 	}
 }
 
-func TestAnUnvouchedCommitComparesTheBound(t *testing.T) {
+func TestTheCommitOfALostReservationCountsOtherReservationsToo(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start()

@@ -49,7 +49,7 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	settings := quota.Config{
 		Lease: cfg.Lease, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter, Timeout: cfg.Timeout,
 		CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks, RequireStore: cfg.RequireRedis,
-		IsAnswer: isVerdict,
+		IsAnswer: isPermanent,
 	}
 	if kind == StoreSize {
 		l.keyKind, settings.Lease = keys.Size, 0 // Nothing is reserved.

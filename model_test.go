@@ -17,14 +17,14 @@ import (
 const modelLimit = 6
 
 // model takes random steps against one counter, one step at a time, so that a
-// seed always gives the same history. Its table is the judge.
+// seed always gives the same history. Each result is checked against its table.
 type model struct {
 	*shop
 	random *rand.Rand
 	actor  *process
 
 	creates   []*modelCreate
-	releases  int      // owed for deletes that have landed
+	releases  int      // not yet sent, for deletes that have landed
 	recount   func()   // ends the slow recount, if one is running
 	delayed   []func() // commands that the network will deliver again
 	hasCounts bool
@@ -112,7 +112,7 @@ func (m *model) promised() int64 {
 // attempt makes a request. If that needs a recount, the slow one ends first.
 func (m *model) attempt(amount int64, request func() error) bool {
 	if m.faulty && m.recount == nil {
-		m.advance(time.Minute) // Any backoff ends, and so does the token of a late Begin.
+		m.advance(time.Minute) // Any backoff ends, and so does the lock of a late Begin.
 	}
 	done := make(chan error, 1)
 	waiting := make(chan struct{}, 1)

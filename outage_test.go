@@ -204,17 +204,17 @@ func TestACallerWhoGivesUpLeaksNoSlot(t *testing.T) {
 			p := s.start()
 			p.mustCreate(acme, 1)
 
-			sent, aborted := hold(p.wire, "reserve"), p.holdAfter("settle")
+			sent, rolledBack := hold(p.wire, "reserve"), p.holdAfter("settle")
 			ctx, cancel := context.WithCancel(t.Context())
 			done := background(t, func() error { return p.Do(ctx, acme, s.table.Create(acme)) })
 			sent.await()
 			cancel()
 			require.ErrorIs(t, done(), context.Canceled)
 			sent.open()
-			aborted.await()
+			rolledBack.await()
 
 			s.start().mustCreate(acme, 1)
-			assert.Equal(t, 1, s.table.Calls(), "an abort needs no recount")
+			assert.Equal(t, 1, s.table.Calls(), "a rollback needs no recount")
 		})
 	}
 }

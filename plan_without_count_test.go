@@ -127,9 +127,9 @@ func TestALoweredPlanHoldsForBothDefaultsOfADeploy(t *testing.T) {
 	}
 }
 
-func TestAVerdictFromACallbackDropsTheOldNumbers(t *testing.T) {
+func TestAPermanentErrorFromACallbackDropsTheOldNumbers(t *testing.T) {
 	t.Parallel()
-	for status, verdict := range map[int]error{
+	for status, permanent := range map[int]error{
 		http.StatusNotFound:  fmt.Errorf("no such tenant: %w", rediscaps.ErrNotFound),
 		http.StatusForbidden: rediscaps.WithStatus(errDatabase, http.StatusForbidden),
 	} {
@@ -153,7 +153,7 @@ func TestAVerdictFromACallbackDropsTheOldNumbers(t *testing.T) {
 				patient := s.start(callbacks, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
 				p.mustCreate(acme, 1)
 
-				fail(verdict)
+				fail(permanent)
 				s.advance(refreshEvery)
 				for _, asker := range []*process{p, p, patient} {
 					assert.Equal(t, status, rediscaps.StatusCode(asker.create(acme)))

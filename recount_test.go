@@ -117,7 +117,7 @@ func TestACancelledCallerDoesNotFailThoseWhoShareItsRecount(t *testing.T) {
 	assert.EqualValues(t, 4, p.available(acme))
 }
 
-func TestASlowRecountIsFinalForItsCaller(t *testing.T) {
+func TestACallerAcceptsItsOwnRecountHoweverSlow(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
@@ -152,7 +152,7 @@ func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
 				require.ErrorContains(t, err, name)
 				require.Equal(t, http.StatusServiceUnavailable, rediscaps.StatusCode(err))
 			}
-			s.start().mustCreate(acme, 5) // The token was given back.
+			s.start().mustCreate(acme, 5) // The lock was released.
 		})
 	}
 }

@@ -217,7 +217,7 @@ func TestDoReturnsTheResultOfACreateThatOverran(t *testing.T) {
 	assert.EqualValues(t, 2, overruns[0].Counter.Used)
 }
 
-func TestAnUnvouchedCommitThatCannotRecount(t *testing.T) {
+func TestTheCommitOfALostReservationThatCannotRecount(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(2))
 	p := s.start()
@@ -262,7 +262,7 @@ func TestCommandsThatRunTwiceChangeNothing(t *testing.T) {
 	assert.EqualValues(t, 2, p.available(acme))
 }
 
-func TestAnUnvouchedCommitKeepsItsCallersDeadline(t *testing.T) {
+func TestTheCommitOfALostReservationKeepsItsCallersDeadline(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1))
 	p := s.start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })

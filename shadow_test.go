@@ -75,7 +75,7 @@ func TestAShadowThatCannotBeCountedFailsNothing(t *testing.T) {
 	t.Parallel()
 	for name, counter := range map[string]func() (int64, error){
 		"an error":   func() (int64, error) { return 0, errDatabase },
-		"a verdict":  func() (int64, error) { return 0, rediscaps.WithStatus(errDatabase, 404) },
+		"a 404":      func() (int64, error) { return 0, rediscaps.WithStatus(errDatabase, 404) },
 		"a negative": func() (int64, error) { return -1, nil },
 		"a panic":    func() (int64, error) { panic("boom") },
 	} {

@@ -14,7 +14,7 @@ import (
 // [*SizeError], then and on every later read, so nothing is cut short silently.
 //
 // Before it refuses, the reader looks whether the limit has been raised, under
-// ctx. The observer gets the verdict when the stream ends or is refused.
+// ctx. The observer gets the decision when the stream ends or is refused.
 func (l *SizeLimiter) Reader(ctx context.Context, req Request, r io.Reader) (io.Reader, error) {
 	if r == nil {
 		return nil, configErrorf("Reader's source is nil")

@@ -209,3 +209,17 @@ func TestFailOpenDoesNotCoverAFailingMaxFunc(t *testing.T) {
 	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
 	require.ErrorIs(t, err, errDatabase)
 }
+
+func TestReleaseAndCommitNPassOverAWindow(t *testing.T) {
+	t.Parallel()
+	perAddress := rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 9, Window: time.Hour, Variables: []string{"ip"}}
+	s := newShop(t, projects(5), perAddress)
+	p := s.start()
+	r := p.mustReserve(acme.N(5).NFor("rate", 1).With("ip", "::1"))
+	s.table.Insert(acme.N(4))
+	require.NoError(t, r.CommitN(t.Context(), 4))
+	assert.EqualValues(t, 4, p.counter(acme, "projects").Used)
+
+	p.mustDelete(acme)
+	assert.EqualValues(t, 3, p.counter(acme, "projects").Used)
+}

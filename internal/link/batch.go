@@ -40,7 +40,7 @@ func (ln *lane) newBatch(cmd command, opened time.Time, size int) *batch {
 	return b
 }
 
-// watch waits for a batch that is late, and gives it up when the watchdog says so.
+// watch waits for a batch whose reply is late, and gives it up when the watchdog says so.
 func (ln *lane) watch(b *batch) {
 	ln.mu.Lock()
 	ln.addSender() // b may be queued behind large replies, with no new call to start a sender.

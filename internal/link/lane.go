@@ -220,8 +220,9 @@ func (ln *lane) giveUp(b *batch, cause error) {
 	ln.addSender()
 }
 
-// abandon ends b with an error, and writes off its sender, which may sit
-// on a dead connection long after the server is back. ln.mu must be held.
+// abandon ends b with an error, and writes off its sender: the lane stops counting
+// it, so that another can start. It may sit on a dead connection long after the
+// server is back. ln.mu must be held.
 func (ln *lane) abandon(b *batch, cause error) {
 	b.timer.Stop()
 	if !b.end(cause) {

@@ -88,8 +88,8 @@ type call struct {
 	key     string
 	op      any
 
-	// claimed is won either by the sender, which has set err, or by the caller,
-	// who then leaves.
+	// claimed is set by whichever comes first: the sender, once it has set err, or
+	// the caller, who gives up and leaves without a result.
 	claimed atomic.Bool
 	err     error
 }

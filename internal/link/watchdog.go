@@ -106,7 +106,7 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() 
 	}
 }
 
-// explainSilence explains why the user's client has had no reply since the given time.
+// explainSilence returns the reason why the user's client has had no reply since the given time.
 func (w *watchdog) explainSilence(since time.Time) error {
 	direct := w.lastDirect.Load()
 	switch {

@@ -104,7 +104,7 @@ func (a *Admitter) AdmitNow(ctx context.Context, req Request, holds []Hold) ([]H
 func (a *Admitter) peekGlobal(ctx context.Context, global []Target, q Query) *Refusal {
 	refusal := a.reader.peek(ctx, global, q)
 	if refusal != nil && refusal.BlockedFor > 0 {
-		refusal = nil // Only a real try makes the blocks come back.
+		refusal = nil // A read does not pause new blocks, so the caller must try to reserve.
 	}
 	for i := range global {
 		global[i].Rule.refusing.Store(refusal != nil && refusal.Target == &global[i])
@@ -219,7 +219,7 @@ func (a *Admitter) hold(ctx context.Context, t *Target, c *store.Claim, sent tim
 		if h.Period = s.Period; c.Ticket.Charged && t.Rule.Kind.Periodic {
 			h.spent = s
 		}
-		if c.FreshAfter == store.MaxAmount { // Otherwise this call has just seen to it.
+		if c.FreshAfter == store.MaxAmount { // Otherwise this call has already waited for any recount.
 			a.recounter.recountAhead(ctx, t, s)
 		}
 	}

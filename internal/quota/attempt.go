@@ -16,7 +16,8 @@ const (
 	maxShadowRecounts = 3
 )
 
-// attempt follows one counter through the looks that a call takes at it.
+// attempt is what one call knows of one counter. A call may read the store several
+// times, with recounts in between, and each read is a look.
 type attempt struct {
 	*Target
 	state *store.State // at the last look

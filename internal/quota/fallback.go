@@ -138,7 +138,7 @@ func (f *fallback) take(ctx context.Context, start time.Time, targets []Target, 
 	}
 }
 
-// noteGrant sees to it that the store learns what it has missed.
+// noteGrant queues a stale mark for each cap, since the store has not seen the grant.
 func (f *fallback) noteGrant(targets []Target, holds []Hold) []Hold {
 	for i := range targets {
 		switch t := &targets[i]; {

@@ -84,7 +84,7 @@ func (l *ledgers) ended(book *ledger) int64 {
 	return book.ended
 }
 
-// reading needs the lock. What has ended since the count began may or may not be
+// reading must be called with ledgers.mu held. What has ended since the count began may or may not be
 // in it, so it is added on top, as overlap is in the store.
 func (w *countWaiter) reading() Reading {
 	overlap := w.ledger.ended - w.count.endedBefore

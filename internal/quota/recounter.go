@@ -113,10 +113,10 @@ func (r *recounter) await(ctx context.Context, a *attempt, recount awaited, q Qu
 		a.failure = recount.before.last
 		return nil
 	}
-	onTrial := a.Rule.Shadow && !q.strict
+	skippable := a.Rule.Shadow && !q.strict
 	limited, cancel := ctx, func() {}
-	if onTrial {
-		// A slow database must not hold up a request for a limit that is on trial.
+	if skippable {
+		// A slow database must not hold up a request for the sake of a shadow.
 		limited, cancel = flight.Briefly(ctx, r.cfg.Timeout)
 	} else if a.optional && recount.before != nil {
 		// Nor must one that has hung before, when there is an old count to go by.
@@ -133,7 +133,7 @@ func (r *recounter) await(ctx context.Context, a *attempt, recount awaited, q Qu
 	case result.storeErr != nil || result.failure == nil:
 		return result.storeErr
 	case q.strict && recount.joined && a.recounts == 1: // It began before the call, which gets one of its own.
-	case !onTrial && (q.strict || r.cfg.IsAnswer(result.failure)):
+	case !skippable && (q.strict || r.cfg.IsAnswer(result.failure)):
 		return result.failure
 	default:
 		a.failure = result.failure

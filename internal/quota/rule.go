@@ -26,7 +26,7 @@ type Rule struct {
 	// Describe names a counter in an error.
 	Describe func(t *Target) string
 
-	// waived stands in for a shadow that could not be counted.
+	// waived is an unlimited copy of a shadow, for a call that could not count it.
 	waived *store.Rule
 
 	// refusing says that this Global limit refused the last request that it saw.

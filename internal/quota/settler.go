@@ -131,8 +131,9 @@ func (s *Settler) settle(ctx context.Context, start time.Time, holds []Hold) (do
 	return doubted, err
 }
 
-// doubt deals with a hold that the store did not keep to the end. Even a create
-// that says it failed may have landed after the last recount, so that is stale.
+// doubt handles a cap's hold that the store did not keep to the end. If something was
+// created, it adds the counter to doubted, for a check. Otherwise it marks the count
+// stale: even a create that says it failed may have landed after the last recount.
 func (s *Settler) doubt(ctx context.Context, doubted []*Target, h *Hold, mayBeUp bool) []*Target {
 	switch {
 	case !h.Rule.Kind.Counted:

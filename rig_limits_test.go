@@ -9,7 +9,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-// This file has the makings of plans with several limits.
+// This file has the helpers for tests with several limits.
 
 func capNamed(name string, limit int64) rediscaps.Limit {
 	return rediscaps.Limit{Namespace: "shop", Name: name, Max: limit}

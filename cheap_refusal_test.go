@@ -12,7 +12,7 @@ import (
 
 // A request that one limit is sure to refuse costs the database and Redis nothing for its other limits.
 
-func TestAFirmRefusalCountsNoNewCounter(t *testing.T) {
+func TestARefusalByAFullLimitCountsNoNewCounter(t *testing.T) {
 	t.Parallel()
 	perUser := splitBy(capNamed("own", 5), "user")
 	userWindow := splitBy(hourly(5), "user")
@@ -81,7 +81,7 @@ func TestANewCounterIsCountedOnceThereIsRoom(t *testing.T) {
 	}
 }
 
-func TestAFirmRefusalNeedsNoCounter(t *testing.T) {
+func TestAFullLimitRefusesWhileCounterFails(t *testing.T) {
 	t.Parallel()
 	for _, full := range []rediscaps.Limit{hourly(1), asGlobal(hourly(1)), asGlobal(projects(1))} {
 		s := newShop(t, splitBy(capNamed("own", 5), "user"), full)

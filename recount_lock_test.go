@@ -11,13 +11,13 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-// firstTokenLife is how long a token lasts unless it is prolonged.
-const firstTokenLife = time.Second + patience
+// firstLockLife is how long a recount's lock lasts unless it is prolonged.
+const firstLockLife = time.Second + patience
 
-// A test that waits out a prolonged token under hourToCount fails.
+// hourToCount makes a prolonged lock last so long that a test which waits for it fails.
 func hourToCount(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour }
 
-// dieInRecount has a new process take acme's token, and go silent.
+// dieInRecount has a new process take acme's lock, and go silent.
 func (s *shop) dieInRecount(option func(*rediscaps.CountConfig)) {
 	s.start().mustCreate(rediscaps.For("warm scripts"), 1)
 	dead := s.start(option)
@@ -26,7 +26,7 @@ func (s *shop) dieInRecount(option func(*rediscaps.CountConfig)) {
 	dying.await()
 }
 
-// slowRecount is a create whose Counter is held, and whose prolong is about to leave.
+// slowRecount is a create whose Counter is held, and which is about to prolong its lock.
 type slowRecount struct {
 	*process
 	counting, prolonging *gate
@@ -43,30 +43,30 @@ func (s *shop) startSlowRecount() slowRecount {
 
 func (r slowRecount) prolong() {
 	r.prolonging.open()
-	r.shop.awaitProlongedToken()
+	r.shop.awaitProlongedLock()
 }
 
-// mustFinish lets Counter return, and checks that the token still stood.
+// mustFinish lets Counter return, and checks that the lock was still held.
 func (r slowRecount) mustFinish() {
 	r.counting.open()
 	require.NoError(r.shop.t, r.done())
 	assert.Empty(r.shop.t, r.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
-func (s *shop) awaitProlongedToken() {
-	eventually(s.t, "a token is prolonged", func() bool {
+func (s *shop) awaitProlongedLock() {
+	eventually(s.t, "a lock is prolonged", func() bool {
 		for _, fields := range s.hashes() {
 			var server string
 			var began, deadline int64
 			if _, err := fmt.Sscan(fields["recount"], &server, &began, &deadline); err == nil {
-				return deadline-began > firstTokenLife.Milliseconds()
+				return deadline-began > firstLockLife.Milliseconds()
 			}
 		}
 		return false
 	})
 }
 
-// poll lets p ask for the token n more times.
+// poll lets p ask for the lock n more times.
 func (p *process) poll(n int) {
 	for range n {
 		asked := p.holdAfter("begin")
@@ -75,23 +75,23 @@ func (p *process) poll(n int) {
 	}
 }
 
-func TestADeadProcessHoldsTheTokenOnlyBriefly(t *testing.T) {
+func TestADeadProcessHoldsTheLockOnlyBriefly(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1))
 	s.dieInRecount(hourToCount)
-	s.advance(firstTokenLife)
+	s.advance(firstLockLife)
 	next := s.start(hourToCount)
 	require.NoError(t, background(t, func() error { return next.create(acme) })())
 }
 
-func TestATokenAlsoEndsOnTheWallClock(t *testing.T) {
+func TestALockAlsoEndsOnTheWallClock(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1))
 	s.dieInRecount(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout, cfg.Timeout = 500*time.Millisecond, time.Second })
 	s.start().mustCreate(acme, 1)
 }
 
-func TestASlowRecountKeepsItsToken(t *testing.T) {
+func TestASlowRecountKeepsItsLock(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(5))
 	slow := s.startSlowRecount()
@@ -105,25 +105,25 @@ func TestASlowRecountKeepsItsToken(t *testing.T) {
 	require.NoError(t, otherDone())
 }
 
-func TestAFailedProlongIsTriedAgain(t *testing.T) {
+func TestProlongingALockIsRetried(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(5))
 	p, counting := s.start(hourToCount), s.holdCount()
 	p.once("prolong", func(func() error) error { return errSwitchedOff })
 	done := background(t, func() error { return p.create(acme) })
-	s.awaitProlongedToken()
+	s.awaitProlongedLock()
 	counting.open()
 	require.NoError(t, done())
 }
 
-func TestAWaitingProcessSeesThatTheTokenWasProlonged(t *testing.T) {
+func TestAWaitingProcessSeesThatTheLockWasProlonged(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(5))
 	if s.mini == nil {
 		t.Skip("needs a clock that stands still")
 	}
 	slow := s.startSlowRecount()
-	s.advance(firstTokenLife - time.Millisecond)
+	s.advance(firstLockLife - time.Millisecond)
 
 	other := s.start(hourToCount)
 	toldOneMillisecond := other.holdAfter("begin")

@@ -14,6 +14,9 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
+// Reservations that are granted together share one field of the counter's hash, in
+// which each has a letter: its seat.
+
 const crowdSize = 300
 
 // reserveCrowd makes so many reservations at once that most share their fields.
@@ -65,11 +68,11 @@ func TestReservationsThatShareAFieldEndOnTheirOwn(t *testing.T) {
 		}
 		return crowd[i].Commit(t.Context())
 	})...))
-	assert.Equal(t, calls, s.table.Calls(), "Redis vouched for them all")
+	assert.Equal(t, calls, s.table.Calls(), "Redis still held them all, so none needed a recount")
 	assert.Zero(t, reservationsIn(s))
 }
 
-func TestOnlyTheLostSeatsOfAFieldAreUnvouched(t *testing.T) {
+func TestOnlyTheLostSeatsOfAFieldNeedARecount(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, projects(1000))
 	p := s.start(unobserved)
@@ -84,7 +87,7 @@ func TestOnlyTheLostSeatsOfAFieldAreUnvouched(t *testing.T) {
 			}
 		}
 	}
-	s.table.SetError(errDatabase) // So that every unvouched commit shows.
+	s.table.SetError(errDatabase) // So that every commit that needs a recount fails.
 	errs := together(crowdSize, func(i int) error { return crowd[i].Commit(t.Context()) })
 	assert.Len(t, slices.DeleteFunc(errs, func(err error) bool { return err == nil }), lost)
 	assert.Positive(t, lost)
