@@ -69,6 +69,20 @@ linters:
             - github.com/rediscaps/rediscaps/internal/keys
             - github.com/rediscaps/rediscaps/internal/pending
             - github.com/rediscaps/rediscaps/internal/script
+        purge:
+          files: ["**/internal/purge/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/link
+            - github.com/rediscaps/rediscaps/internal/keys
+            - github.com/rediscaps/rediscaps/internal/script
+        redisproc:
+          files: ["**/internal/redisproc/*.go", "**/internal/redisproc/*/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/redisproc
         link:
           files: ["**/internal/link/*.go", "!$test"]
           list-mode: lax
@@ -87,6 +101,9 @@ linters:
             - "**/internal/flight/*.go"
             - "**/internal/keys/*.go"
             - "**/internal/script/*.go"
+            - "**/internal/strictjson/*.go"
+            - "**/internal/yamljson/*.go"
+            - "**/internal/httpwatch/*.go"
             - "!$test"
           list-mode: lax
           deny: *ours
