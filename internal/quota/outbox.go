@@ -15,6 +15,10 @@ import (
 // the fallback admits nothing on a further counter.
 const maxStaleCounters = 250_000
 
+// endingsPerCall keeps a failed send cheap. During an outage every request on a
+// counter tries one, and a FailOpen budget queues an ending for each.
+const endingsPerCall = 128
+
 var errOutboxFull = fmt.Errorf("it will not be retried, since %d counters already wait to be recounted", maxStaleCounters)
 
 // outbox holds the writes that the store has missed, and delivers them as soon as
@@ -41,13 +45,9 @@ type pendingEnding struct {
 	// After a lease the reservation is gone, and so may be the record by which
 	// the store would tell a replay.
 	expires time.Time
-	expired bool
-}
 
-// leavesCountStale reports whether the ending has expired on a cap, whose
-// reservation may then be dropped before its row lands.
-func (e *pendingEnding) leavesCountStale() bool {
-	return e.expired && e.target != nil && e.Rule.Kind.Counted
+	done  bool // it has been delivered, or has expired
+	stale bool // as a result, its cap's count may have missed a create
 }
 
 func newOutbox(cfg *Config) *outbox {
@@ -57,8 +57,9 @@ func newOutbox(cfg *Config) *outbox {
 		return pendingWrite{endings: append(older.endings, newer.endings...), stale: older.stale || newer.stale}
 	}
 	o.queue.Retry = func(w pendingWrite, err error) (pendingWrite, bool) {
-		w.stale = w.stale || slices.ContainsFunc(w.endings, (*pendingEnding).leavesCountStale)
-		w.endings = slices.DeleteFunc(w.endings, func(e *pendingEnding) bool { return e.expired })
+		for ; len(w.endings) > 0 && w.endings[0].done; w.endings = w.endings[1:] {
+			w.stale = w.stale || w.endings[0].stale
+		}
 		return w, (w.stale || len(w.endings) > 0) && !errors.Is(err, store.ErrClosed)
 	}
 	return o
@@ -95,47 +96,52 @@ func (o *outbox) flush(ctx context.Context, targets []Target) error {
 }
 
 func (o *outbox) send(ctx context.Context, key string, w pendingWrite) error {
-	lost, err := o.sendEndings(ctx, w.endings)
-	if err != nil || !w.stale && !lost {
-		return err
+	for some := range slices.Chunk(w.endings, endingsPerCall) {
+		if err := o.sendEndings(ctx, some); err != nil {
+			return err
+		}
+	}
+	if !w.stale && !slices.ContainsFunc(w.endings, func(e *pendingEnding) bool { return e.stale }) {
+		return nil
 	}
 	return o.cfg.Store.Invalidate(ctx, key, store.LastRecount)
 }
 
-// sendEndings reports whether a cap may have missed a create.
-func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) (lost bool, err error) {
+func (o *outbox) sendEndings(ctx context.Context, queued []*pendingEnding) error {
 	var (
 		live    []*pendingEnding
 		endings []store.Ending
 		start   = time.Now()
 	)
 	for _, e := range queued {
-		if e.expired = start.After(e.expires); e.expired {
-			lost = lost || e.leavesCountStale()
+		switch {
+		case e.done:
+		case start.After(e.expires):
+			// A cap's reservation may now be dropped before its row lands.
+			e.done, e.stale = true, e.target != nil && e.Rule.Kind.Counted
 			o.reportExpiry(ctx, e)
-		} else {
+		default:
 			live, endings = append(live, e), append(endings, e.Ending)
 		}
 	}
 	if len(endings) == 0 {
-		return lost, nil
+		return nil
 	}
 	receipts, err := o.cfg.Store.Settle(ctx, endings)
 	for i, e := range live {
-		e.Ending = endings[i] // It now knows how it was sent.
+		e.Ending, e.done = endings[i], err == nil // It now knows how it was sent.
 	}
 	for _, receipt := range receipts {
 		switch e := live[receipt.Index]; {
 		case e.target == nil:
 		case receipt.State != nil:
 			// The observer may call the limiter, which would wait for this send.
-			used := e.Used
-			o.queue.AfterSend(e.Key, func() { o.cfg.reportSettlement(ctx, start, e.target, used, receipt.State) })
+			o.queue.AfterSend(e.Key, func() { o.cfg.reportSettlement(ctx, start, e.target, e.Used, receipt.State) })
 		case e.Rule.Kind.Counted:
-			lost = true
+			e.stale = true
 		}
 	}
-	return lost, err
+	return err
 }
 
 // reportExpiry tells the observer of usage that did not reach the store within a lease.
