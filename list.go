@@ -154,7 +154,7 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 // would come again at each repeat, for as long as that user's counter lives.
 func (l *limiter) refreshBatch(ctx context.Context, targets []quota.Target) error {
 	err := l.prefetch.Refresh(ctx, targets)
-	if isVerdict(err) && !errors.Is(err, ErrConfig) {
+	if isPermanent(err) && !errors.Is(err, ErrConfig) {
 		return l.prefetch.Expire(ctx, targets) // The answer may have cut the others' recounts short.
 	}
 	return err
