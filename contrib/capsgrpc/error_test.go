@@ -63,6 +63,6 @@ func TestAConcurrentRefusalThatCanNeverFitHasNoRetryInfo(t *testing.T) {
 		Counter:   rediscaps.Counter{Key: rediscaps.Key{Limit: "exports", Tenant: "acme"}, Max: 2, Reserved: 2, Concurrent: true},
 		Requested: 3,
 	})))
-	assert.Contains(t, violation.GetDescription(), "2 of 2 running")
+	assert.Contains(t, violation.GetDescription(), "the most is 2 at a time")
 	assert.Nil(t, retry)
 }
