@@ -7,7 +7,7 @@
 //	go run ./cmd/bench -released -callers 64 -links loopback # against the released commit
 //	go run ./cmd/bench -regions            # one limit in three regions
 //	go run ./cmd/bench -figures            # cost at scale, longest script, memory
-//	go run ./cmd/bench -purge              # PurgeTenant among a million keys
+//	go run ./cmd/bench -purge              # RefreshTenant and PurgeTenant among a million keys
 //
 // -released builds this command against the released commit too. So a file that
 // needs newer API begins with "//go:build !released", and adds its rows in init.
@@ -64,7 +64,7 @@ func main() {
 	flag.BoolVar(&opts.noObserver, "no-observer", false, "set no Observer in our contenders")
 	released := flag.Bool("released", false, "compare our contenders with themselves at the commit in .ci/released instead")
 	regions := flag.Bool("regions", false, "share one limit among three regions instead")
-	purge := flag.Bool("purge", false, "measure PurgeTenant among a million keys instead")
+	purge := flag.Bool("purge", false, "measure RefreshTenant and PurgeTenant among a million keys instead")
 	list := flag.Bool("list", false, "name the targets and contenders instead")
 	proxyTo := flag.String(proxyFlag, "", "internal: serve as the proxy of the first link to this `address`")
 	sampleOf := flag.String(sampleFlag, "", "internal: print one sample of this `contender` under the first load")

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -19,40 +20,101 @@ import (
 
 func init() { purgeFigure = printPurge }
 
-// printPurge purges a small tenant from among a million keys, and then the tenant
-// that has all the rest.
+const (
+	allKeys   = 1_000_000
+	smallKeys = 1000 // The tenant "small" has these, and "large" the rest.
+)
+
+// printPurge refreshes and purges a small tenant from among a million keys, and
+// then purges the tenant that has all the rest.
 func printPurge(ctx context.Context, server *redisproc.Server) error {
 	e := &env{addr: server.Addr, pool: 1}
 	defer e.close()
 	client := e.goRedis()
-	tenants := []struct {
-		name string
-		keys int64
-	}{{"small", 1000}, {"large", 999_000}}
-	for _, tenant := range tenants {
-		if err := addEntries(ctx, client, tenant.name, tenant.keys); err != nil {
-			return err
-		}
+	var plan atomic.Int64
+	plan.Store(10)
+	limiter, err := addUserCounters(ctx, client, "small", smallKeys, &plan)
+	if err != nil {
+		return err
+	}
+	if err := addEntries(ctx, client, "large", allKeys-smallKeys); err != nil {
+		return err
 	}
 
-	markdown.Heading("PurgeTenant", "keys in Redis", "the tenant's", "seconds", "of Redis's CPU", "commands", "Redis's CPU for each, µs")
-	for _, tenant := range tenants {
+	markdown.Heading("Whole tenants", "call", "keys in Redis", "the tenant's", "seconds", "of Redis's CPU", "commands", "Redis's CPU for each, µs")
+	plan.Store(5)
+	refresh := func() error { return limiter.RefreshTenant(ctx, "small") }
+	if err := printTenantCall(ctx, server, client, "RefreshTenant", smallKeys, refresh, "scan", "evalsha"); err != nil {
+		return err
+	}
+	if err := checkPlan(ctx, limiter, "small", smallKeys, plan.Load()); err != nil {
+		return err
+	}
+
+	for _, tenant := range []struct {
+		name string
+		keys int64
+	}{{"small", smallKeys}, {"large", allKeys - smallKeys}} {
 		before := client.DBSize(ctx).Val()
-		cpuBefore, beforeErr := redisCPU(server)
-		resetErr, start := client.ConfigResetStat(ctx).Err(), time.Now()
-		purgeErr := rediscaps.PurgeTenant(ctx, client, "shop", tenant.name)
-		took := time.Since(start)
-		cpuAfter, afterErr := redisCPU(server)
-		commands, statsErr := countCalls(ctx, client, "evalsha", "unlink")
-		if err := errors.Join(beforeErr, resetErr, purgeErr, afterErr, statsErr); err != nil {
+		purge := func() error { return rediscaps.PurgeTenant(ctx, client, "shop", tenant.name) }
+		if err := printTenantCall(ctx, server, client, "PurgeTenant", tenant.keys, purge, "evalsha", "unlink"); err != nil {
 			return err
 		}
 		if deleted := before - client.DBSize(ctx).Val(); deleted != tenant.keys {
 			return fmt.Errorf("the purge deleted %d keys of %d", deleted, tenant.keys)
 		}
-		cpu := cpuAfter - cpuBefore
-		markdown.Row(fmt.Sprint(before), fmt.Sprint(tenant.keys), fmt.Sprintf("%.1f", took.Seconds()), fmt.Sprintf("%.1f", cpu),
-			strconv.Itoa(commands), fmt.Sprintf("%.0f", cpu*1e6/float64(commands)))
+	}
+	return nil
+}
+
+// printTenantCall prints the row of a call that sends the given commands.
+func printTenantCall(
+	ctx context.Context, server *redisproc.Server, client *redis.Client, name string, tenantKeys int64, call func() error, sends ...string,
+) error {
+	stored := client.DBSize(ctx).Val()
+	cpuBefore, beforeErr := redisCPU(server)
+	resetErr, start := client.ConfigResetStat(ctx).Err(), time.Now()
+	callErr := call()
+	took := time.Since(start)
+	cpuAfter, afterErr := redisCPU(server)
+	commands, statsErr := countCalls(ctx, client, sends...)
+	if err := errors.Join(beforeErr, resetErr, callErr, afterErr, statsErr); err != nil {
+		return err
+	}
+	cpu := cpuAfter - cpuBefore
+	markdown.Row(name, fmt.Sprint(stored), fmt.Sprint(tenantKeys), fmt.Sprintf("%.1f", took.Seconds()), fmt.Sprintf("%.1f", cpu),
+		strconv.Itoa(commands), fmt.Sprintf("%.0f", cpu*1e6/float64(commands)))
+	return nil
+}
+
+// addUserCounters gives each of n users a cap's counter. Its callbacks take no time,
+// and its counts don't age, so only a refresh brings a new plan.
+func addUserCounters(ctx context.Context, client *redis.Client, tenant string, n int, plan *atomic.Int64) (*rediscaps.CountLimiter, error) {
+	limiter, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
+		Limits:       []rediscaps.Limit{{Namespace: "shop", Name: "keys", Variables: []string{"user"}}},
+		Counter:      func(context.Context, rediscaps.Key) (int64, error) { return 1, nil },
+		MaxFunc:      func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return plan.Load(), nil },
+		RefreshEvery: time.Hour,
+	})
+	for user := 0; user < n && err == nil; user++ {
+		_, err = limiter.Counters(ctx, rediscaps.For(tenant).With("user", strconv.Itoa(user)))
+	}
+	return limiter, err
+}
+
+// checkPlan reads with ListTenant, which runs no callback and so shows what is stored.
+func checkPlan(ctx context.Context, limiter *rediscaps.CountLimiter, tenant string, users int, plan int64) error {
+	refreshed := map[rediscaps.Key]bool{}
+	for counter, err := range limiter.ListTenant(ctx, tenant) {
+		if err != nil {
+			return err
+		}
+		if counter.Max == plan {
+			refreshed[counter.Key] = true
+		}
+	}
+	if len(refreshed) != users {
+		return fmt.Errorf("the refresh reached %d counters of %d", len(refreshed), users)
 	}
 	return nil
 }
