@@ -13,6 +13,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -28,6 +29,7 @@ import (
 
 type suite struct {
 	short    bool
+	verbose  bool
 	selected regexp.Regexp
 	seed     uint64
 	duration time.Duration
@@ -40,6 +42,7 @@ func main() {
 	flag.TextVar(&s.selected, "run", regexp.MustCompile(""), "run only what has a name that matches this `regexp`")
 	flag.Uint64Var(&s.seed, "seed", 1, "the seed of the first seeded round; each further round has the next")
 	flag.DurationVar(&s.duration, "duration", 0, "how long the seeded rounds draw faults for, on each limiter (default 30s, or one round with -short)")
+	flag.BoolVar(&s.verbose, "v", false, "say on standard error when each trial begins a phase")
 	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
 	flag.Parse()
 	if *isWorker {
@@ -102,7 +105,7 @@ func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
 	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v, and schedules", workers, length), resultColumns...)
 	for _, sc := range chosen {
 		cells := make([]string, len(resultColumns)-2)
-		t := &trial{scenario: sc, postgres: db, length: length}
+		t := &trial{scenario: sc, postgres: db, length: length, verbose: s.verbose}
 		r, err := t.run(ctx)
 		if ctx.Err() != nil {
 			break
@@ -142,6 +145,7 @@ func (s *suite) verdict(name string, err error) string {
 	if err == nil {
 		return "ok"
 	}
-	s.failures = append(s.failures, fmt.Errorf("\nFAIL %s: %w", name, err))
+	fmt.Fprintf(os.Stderr, "\nFAIL %s: %v\n\n", name, err) // now, since a run can take hours
+	s.failures = append(s.failures, errors.New("FAIL "+name))
 	return "**FAIL**"
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"log"
 	"maps"
 	"slices"
 	"sync"
@@ -30,6 +31,7 @@ type trial struct {
 	postgres *postgres.Server
 	db       truth.DB
 	length   time.Duration // of a fault
+	verbose  bool
 
 	proxies []*proxy.Proxy // one for each worker, if the scenario is proxied
 	story   string         // what happened, to print with a failure
@@ -47,6 +49,7 @@ type trial struct {
 // run puts the deployment under load, breaks it, lets it recover, and then fills every tenant.
 // An error means that the trial could not be carried out.
 func (t *trial) run(ctx context.Context) (_ *result, err error) {
+	t.announce("start")
 	if t.deployment, err = t.deploy(); err != nil {
 		return nil, err
 	}
@@ -73,6 +76,7 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 	}
 	time.Sleep(2 * moment)
 	t.note(func(h *history.History) { h.Start = time.Now() })
+	t.announce("fault")
 	if err := t.fault(ctx, t); err != nil {
 		return nil, err
 	}
@@ -80,12 +84,15 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 		t.healed = time.Now()
 	}
 
+	t.announce("recovery")
 	r := &result{}
 	r.recovery, r.recovered = t.awaitRecovery(ctx)
 	time.Sleep(moment)
+	t.announce("fill")
 	if err := t.fill(ctx); err != nil {
 		return nil, err
 	}
+	t.announce("judge")
 	for _, w := range t.workers {
 		if err := w.Stop(); err != nil {
 			return nil, err
@@ -103,6 +110,12 @@ func (t *trial) run(ctx context.Context) (_ *result, err error) {
 	}
 	r.judge(t)
 	return r, nil
+}
+
+func (t *trial) announce(phase string) {
+	if t.verbose {
+		log.Printf("%s: %s", t.name, phase)
+	}
 }
 
 // note adds to the history.
