@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"errors"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -124,16 +125,21 @@ func tryPlan(limit string, most int64, withRefresh bool) heldFault {
 
 // refresh leaves the other limits' counters alone, or it would mend what the faults did to them.
 func (t *trial) refresh(ctx context.Context, limit string, owners []history.Owner) error {
-	return t.administer(limit, owners, func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
+	return t.administer(ctx, limit, owners, func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
 		return limits.Refresh(ctx, request)
 	})
 }
 
-// administer calls do for each owner, from a process that is no worker and knows only the one limit.
-func (t *trial) administer(limit string, owners []history.Owner, do worker.AdminCall) error {
+// administer calls do once for each of the owners' counters, side by side, from a process that is no worker
+// and knows only the one limit.
+func (t *trial) administer(ctx context.Context, limit string, owners []history.Owner, do worker.AdminCall) error {
 	cfg := t.workerConfig()
 	cfg.Setup.Limits = slices.DeleteFunc(slices.Clone(cfg.Setup.Limits), func(l rediscaps.Limit) bool { return l.Name != limit })
-	return worker.Administer(cfg, t.db, owners, do)
+	byCounter := make(map[history.Counter]history.Owner)
+	for _, owner := range owners {
+		byCounter[owner.Counter(cfg.Setup.Limits[0])] = owner
+	}
+	return worker.Administer(ctx, cfg, t.db, slices.Collect(maps.Values(byCounter)), do)
 }
 
 // following has the workers follow an order for a while. Setting it to its zero value takes it back.

@@ -6,17 +6,21 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
 )
 
-// read returns what Counters says of one limit for each of the owners.
+// read returns what Counters says of one limit for each of the owners' counters.
 func (t *trial) read(ctx context.Context, limit string, owners []history.Owner, final bool) (readings []history.Reading, err error) {
-	err = t.administer(limit, owners, func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
+	var mu sync.Mutex
+	err = t.administer(ctx, limit, owners, func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
 		from := time.Now()
 		counters, err := limits.Counters(ctx, request)
+		mu.Lock()
+		defer mu.Unlock()
 		for _, c := range counters {
 			readings = append(readings, history.Reading{
 				Span: history.Span{From: from, To: time.Now()}, Owner: owner, Limit: limit, Used: c.Used, Reserved: c.Reserved, Final: final,

@@ -111,20 +111,14 @@ func refill(empty fault) fault {
 }
 
 func releaseAll(ctx context.Context, t *trial) error {
-	return t.administer(projects, history.IdleOwners(), func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
-		if owner.User > 0 { // The cap is the tenant's.
-			return nil
-		}
+	return t.administer(ctx, projects, history.IdleOwners(), func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
 		deleted, err := t.db.DeleteSome(ctx, owner.Tenant, math.MaxInt32)
 		return errors.Join(err, limits.Release(ctx, request.N(int64(len(deleted)))))
 	})
 }
 
 func resetAll(ctx context.Context, t *trial) error {
-	return t.administer(creates, history.IdleOwners(), func(limits *rediscaps.CountLimiter, owner history.Owner, request rediscaps.Request) error {
-		if owner.User > 0 {
-			return nil
-		}
+	return t.administer(ctx, creates, history.IdleOwners(), func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
 		counters, err := limits.Counters(ctx, request)
 		if err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
@@ -31,7 +32,7 @@ func Cache(h *history.History, healed time.Time) Reads {
 	noHits := errors.New("the cache served no hit after the fault")
 	for _, read := range h.Reads {
 		if read.Err != "" {
-			if !mayFail(h, read.Call) {
+			if !mayFail(h, read.Call) && !gaveUpOnSlowRedis(h, read.Call) {
 				failed = fmt.Errorf("GetOrLoad failed while its loader worked: %s", h.DescribeCall(read.Call))
 			}
 			continue
@@ -85,6 +86,20 @@ func sharedWhileCutOff(h *history.History, read *history.Read, inv *history.Inva
 	return !read.Doc.Load.To.Add(history.Timeout).Before(read.From) || slices.ContainsFunc(h.Reads, func(first *history.Read) bool {
 		return first.Worker == read.Worker && first.Tenant == read.Tenant && first.Contains(history.Span{From: read.Doc.Load.From, To: read.From})
 	})
+}
+
+// gaveUpOnSlowRedis reports whether c failed as a call does when Redis answers a probe, but has kept the
+// process waiting for Timeout. That is no outage, so the loader does not stand in.
+func gaveUpOnSlowRedis(h *history.History, c history.Call) bool {
+	keptWaiting := func(worker history.Worker, s history.Span) bool {
+		return worker == c.Worker && s.Length() >= history.Timeout && s.Overlaps(c.Span)
+	}
+	certainlyDown := slices.ContainsFunc(h.Outages, func(o history.Outage) bool {
+		return o.Failure == history.RedisDown && o.Hits(c) && o.Contains(history.Span{From: c.From.Add(-history.Timeout), To: c.To})
+	})
+	return strings.Contains(c.Err, "could not wait for redis") && !certainlyDown &&
+		(slices.ContainsFunc(h.Reads, func(r *history.Read) bool { return keptWaiting(r.Worker, r.Span) }) ||
+			slices.ContainsFunc(h.Creates, func(other *history.Create) bool { return keptWaiting(other.Worker, other.Asked()) }))
 }
 
 // mayFail reports whether the loader could fail: it had no database, or was stalled past its deadline.

@@ -104,3 +104,23 @@ func TestAReadOlderThanADeleteNeedsAnExcuse(t *testing.T) {
 		})
 	}
 }
+
+func TestAFailedReadNeedsAnExcuse(t *testing.T) {
+	const slow = "unavailable: the call could not wait for redis: it answers on a new connection"
+	for name, c := range map[string]struct {
+		read    history.Call
+		outages []history.Outage
+		breach  bool
+	}{
+		"Redis was slow":        {read: history.Call{Span: span(1000, 1600), Err: slow}},
+		"it gave up too soon":   {read: history.Call{Span: span(1000, 1200), Err: slow}, breach: true},
+		"another error":         {read: history.Call{Span: span(1000, 1600), Err: "redis is down"}, breach: true},
+		"Redis was really down": {read: history.Call{Span: span(1000, 1600), Err: slow}, outages: []history.Outage{{Span: span(0, 2000), Failure: history.RedisDown}}, breach: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			hit := &history.Read{Call: history.Call{Span: span(30, 40)}, Doc: history.Doc{Loader: 1, Load: span(10, 20)}}
+			verdict := judge.Cache(&history.History{Reads: []*history.Read{hit, {Call: c.read}}, Outages: c.outages}, at(0))
+			require.Equal(t, c.breach, len(verdict.Breaches) > 0, "%v", verdict.Breaches)
+		})
+	}
+}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/e2e/internal/history"
+	"github.com/rediscaps/rediscaps/e2e/internal/rig"
 	"github.com/rediscaps/rediscaps/e2e/internal/truth"
 	"github.com/rediscaps/rediscaps/internal/redisproc/child"
 )
@@ -177,8 +178,8 @@ func (l libraryLimiter) release(ctx context.Context, owner history.Owner, n int6
 // AdminCall is a call on behalf of one owner, with the limiter of its mode.
 type AdminCall func(*rediscaps.CountLimiter, history.Owner, rediscaps.Request) error
 
-// Administer calls do for each owner, on limiters of its own, as a billing service would.
-func Administer(cfg Config, db truth.DB, owners []history.Owner, do AdminCall) error {
+// Administer calls do for all owners at once, on limiters of its own, as a billing service would.
+func Administer(ctx context.Context, cfg Config, db truth.DB, owners []history.Owner, do AdminCall) error {
 	cfg.Setup.Prefetch = 0
 	client := cfg.Redis.Connect()
 	defer func() { _ = client.Close() }()
@@ -188,26 +189,27 @@ func Administer(cfg Config, db truth.DB, owners []history.Owner, do AdminCall) e
 	if err != nil {
 		return err
 	}
-	for _, owner := range owners {
-		limits, request := l.of(owner)
-		if err := do(limits, owner, request); err != nil {
-			return err
-		}
-	}
-	return nil
+	return l.each(ctx, owners, do)
+}
+
+// each makes the calls side by side. In turn, they would take longer than the faults on a busy machine.
+func (l libraryLimiter) each(ctx context.Context, owners []history.Owner, do AdminCall) error {
+	return rig.Each(ctx, int(history.Tenants), len(owners), func(_ context.Context, i int) error {
+		limits, request := l.of(owners[i])
+		return do(limits, owners[i], request)
+	})
 }
 
 // openLibrary leaves every owner with a counter, so that a fault has one to make stale.
 func (w *worker) openLibrary(ctx context.Context, client redis.UniversalClient) (limiter, cache, error) {
 	l, err := w.newLimiter(client)
-	for _, owner := range history.Owners() {
-		if err == nil && !w.Replacement {
-			limits, request := l.of(owner)
-			err = child.Await(time.Minute, func() error {
+	if err == nil && !w.Replacement {
+		err = l.each(ctx, history.Owners(), func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
+			return child.Await(time.Minute, func() error {
 				_, err := limits.Counters(ctx, request)
 				return err
 			})
-		}
+		})
 	}
 	store, storeErr := rediscaps.NewHashStore[history.Doc](client, rediscaps.HashConfig{
 		Namespace: "faults", Name: "docs", TTL: time.Hour,
