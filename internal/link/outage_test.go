@@ -191,6 +191,12 @@ func TestWhichRepliesAreAnOutage(t *testing.T) {
 	}
 }
 
+// atMaxClients takes the server's only connection, and returns its address.
+func atMaxClients(t *testing.T, server *redisproc.Server) string {
+	require.NoError(t, newClient(t, redis.Options{Addr: server.Addr}).ConfigSet(t.Context(), "maxclients", "1").Err())
+	return server.Addr
+}
+
 func TestAClientThatCannotWorkIsNoOutage(t *testing.T) {
 	failsToDial := func(err error) func(*testing.T) redis.UniversalClient {
 		return func(t *testing.T) redis.UniversalClient {
@@ -236,9 +242,10 @@ func TestAClientThatCannotWorkIsNoOutage(t *testing.T) {
 			return newClient(t, redis.Options{Addr: startServer(t, "--requirepass", "secret").Addr, Password: "typo"})
 		}},
 		"a server at maxclients": {"max number of clients", func(t *testing.T) redis.UniversalClient {
-			server := startServer(t)
-			require.NoError(t, newClient(t, redis.Options{Addr: server.Addr}).ConfigSet(t.Context(), "maxclients", "1").Err())
-			return newClient(t, redis.Options{Addr: server.Addr})
+			return newClient(t, redis.Options{Addr: atMaxClients(t, startServer(t))})
+		}},
+		"a Cluster at maxclients": {"max number of clients", func(t *testing.T) redis.UniversalClient {
+			return newClusterClient(t, redis.ClusterOptions{Addrs: []string{atMaxClients(t, startCluster(t, 1).Servers[0])}})
 		}},
 		"no file descriptor left":      {"too many open files", failsToDial(syscall.EMFILE)},
 		"a host that has never worked": {"no such host", failsToDial(&net.DNSError{Err: "no such host", IsNotFound: true})},

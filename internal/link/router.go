@@ -1,8 +1,10 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -182,8 +184,29 @@ func (r *router) discover(ctx context.Context) (err error) {
 	if err == nil {
 		r.link.reached.Store(true)
 		r.discovered.Store(true)
+	} else if r.link.faultOf(err) == faultBroken {
+		err = cmp.Or(r.seedRejection(ctx), err)
 	}
 	return err
+}
+
+// seedRejection returns the reply of a node that turns new connections away, or nil.
+// It asks one of the nodes that the cluster client was given.
+func (r *router) seedRejection(ctx context.Context) error {
+	client, ok := r.link.client.(interface{ Options() *redis.ClusterOptions })
+	if !ok || len(client.Options().Addrs) == 0 {
+		return nil
+	}
+	options := client.Options()
+	seed := redis.NewClient(&redis.Options{ // It only fills in the defaults.
+		Addr:   options.Addrs[rand.IntN(len(options.Addrs))], //nolint:gosec // any node will do
+		Dialer: options.Dialer, TLSConfig: options.TLSConfig,
+	})
+	defer func() { _ = seed.Close() }()
+	if err := tryWriteDirectly(ctx, seed.Options(), "any key"); repliesWith(err, rejections) {
+		return err
+	}
+	return nil
 }
 
 // reload has the layout learned again, in the background. Left alone, a cluster
