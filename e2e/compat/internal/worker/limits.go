@@ -112,7 +112,7 @@ func (w *Worker) Release(n int64, _ *None) error {
 // Refresh recounts.
 func (w *Worker) Refresh(None, *None) error { return w.limiter.Refresh(context.Background(), request) }
 
-// Usage is the reply of Read.
+// Usage is the reply of Read and List.
 type Usage struct{ Max, Used, Reserved int64 }
 
 // Read returns the numbers of each counter.
@@ -122,4 +122,20 @@ func (w *Worker) Read(_ None, usage *[]Usage) error {
 		*usage = append(*usage, Usage{Max: c.Max, Used: c.Used, Reserved: c.Reserved})
 	}
 	return err
+}
+
+// List returns the numbers of each counter that the limiter finds in Redis.
+func (w *Worker) List(_ None, usage *[]Usage) error {
+	for c, err := range w.limiter.List(context.Background()) {
+		if err != nil {
+			return err
+		}
+		*usage = append(*usage, Usage{Max: c.Max, Used: c.Used, Reserved: c.Reserved})
+	}
+	return nil
+}
+
+// Reset resets the counter of a limit that has no variables.
+func (w *Worker) Reset(limit string, _ *None) error {
+	return w.limiter.Reset(context.Background(), rediscaps.Key{Namespace: "shop", Limit: limit, Tenant: tenant})
 }
