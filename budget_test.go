@@ -355,3 +355,37 @@ func TestOneOfManyRacingChargesCrossesABudgetsMark(t *testing.T) {
 		}
 	})
 }
+
+func TestEachBudgetHasItsOwnEventForASettlement(t *testing.T) {
+	t.Parallel()
+	daily := tokenBudget(10)
+	daily.Name, daily.Period = "daily", rediscaps.Day
+	eachStore(t, []rediscaps.Limit{hourly(9), tokenBudget(100), daily}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		p.mustUseTokens(10, 8)
+		crossed := make(map[string]bool)
+		for _, e := range p.events.of(rediscaps.OpSettle, rediscaps.OutcomeOK) {
+			assert.Equal(t, [2]int64{8, 8}, [2]int64{e.Amount, e.Counter.Used})
+			crossed[e.Counter.Key.Limit] = e.Crossed(0.8)
+		}
+		assert.Equal(t, map[string]bool{"budget": false, "daily": true}, crossed)
+	})
+}
+
+func TestAnchorFuncRunsWithMaxFuncAndNotOnEveryRequest(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{tokenBudget(100)}, func(t *testing.T, g *gateway) {
+		var anchors atomic.Int64
+		plan := newSizePlan(100)
+		p := g.start(func(cfg *rediscaps.CountConfig) {
+			cfg.MaxFunc = plan.maxOf
+			cfg.AnchorFunc = func(context.Context, rediscaps.Key) (time.Time, error) {
+				anchors.Add(1)
+				return time.Time{}, nil
+			}
+		})
+		p.mustCreate(acmeTokens(1), 10)
+		p.recountAcme()
+		assert.Equal(t, [2]int64{2, 2}, [2]int64{plan.calls.Load(), anchors.Load()})
+	})
+}

@@ -139,3 +139,23 @@ func TestRefreshPassesOverFiftyThousandOpenReservations(t *testing.T) {
 		assert.Equal(t, byLimit{limit.Name: 0}, p.taken(acme), "a read sweeps them all")
 	}
 }
+
+func TestASlowBackgroundRecountLetsNoCountBeUsedPastRefreshEvery(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{projects(10)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		p.mustCreate(acme, 1)
+		g.advance(gatewayRefresh - 30*time.Second)
+		g.table.Insert(acme.N(9)) // It goes around the limiter.
+		slow := g.holdCount()
+		p.mustCreate(acme, 1)
+		slow.await()
+		g.advance(30 * time.Second)
+
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		defer cancel()
+		require.ErrorIs(t, p.Do(ctx, acme, g.table.Create(acme)), context.DeadlineExceeded)
+		slow.open()
+		p.mustRefuse(acme)
+	})
+}

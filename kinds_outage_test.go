@@ -1,6 +1,7 @@
 package rediscaps_test
 
 import (
+	"context"
 	"io"
 	"net/http"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
 
 func TestUsageLimitsFailClosedUnlessTheyFailOpen(t *testing.T) {
@@ -152,4 +154,31 @@ func TestAChargeThatArrivesAfterItsCallFailedIsNotCounted(t *testing.T) {
 	p.deliverPending()
 	late()
 	assert.Equal(t, tokensTaken(1), g.start().taken(acme))
+}
+
+func TestEveryKindKeepsItsUsageAcrossASentinelFailover(t *testing.T) {
+	t.Parallel()
+	if redisBinary() == "" || onCluster() {
+		t.Skip("needs " + redisproc.EnvBinary + ", and no Cluster")
+	}
+	d, err := redisproc.StartSentinel(redisBinary(), 1)
+	require.NoError(t, err)
+	t.Cleanup(d.Stop)
+	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
+	t.Cleanup(func() { _ = client.Close() })
+	p := &process{shop: shopOn(&server{t: t}, fiveKinds(9)...)}
+	p.CountLimiter, err = rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
+		Limits: p.shop.limits, Counter: p.shop.count, Lease: gatewayLease, Timeout: patience,
+	})
+	require.NoError(t, err)
+	p.mustCreate(acmeTokens(2), 1)
+	r := p.mustReserve(acmeTokens(1))
+
+	require.NoError(t, d.Primary.Do("SET", "last", 1).Err())
+	eventually(t, "the replica has it all", func() bool { return d.Replica.Do("GET", "last").Err() == nil })
+	d.Primary.Stop()
+	eventually(t, "the replica takes over", func() bool { return client.Set(context.Background(), "last", 2, 0).Err() == nil })
+	p.shop.table.Insert(acmeTokens(4))
+	p.mustReport(r, 4)
+	assert.Equal(t, byLimit{"hourly": 6, "sliding": 6, "budget": 6, "projects": 2, "jobs": 0}, p.taken(acme))
 }

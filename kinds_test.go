@@ -2,7 +2,9 @@ package rediscaps_test
 
 import (
 	"context"
+	"crypto/sha256"
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -224,4 +226,18 @@ func TestAClientThatHangsUpPaysWhatWasReported(t *testing.T) {
 		})).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodPost, "/", nil))
 		assert.Equal(t, byLimit{"hourly": 12, "sliding": 12, "budget": 12, "jobs": 0}, p.taken(acme))
 	})
+}
+
+func TestEachKindHasTheDocumentedMeaningInItsKey(t *testing.T) {
+	t.Parallel()
+	g := newGateway(t, fiveKinds(9)...)
+	g.start().mustReserve(acmeTokens(1))
+	var want []string
+	for name, lines := range map[string]string{
+		"projects": "window 0", "hourly": "window 3600000", "sliding": "sliding\nwindow 3600000",
+		"jobs": "concurrent\nwindow 0", "budget": "budget month\nwindow 0",
+	} {
+		want = append(want, fmt.Sprintf("rc1:{shop:acme}:c:%s:%.4x", name, sha256.Sum256([]byte(lines))))
+	}
+	assert.ElementsMatch(t, want, g.keys())
 }

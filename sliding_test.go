@@ -1,7 +1,10 @@
 package rediscaps_test
 
 import (
+	"errors"
 	"net/http"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -112,4 +115,42 @@ func TestWorkThatGrowsForManyWindowsIsRefundedOnlyWhatStillCounts(t *testing.T) 
 		p.mustReport(r, 75) // The first 70 have left the window.
 		assert.Equal(t, byLimit{"sliding": 8}, p.taken(acme))
 	})
+}
+
+// The other tests set the clock. Here a real server's runs by itself.
+func TestProcessesThatHammerASlidingLimitPassItInNoSpan(t *testing.T) {
+	t.Parallel()
+	if redisBinary() == "" {
+		t.Skip("miniredis's clock stands still")
+	}
+	limit := slidingHour(60)
+	limit.Window = time.Second
+	s := newShop(t, limit)
+	processes := []*process{s.start(unobserved), s.start(unobserved), s.start(unobserved)}
+	var (
+		mu             sync.Mutex
+		sent, answered []time.Time
+	)
+	require.NoError(t, errors.Join(together(6, func(i int) error {
+		for done := false; !done; time.Sleep(time.Millisecond) {
+			start := time.Now()
+			err := processes[i%3].Spend(t.Context(), acme)
+			if err != nil && !errors.Is(err, rediscaps.ErrLimitExceeded) {
+				return err
+			}
+			mu.Lock()
+			if err == nil {
+				sent, answered = append(sent, start), append(answered, time.Now())
+			}
+			done = len(sent) >= 3*60
+			mu.Unlock()
+		}
+		return nil
+	})...))
+
+	// Each was granted between its two times, so the nth grant is between the nth of each.
+	slices.SortFunc(sent, time.Time.Compare)
+	for i := 60; i < len(sent); i++ {
+		require.GreaterOrEqual(t, answered[i].Sub(sent[i-60]), time.Second)
+	}
 }

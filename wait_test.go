@@ -217,3 +217,26 @@ func TestWaitersLeaveNoSlotIdle(t *testing.T) {
 		assert.Equal(t, time.Second, g.now().Sub(midJanuary))
 	})
 }
+
+func TestAWaiterBehindALargerOneAsksOnceAtItsDeadline(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(2)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		running := p.mustReserve(acme)
+		large := background(t, func() error { return p.create(acme.N(2).Wait(time.Hour)) })
+		g.advance(time.Second)
+		waited, err := waitedFor(p, acme.Wait(time.Minute))
+		require.NoError(t, err)
+		assert.Equal(t, time.Minute, waited)
+		require.NoError(t, errors.Join(running.Commit(t.Context()), large()))
+	})
+}
+
+func TestSpendsThatWaitArePacedByTheLimit(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{slidingHour(2)}, func(t *testing.T, g *gateway) {
+		p := g.start()
+		assert.Equal(t, 6, granted(t, together(9, func(int) error { return p.Spend(t.Context(), acme.Wait(3*time.Hour)) })))
+		assert.Equal(t, 2*(time.Hour+slidingBucket), g.now().Sub(midJanuary), "the rest are refused once waiting cannot help")
+	})
+}
