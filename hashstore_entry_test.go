@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
@@ -67,9 +68,7 @@ func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
 	for name, connect := range map[string]func(t *testing.T) redis.UniversalClient{
 		"plain": func(t *testing.T) redis.UniversalClient { return newServer(t).dial() },
 		"AutoPipeliner": func(t *testing.T) redis.UniversalClient {
-			client, err := newServer(t).dial().AutoPipeline()
-			require.NoError(t, err)
-			return client
+			return redistest.AutoPipeliner(t, newServer(t).dial(), "AutoPipeline")
 		},
 		"Ring": func(t *testing.T) redis.UniversalClient {
 			shard := newServer // Each miniredis is a server of its own.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 const acmePrefix = "rc1:{shop:acme}:"
@@ -182,8 +183,7 @@ func TestAPurgeFindsTheTenantThroughAnyClient(t *testing.T) {
 	t.Parallel()
 	t.Run("AutoPipeliner", func(t *testing.T) {
 		s := newServer(t)
-		client, err := s.dial().AutoPipeline()
-		require.NoError(t, err)
+		client := redistest.AutoPipeliner(t, s.dial(), "AutoPipeline")
 		addAcmeKeys(t, s.admin)
 		purgeAcme(t, client)
 		assert.Empty(t, s.keys())

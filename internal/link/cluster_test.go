@@ -16,6 +16,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/link"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
 )
 
 func startCluster(t *testing.T, primaries int) *redisproc.Cluster {
@@ -41,9 +42,7 @@ func eachClusterClient(t *testing.T, test func(*testing.T, *redisproc.Cluster, r
 				test(t, cluster, client)
 				return
 			}
-			auto, err := client.AutoPipeline()
-			require.NoError(t, err)
-			test(t, cluster, auto)
+			test(t, cluster, redistest.AutoPipeliner(t, client, "AutoPipeline"))
 		})
 	}
 }

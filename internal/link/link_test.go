@@ -173,14 +173,10 @@ func TestOnlyAPlainClientMergesHashTags(t *testing.T) {
 }
 
 func TestAnAutoPipelinerWillDoAsAClient(t *testing.T) {
-	for name, wrap := range map[string]func(*redis.Client) (*redis.AutoPipeliner, error){
-		"blocking": (*redis.Client).AutoPipeline, "async": (*redis.Client).AsyncAutoPipeline,
-	} {
-		t.Run(name, func(t *testing.T) {
+	for _, method := range []string{"AutoPipeline", "AsyncAutoPipeline"} {
+		t.Run(method, func(t *testing.T) {
 			client, p := newTap(t)
-			auto, err := wrap(client)
-			require.NoError(t, err)
-			l := link.New(auto, patience)
+			l := link.New(redistest.AutoPipeliner(t, client, method), patience)
 			require.NoError(t, say(t.Context(), l, "alone"))
 			require.NoError(t, errors.Join(crowd(t, l, p, tenantKeys(100))...))
 		})

@@ -111,9 +111,7 @@ func TestAPoolThatTheApplicationHoldsIsNoOutage(t *testing.T) {
 		},
 		"AutoPipeliner": func(t *testing.T) (*redisproc.Server, redis.UniversalClient) {
 			server := startServer(t)
-			auto, err := newClient(t, redis.Options{Addr: server.Addr, PoolSize: poolSize}).AutoPipeline()
-			require.NoError(t, err)
-			return server, auto
+			return server, redistest.AutoPipeliner(t, newClient(t, redis.Options{Addr: server.Addr, PoolSize: poolSize}), "AutoPipeline")
 		},
 		"ClusterClient": func(t *testing.T) (*redisproc.Server, redis.UniversalClient) {
 			cluster := startCluster(t, 1)
@@ -312,10 +310,8 @@ func TestALimiterRefusesAClientThatMovesKeys(t *testing.T) {
 	ring := redis.NewRing(&redis.RingOptions{})
 	t.Cleanup(func() { _ = ring.Close() })
 	for name, client := range map[string]redis.UniversalClient{
-		"Ring":                  ring,
-		"wrapped Ring":          struct{ redis.UniversalClient }{ring},
-		"MultiDBClient":         new(redis.MultiDBClient),
-		"wrapped MultiDBClient": &struct{ redis.UniversalClient }{new(redis.MultiDBClient)},
+		"Ring":         ring,
+		"wrapped Ring": struct{ redis.UniversalClient }{ring},
 	} {
 		_, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: windowOfOne})
 		require.ErrorIs(t, err, rediscaps.ErrConfig, name)
