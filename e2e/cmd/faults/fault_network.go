@@ -60,7 +60,7 @@ func disturbSurely(f proxy.Faults) fault {
 
 // delayPastTimeout has commands run after their callers gave up, among others that are in time.
 func delayPastTimeout(_ context.Context, t *trial, hold func() error) error {
-	const jitter = history.Timeout * 3 / 2
+	const jitter = 4 * history.Timeout // With less, some probe is always in time, and the callers wait on.
 	return t.sufferFor(hold, history.Outage{}, setAll(t.proxies, proxy.Faults{Jitter: jitter}), setAll(t.proxies, proxy.Faults{}), pause(jitter))
 }
 

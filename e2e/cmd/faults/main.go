@@ -16,11 +16,11 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
-	"github.com/rediscaps/rediscaps/e2e/internal/postgres"
 	"github.com/rediscaps/rediscaps/e2e/internal/rig"
 	"github.com/rediscaps/rediscaps/e2e/internal/stayup"
 	"github.com/rediscaps/rediscaps/e2e/internal/worker"
@@ -30,6 +30,7 @@ import (
 type suite struct {
 	short    bool
 	verbose  bool
+	parallel int
 	selected regexp.Regexp
 	seed     uint64
 	duration time.Duration
@@ -42,6 +43,7 @@ func main() {
 	flag.TextVar(&s.selected, "run", regexp.MustCompile(""), "run only what has a name that matches this `regexp`")
 	flag.Uint64Var(&s.seed, "seed", 1, "the seed of the first seeded round; each further round has the next")
 	flag.DurationVar(&s.duration, "duration", 0, "how long the seeded rounds draw faults for, on each limiter (default 30s, or one round with -short)")
+	flag.IntVar(&s.parallel, "parallel", 2, "how many scenarios run at a time")
 	flag.BoolVar(&s.verbose, "v", false, "say on standard error when each trial begins a phase")
 	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
 	flag.Parse()
@@ -55,6 +57,9 @@ func main() {
 func (s *suite) run(ctx context.Context) error {
 	if s.duration < 0 || s.duration > longestDuration {
 		return fmt.Errorf("-duration is %v, and must be from 0 to %v", s.duration, longestDuration)
+	}
+	if s.parallel < 1 {
+		return fmt.Errorf("-parallel is %d, and must be at least 1", s.parallel)
 	}
 	duration := 2 * roundLength
 	if s.short {
@@ -91,38 +96,39 @@ func printSetting() error {
 	return err
 }
 
+// runScenarios runs them in lanes, each with a database of its own, and prints their rows in order.
 func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
-	db, err := postgres.Start(ctx)
-	if err != nil {
-		return err
-	}
-	defer db.Stop()
 	length := 4 * time.Second
 	if s.short {
 		length = 1500 * time.Millisecond
 	}
-
-	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v, and schedules", workers, length), resultColumns...)
+	queue := make(chan *queued, len(chosen))
+	var all []*queued
 	for _, sc := range chosen {
-		cells := make([]string, len(resultColumns)-2)
-		t := &trial{scenario: sc, postgres: db, length: length, verbose: s.verbose}
-		r, err := t.run(ctx)
-		if ctx.Err() != nil {
-			break
+		q := &queued{scenario: sc, done: make(chan struct{})}
+		all = append(all, q)
+		queue <- q
+	}
+	close(queue)
+
+	lanes, ctx := errgroup.WithContext(ctx)
+	for range min(s.parallel, len(chosen)) {
+		lanes.Go(func() error { return runLane(ctx, queue, length, s.verbose) })
+	}
+	markdown.Heading(fmt.Sprintf("Faults under %d workers: single ones of %v, and schedules", workers, length), resultColumns...)
+	for _, q := range all {
+		select {
+		case <-q.done:
+		case <-ctx.Done():
+			return lanes.Wait()
 		}
-		if err == nil {
-			cells, err = r.cells(), errors.Join(r.breaches...)
-		}
-		if err != nil {
-			err = fmt.Errorf("%w\n%s", err, strings.TrimSpace(t.story+"\n"+sc.hint))
-		}
-		verdict := s.verdict(sc.name, err)
-		if sc.habits.Naive && err == nil {
+		verdict := s.verdict(q.name, q.err)
+		if q.habits.Naive && q.err == nil {
 			verdict = "caught"
 		}
-		markdown.Row(slices.Concat([]string{sc.name}, cells, []string{verdict})...)
+		markdown.Row(slices.Concat([]string{q.name}, q.cells, []string{verdict})...)
 	}
-	return nil
+	return lanes.Wait()
 }
 
 func (s *suite) runChecks(ctx context.Context, checks []stayup.Check) {
