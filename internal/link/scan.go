@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"sync"
 
@@ -16,7 +17,8 @@ const scanPage = 500
 var ErrHiddenCluster = errors.New("the client hides the nodes of its cluster: pass the *redis.ClusterClient itself")
 
 // Scan yields the keys that match pattern, a page at a time, and stops after an
-// error. If key is not empty, only the server that holds it is searched.
+// error. If key is not empty, only the server of its slot is searched, and no such
+// key may exist.
 func (l *Link) Scan(ctx context.Context, pattern, key string) iter.Seq2[[]string, error] {
 	return func(yield func([]string, error) bool) {
 		servers, err := l.servers(ctx, key)
@@ -53,7 +55,7 @@ func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error)
 	}
 	return runUnprobed(ctx, l, func(ctx context.Context) ([]redis.Cmdable, error) {
 		if key != "" {
-			node, err := cluster.MasterForKey(ctx, key)
+			node, err := l.owner(ctx, key)
 			return []redis.Cmdable{node}, err
 		}
 		var mu sync.Mutex
@@ -66,6 +68,31 @@ func (l *Link) servers(ctx context.Context, key string) ([]redis.Cmdable, error)
 		})
 		return nodes, err
 	})
+}
+
+// owner returns the node that has all the keys of key's slot. key must not exist.
+//
+// SCAN is never redirected, so the client's map of the slots may be out of date
+// without an error. A command for a missing key is redirected, even while its slot
+// has only begun to move.
+func (l *Link) owner(ctx context.Context, key string) (*redis.Client, error) {
+	cluster := l.router.cluster
+	for reloaded := false; ; reloaded = true {
+		node, err := cluster.MasterForKey(ctx, key)
+		if err != nil {
+			return nil, err
+		}
+		if err = node.Exists(ctx, key).Err(); !isRedirect(err) {
+			return node, nil //nolint:nilerr // Any other trouble fails the SCAN too.
+		}
+		if reloaded {
+			return nil, fmt.Errorf("the keys are moving to another node: %w", err)
+		}
+		// This waits for a new map, which ReloadState does not.
+		if err = cluster.ForEachMaster(ctx, func(context.Context, *redis.Client) error { return nil }); err != nil {
+			return nil, err
+		}
+	}
 }
 
 func (l *Link) sharded(ctx context.Context) bool {
