@@ -122,6 +122,26 @@ func TestACommitDoesNotWaitPastItsDeadlineForARecount(t *testing.T) {
 	})
 }
 
+func TestACommitDoesNotWaitForARenewal(t *testing.T) {
+	t.Parallel()
+	for name, hold := range map[string]func(*wire, string) *gate{"unsent": (*wire).holdBefore, "unanswered": (*wire).holdAfter} {
+		t.Run(name, func(t *testing.T) {
+			s := newShop(t, projects(5))
+			p := s.start(outlastingPatience)
+			require.NoError(t, p.mustReserve(rediscaps.For("other")).Extend(t.Context())) // Redis knows the script now.
+			r := p.mustReserve(acme)
+			renewal := hold(p.wire, "extend")
+			extended := background(t, func() error { return r.Extend(t.Context()) })
+			renewal.await()
+			s.table.Insert(acme)
+			require.NoError(t, background(t, func() error { return r.Commit(t.Context()) })())
+			require.NoError(t, extended())
+			renewal.open()
+			assert.EqualValues(t, 4, p.available(acme))
+		})
+	}
+}
+
 func TestAShortDeadlineStillHearsFromAHealthyRedis(t *testing.T) {
 	t.Parallel()
 	eachShortDeadline(t, func(t *testing.T, short func() context.Context) {

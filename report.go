@@ -154,7 +154,7 @@ func (w *work) watchSlots() {
 	r := &w.reservation
 	r.renewing.Lock()
 	defer r.renewing.Unlock()
-	if r.ended {
+	if r.hasEnded() {
 		return
 	}
 	if end, ok := quota.SlotsEnd(r.holds); ok {

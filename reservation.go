@@ -3,6 +3,7 @@ package rediscaps
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -26,7 +27,7 @@ type Reservation struct {
 	mayDraw bool
 
 	// renewing guards holds, also across a round trip. mu guards the rest, and is
-	// locked second. Only a caller that has both sets ended.
+	// locked second.
 	renewing sync.Mutex
 	holds    []quota.Hold
 
@@ -35,6 +36,8 @@ type Reservation struct {
 	reports  []report
 	reported bool
 	ended    bool
+
+	stopRenewal context.CancelFunc // of the last Extend
 
 	// A limiter with one limit needs no further allocation.
 	oneTarget [1]quota.Target
@@ -140,18 +143,24 @@ func (r *Reservation) end(ctx context.Context, op Op, committed func() (Request,
 
 // close returns the holds to end, with what each has used, the first time that it succeeds.
 func (r *Reservation) close(succeeded bool, committed func() (Request, error)) ([]quota.Hold, error) {
-	r.renewing.Lock()
-	defer r.renewing.Unlock()
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	if r.ended {
+		r.mu.Unlock()
 		return nil, nil
 	}
 	kept, err := committed()
+	r.ended = err == nil
+	stopRenewal := r.stopRenewal
+	r.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
-	r.ended = true
+	if stopRenewal != nil {
+		stopRenewal() // If Redis is silent, it would keep the caller past its deadline.
+	}
+
+	r.renewing.Lock()
+	defer r.renewing.Unlock()
 	for _, report := range r.reports {
 		if report.Rule.Kind.Metered && !slices.ContainsFunc(r.holds, func(h quota.Hold) bool { return h.Key == report.Key }) {
 			report.Amount = 0 // Nothing was reserved.
@@ -166,6 +175,12 @@ func (r *Reservation) close(succeeded bool, committed func() (Request, error)) (
 		return amount, false
 	})
 	return r.holds, nil
+}
+
+func (r *Reservation) hasEnded() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.ended
 }
 
 func (r *Reservation) checkUnreported(method string) error {
@@ -300,16 +315,24 @@ func (r *Reservation) Extend(ctx context.Context) error {
 		return nil
 	}
 	core, start := r.limiter.core, r.limiter.core.quota.Now()
+	renewal, stop := context.WithCancel(ctx)
+	defer stop()
 	r.renewing.Lock()
-	if r.ended || len(r.holds) == 0 {
+	r.mu.Lock()
+	r.stopRenewal = stop
+	r.mu.Unlock()
+	if r.hasEnded() || len(r.holds) == 0 {
 		r.renewing.Unlock()
 		return nil
 	}
-	holds, err := core.prefetch.Renew(ctx, r.holds, nil)
+	holds, err := core.prefetch.Renew(renewal, r.holds, nil)
 	first := holds[0].Target
 	r.holds = holds
 	r.renewing.Unlock()
 
+	if errors.Is(err, context.Canceled) && r.hasEnded() {
+		return nil
+	}
 	if !quota.IsLost(err) {
 		err = unavailable(ctx, err)
 	}

@@ -32,7 +32,7 @@ function actions.keep(key, id, seat, kept)
   return add(key, 'settled', amount) and amount >= kept and HELD or LOST
 end
 
--- All of it was created, and it has had its field to itself. If the shortcut
+-- All of it was created, and it has had its field to itself. If the HDEL
 -- fails, keep tells a lost reservation from a server that refuses to write.
 function actions.commit(key, id, seat, amount)
   if redis.pcall('HDEL', key, id) == 1 then
