@@ -177,8 +177,8 @@ func identityFor(s *server, key string) string {
 	return identity
 }
 
-func TestVersion1OfTheFormatIsRead(t *testing.T) {
-	t.Parallel()
+// shopWithVersion1 returns a shop whose Redis holds the fixture.
+func shopWithVersion1(t *testing.T) *shop {
 	ctx, s := t.Context(), newShop(t, formatLimits...)
 	for key, k := range formatFixture(t) {
 		if k.Fields == nil {
@@ -192,6 +192,12 @@ func TestVersion1OfTheFormatIsRead(t *testing.T) {
 		}
 		require.NoError(t, s.admin.PExpire(ctx, key, time.Duration(k.TTL)*time.Millisecond).Err())
 	}
+	return s
+}
+
+func TestVersion1OfTheFormatIsRead(t *testing.T) {
+	t.Parallel()
+	ctx, s := t.Context(), shopWithVersion1(t)
 	stores := newFormatStores(t, s, s.dial()) // Its table and plans are empty.
 
 	counters, err := stores.Counters(ctx, formatRequest)

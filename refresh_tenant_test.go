@@ -224,6 +224,28 @@ func eachRefresherOfManyUsers(t *testing.T, test func(t *testing.T, book *planBo
 	})
 }
 
+func TestRefreshTenantCoversWhatVersion1Stored(t *testing.T) {
+	t.Parallel()
+	ctx, s := t.Context(), shopWithVersion1(t)
+	stores := newFormatStores(t, s, s.dial())
+	s.table.Insert(acme.N(7))
+	s.setPlan("acme", 20)
+	require.EqualValues(t, 3, stores.counter(formatRequest, "projects").Used)
+	require.NoError(t, stores.sizes.Check(ctx, acme, 21))
+
+	require.NoError(t, stores.RefreshTenant(ctx, "acme"))
+	require.NoError(t, stores.sizes.RefreshTenant(ctx, "acme"))
+	capped := stores.counter(formatRequest, "projects")
+	assert.Equal(t, []int64{7, 3}, []int64{capped.Used, capped.Reserved})
+	assert.EqualValues(t, 4, stores.counter(formatRequest, "hourly").Used)
+	assert.EqualValues(t, 1, stores.counter(formatRequest, "all gpus").Used)
+	require.ErrorIs(t, stores.sizes.Check(ctx, acme, 21), rediscaps.ErrTooLarge)
+
+	// The key also had a result for another default.
+	require.NoError(t, stores.sizes.SetLimits([]rediscaps.Limit{capNamed("upload", 2000)}))
+	assert.ErrorIs(t, stores.sizes.Check(ctx, acme, 21), rediscaps.ErrTooLarge)
+}
+
 func TestRefreshTenantSparesAFailingDatabaseAndStillDropsTheOldPlan(t *testing.T) {
 	t.Parallel()
 	eachRefresherOfManyUsers(t, func(t *testing.T, book *planBook, serving, billing *process, users int) {
