@@ -57,6 +57,11 @@
 // give Do an estimate with [Request.NFor], and call [CountLimiter.Report] with what
 // the work really used. [Request.Wait] waits for room in place of a refusal.
 //
+// # Whole tenants
+//
+// After a change of plan, call [CountLimiter.RefreshTenant]. When a tenant leaves,
+// [PurgeTenant] erases its counters and cache entries.
+//
 // # When something fails
 //
 // While Redis is down, Counter decides for caps, and processes that race can pass
@@ -65,10 +70,11 @@
 // limit unless they are FailOpen. An outage is never reported as a refusal. A
 // missing attribute or a negative limit is an [ErrConfig], and never lifts a limit.
 //
-// If Redis loses data, windows start again, and the creates then in flight can pass
-// a cap. Each of those is checked at its commit, and reported as [ErrOverrun]. Do
-// and Middleware never return that error: they tell the observer. To undo such a
-// create, see the example of [CountLimiter.Reserve].
+// If Redis loses data, windows start again, and so do budgets with no SpentFunc. The
+// creates then in flight can pass a cap. Each is checked at its commit, and one that
+// may have is reported as [ErrOverrun]. Do and Middleware never return that error:
+// they tell the observer. To undo such a create, see the example of
+// [CountLimiter.Reserve].
 //
 // A report is charged in full. So the calls in flight can pass a window or a budget
 // by what they use beyond their estimates.

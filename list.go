@@ -63,7 +63,10 @@ func (l *CountLimiter) Reset(ctx context.Context, key Key) error {
 // It finds the counters with SCAN, so it takes time in proportion to all the keys
 // on the tenant's server, and then runs the callbacks for each. It stops when ctx
 // ends. An error says that the work is incomplete, and the call is safe to repeat.
-// A callback's [ErrNotFound], as for a user who has left, is no error here.
+// A callback's [ErrNotFound], as for a user who has left, is no error here, and
+// neither is one with a status below 500. That counter asks again at its next use.
+//
+// With Prefetch, other processes follow the old plan for up to that long.
 func (l *CountLimiter) RefreshTenant(ctx context.Context, tenant string) error {
 	return l.core.refreshTenant(ctx, tenant)
 }

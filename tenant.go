@@ -12,13 +12,16 @@ import (
 
 // PurgeTenant deletes all that any store, under any definition, keeps in Redis for
 // the tenant in that namespace: counters, size limits and cache entries. It leaves
-// Global counters alone.
+// Global counters alone. Call it once for each namespace that you use. It is no
+// error if there is nothing to delete.
 //
-// Stop the tenant's requests and delete its rows first. A load or recount that is
-// running when PurgeTenant begins does not bring its result back, but later
-// requests write new keys. To a limiter a purge is a loss of data: windows start
-// again, caps are recounted, and a create that was running and ends up over its cap
-// is reported as [ErrOverrun].
+// Stop the tenant's requests and delete its rows first. With Prefetch, then wait
+// for that long plus Timeout. A load or recount that is running when PurgeTenant
+// begins does not bring its result back, but later requests write new keys.
+//
+// To a limiter a purge is a loss of data: windows start again, as do budgets with no
+// SpentFunc, and caps are recounted. A create that was running and ends up over its
+// cap is reported as [ErrOverrun].
 //
 // It scans the server that holds the tenant, about 500 keys a round trip, so its
 // time grows with all the keys on that server. It stops when ctx ends. After an
