@@ -97,7 +97,9 @@ func readCompletion(body io.Reader) (completion, error) {
 	if err := decoder.Decode(&c); err != nil {
 		return c, fmt.Errorf(`the body must be JSON such as {"prompt": "hello", "max_tokens": 50}: %w`, err)
 	}
-	switch {
+	switch _, err := decoder.Token(); {
+	case !errors.Is(err, io.EOF):
+		return c, errors.New("the body must be one JSON object, with nothing after it")
 	case c.promptTokens() == 0:
 		return c, errors.New("the prompt is empty")
 	case c.MaxTokens < 1 || c.MaxTokens > mostMaxTokens:

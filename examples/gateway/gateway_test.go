@@ -250,6 +250,7 @@ func TestBadRequestsAreNamedAndCostNothing(t *testing.T) {
 	f := newFixture(t, nil, fakeModel)
 	for body, cause := range map[string]string{
 		`hello`:                                  "must be JSON",
+		`{"prompt": "hi"} {"max_tokens": 5}`:     "one JSON object",
 		`{"prompt": " "}`:                        "the prompt is empty",
 		`{"prompt": "hi", "maxTokens": 5}`:       "maxTokens",
 		`{"prompt": "hi", "max_tokens": -1}`:     "max_tokens is -1",
