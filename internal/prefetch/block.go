@@ -50,6 +50,7 @@ func (b *block) draw(ctx context.Context, t *quota.Target, now time.Duration, h 
 	}
 
 	c := b.counter
+	c.lastDraw = now
 	c.noteDemand(t, now)
 	if b.left() <= 0 {
 		b.close()
@@ -62,9 +63,10 @@ func (b *block) draw(ctx context.Context, t *quota.Target, now time.Duration, h 
 // endDraw settles a drawn hold with its block, and takes the lock to do so. If it
 // is too late for that, it makes the hold an ordinary one and returns false.
 //
-// If a create has failed and no listed block stands for its amount any more, the
-// caller should wait for the task, since until then others are refused that room.
-func (s *shard) endDraw(h *quota.Hold) (settled bool, freeing *task) {
+// It returns a task if the store's numbers mislead others until that is done, and
+// then the caller should wait: a create has failed and no listed block stands for its
+// amount any more, or a report is more than the block had.
+func (s *shard) endDraw(h *quota.Hold) (settled bool, urgent *task) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	b := s.blocks[h.Block]
@@ -77,7 +79,7 @@ func (s *shard) endDraw(h *quota.Hold) (settled bool, freeing *task) {
 		b.drawn.Failed += h.Amount - h.Used
 		if b.created += h.Used; b.closed {
 			if b.tellStore(); h.Used < h.Amount {
-				freeing = b.returning
+				urgent = b.returning
 			}
 		}
 	case !ticket.Charged || h.Used == h.Amount:
@@ -88,9 +90,12 @@ func (s *shard) endDraw(h *quota.Hold) (settled bool, freeing *task) {
 		if b.drawn.Total = min(b.drawn.Total+h.Used-h.Amount, store.MaxAmount); b.left() <= 0 {
 			b.close()
 		}
+		if b.left() < 0 && !h.Rule.Shadow {
+			urgent = b.returning
+		}
 	}
 	b.forgetIfDone()
-	return settled, freeing
+	return settled, urgent
 }
 
 // renewDraw keeps a slow create's part of a closed block reserved. An open block

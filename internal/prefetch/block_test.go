@@ -428,3 +428,81 @@ func TestObserverMayCallTheLimiter(t *testing.T) {
 		})
 	}
 }
+
+func TestReportPastTheLimitStopsTheNextRequest(t *testing.T) {
+	t.Parallel()
+	for name, report := range map[string]func(*process){
+		"drawn": func(p *process) { p.mustBeginDraw(acme).endWithReport(limit) },
+		"reserved": func(p *process) {
+			r, err := p.Reserve(p.world.ctx, acme)
+			require.NoError(p.world.t, err)
+			require.NoError(p.world.t, r.Report(p.world.limits[0].Name, limit))
+			require.NoError(p.world.t, r.Commit(p.world.ctx))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			forEach(t, windows, func(t *testing.T, w *world) {
+				p := w.start().takeBlock(acme)
+				p.mustDraw(acme.N(blockSize/2), 1)
+				require.Greater(t, p.control.Held(), int64(blockSize), "it has no second block")
+				report(p)
+				p.mustRefuse(acme)
+			})
+		})
+	}
+}
+
+func TestReportBeyondItsBlockIsChargedWhenDoReturns(t *testing.T) {
+	forEach(t, windows, func(t *testing.T, w *world) {
+		p, other := w.start().takeBlock(acme), w.start(noPrefetch)
+		k := p.mustBeginDraw(acme)
+		require.NoError(t, p.Report(k.ctx, w.limits[0].Name, 100))
+		arrived, release := p.store.hold(settle)
+		k.result <- nil
+		<-arrived
+		assert.Equal(t, []int64{warmUp + blockSize}, other.taken(acme))
+		assert.Empty(t, k.done, "Do has returned before Redis knew")
+		release()
+		require.NoError(t, <-k.done)
+		assert.Equal(t, []int64{warmUp + 100}, other.taken(acme))
+	})
+}
+
+func TestReportThatFitsLeavesTheNextBlockOpen(t *testing.T) {
+	forEach(t, windows, func(t *testing.T, w *world) {
+		p := w.start().takeBlock(acme)
+		p.mustDraw(acme.N(blockSize/2), 1)
+		p.mustBeginDraw(acme).endWithReport(100)
+		assert.NotZero(t, p.control.Held())
+	})
+}
+
+func TestRequestLargerThanABlockFetchesNone(t *testing.T) {
+	forEach(t, allKinds, func(t *testing.T, w *world) {
+		p := w.start().takeBlock(acme)
+		w.advance(life + tick/2)
+		p.mustRefuse(acme.N(limit + 1))
+		p.mustAsk(acme.N(limit / 4))
+		assert.Equal(t, 1, p.store.count(fetch))
+	})
+}
+
+// Sending a write can run the observer, which may call the limiter and so wait for the fetch.
+func TestFetchNeitherSendsNorAwaitsAMissedWrite(t *testing.T) {
+	forEach(t, windows, func(t *testing.T, w *world) {
+		p := w.start(func(cfg *rediscaps.CountConfig) { cfg.Timeout = 5 * time.Second }).takeBlock(acme)
+		r, err := p.Reserve(w.ctx, acme)
+		require.NoError(t, err)
+		require.NoError(t, r.Report(w.limits[0].Name, 2))
+		p.wire.down.Store(true)
+		require.NoError(t, r.Commit(w.ctx))
+		arrived, release := p.store.hold(settle)
+		<-arrived
+		stop := context.AfterFunc(w.ctx, release)
+
+		p.mustDraw(acme.N(blockSize/2), 1) // This wants the next block.
+		require.True(t, stop(), "the fetch has waited for the write")
+		release()
+		assert.Equal(t, 1, p.store.count(fetch))
+	})
+}

@@ -31,10 +31,12 @@ type counter struct {
 	demand, lastDemand int64
 	spanBegan          time.Duration
 
-	open       []*block      // oldest first
-	liveBlocks int           // the open ones, and those with draws running
-	fetching   *task         // that is getting the next one, if any
-	dependable bool          // the last one came in time to be of use
+	open       []*block // oldest first
+	liveBlocks int      // the open ones, and those with draws running
+	fetching   *task    // that is getting the next one, if any
+	lastAmount int64    // of the last one, or 0 unless it came in time to be of use
+	room       int64    // that the store had left when it last gave something
+	lastDraw   time.Duration
 	paused     time.Duration // no block is asked for before this
 	drained    time.Duration // a block asked for before this goes straight back
 
@@ -92,14 +94,15 @@ func (l *Limiter) noteGrant(ctx context.Context, h *quota.Hold) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c, now := s.counter(h.Target), l.now()
-	if c.noteDemand(h.Target, now) > 0 && (h.Rule.Shadow || h.Usage.Available()/leastRoom >= h.Need()) {
+	c.room = h.Usage.Available()
+	if c.noteDemand(h.Target, now) > 0 && (h.Rule.Shadow || c.room/leastRoom >= h.Need()) {
 		c.fetch(ctx, h.Target, now)
 	}
 }
 
 // awaitBlocks fetches a block for each target and waits for them, if they all had
-// one lately. That costs the store no more than to ask for the request's amounts
-// would, and serves the requests that follow too.
+// a large enough one lately. That costs the store no more than to ask for the
+// request's amounts would, and serves the requests that follow too.
 func (l *Limiter) awaitBlocks(ctx context.Context, targets []quota.Target) bool {
 	var few [4]*task
 	tasks := few[:0]
@@ -107,7 +110,7 @@ func (l *Limiter) awaitBlocks(ctx context.Context, targets []quota.Target) bool 
 		t, s := &targets[i], l.shardOf(&targets[i])
 		s.mu.Lock()
 		c, now := s.counters[t.Key], l.now()
-		dependable := c != nil && c.dependable && now >= c.paused
+		dependable := c != nil && c.lastAmount >= max(t.Need(), 1) && now >= c.paused
 		if dependable {
 			if c.fetch(ctx, t, now); c.fetching != nil {
 				tasks = append(tasks, c.fetching)
@@ -130,7 +133,7 @@ func (c *counter) fetch(ctx context.Context, t *quota.Target, now time.Duration)
 		return
 	}
 	wanted := *t
-	if wanted.Amount = headroom * max(c.demand, c.lastDemand); c.dependable {
+	if wanted.Amount = headroom * max(c.demand, c.lastDemand); c.lastAmount > 0 {
 		wanted.Amount = max(wanted.Amount, leastRequests*t.Need())
 	}
 	wanted.Amount = min(wanted.Amount, store.MaxAmount)
@@ -153,11 +156,12 @@ func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.limiter.now()
-	c.fetching, c.dependable = nil, hold.Amount > 0 && asked > c.drained && now < asked+life
-	if !c.dependable {
-		c.paused = max(c.paused, now+s.limiter.life/10)
+	c.fetching = nil
+	if hold.Amount == 0 || asked <= c.drained || now >= asked+life {
+		c.lastAmount, c.paused = 0, max(c.paused, now+s.limiter.life/10)
 		return false
 	}
+	c.lastAmount, c.room = hold.Amount, hold.Usage.Available()
 	s.lastBlock += blockNumberStep
 	b := &block{number: s.lastBlock, counter: c, ctx: ctx, hold: hold, asked: asked, ends: asked + life}
 	// The next block should be here before this one ends.

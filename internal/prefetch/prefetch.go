@@ -157,6 +157,10 @@ func (l *Limiter) ask(ctx context.Context, req quota.Request, holds []quota.Hold
 	if refusal := quota.AsRefusal(err); refusal != nil && refusal.BlockedFor > 0 {
 		granted, err = l.quota.Admit(ctx, req, holds)
 	}
+	if err == nil && l.drainBypassed(granted[len(holds):], asked) {
+		l.quota.RollBack(ctx, granted[len(holds):])
+		granted, err = l.quota.Admit(ctx, req, holds)
+	}
 
 	if refusal := quota.AsRefusal(err); refusal != nil && req.Remembered {
 		l.remember(refusal, asked)
@@ -184,7 +188,7 @@ func (l *Limiter) End(ctx context.Context, op quota.Op, holds []quota.Hold) erro
 	if op != "" {
 		start = l.quota.Now()
 	}
-	var freeing []*task
+	var urgent []*task
 	drawn := 0
 	for i := range holds {
 		if h := &holds[i]; h.Block != 0 {
@@ -193,11 +197,14 @@ func (l *Limiter) End(ctx context.Context, op quota.Op, holds []quota.Hold) erro
 				drawn++
 			}
 			if t != nil {
-				freeing = append(freeing, t)
+				urgent = append(urgent, t)
 			}
 		}
 	}
-	_ = awaitStore(ctx, freeing) // They go on without the caller.
+	if len(urgent) > 0 {
+		_ = awaitStore(ctx, urgent) // They go on without the caller.
+		l.drainOverspent(holds)
+	}
 	if drawn < len(holds) {
 		return l.endRest(ctx, op, holds)
 	}
@@ -241,6 +248,7 @@ func (l *Limiter) endRest(ctx context.Context, op quota.Op, holds []quota.Hold) 
 // EndNow is [quota.Settler.End] for holds that were not drawn.
 func (l *Limiter) EndNow(ctx context.Context, op quota.Op, holds []quota.Hold) error {
 	err := l.quota.End(ctx, op, holds)
+	l.drainOverspent(holds)
 	for i := range holds {
 		if h := &holds[i]; h.Used < h.Amount && !h.Rule.Kind.Slots {
 			l.Freed(h.Target)

@@ -303,3 +303,31 @@ func TestInAnOutageBlocksServeUntilTheyEnd(t *testing.T) {
 		w.start(noPrefetch).mustFill(acme, limit-created)
 	})
 }
+
+func TestInAnOutageABlockAndCounterDoNotGiveTheSameRoom(t *testing.T) {
+	t.Parallel()
+	for name, drawnDuringCount := range map[string]int64{"later": 0, "during the count": 5} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, projects)
+			var p *process
+			var counting atomic.Bool
+			p = w.start(func(cfg *rediscaps.CountConfig) {
+				cfg.Timeout = 5 * time.Second
+				cfg.Counter = func(ctx context.Context, key rediscaps.Key) (int64, error) {
+					count, err := w.table.Counter(ctx, key)
+					if req := acme.N(drawnDuringCount); counting.Swap(false) {
+						assert.NoError(t, p.Do(ctx, req, w.table.Create(req)))
+					}
+					return count, err
+				}
+			}).takeBlock(acme)
+			p.wire.down.Store(true)
+			if drawnDuringCount > 0 {
+				counting.Store(true)
+				p.mustRefuse(acme.N(limit - warmUp))
+			}
+			p.mustCreate(acme.N(limit-warmUp-drawnDuringCount), 1)
+			p.mustRefuse(acme)
+		})
+	}
+}

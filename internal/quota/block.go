@@ -12,7 +12,9 @@ import (
 // time that it returns. The hold's Amount is 0 if the counter gives no block now,
 // or the store fails: the requests that then ask it find out why.
 func (a *Admitter) TakeBlock(ctx context.Context, from store.BlockStore, t *Target, longest time.Duration) (Hold, time.Duration) {
-	if a.outbox.flush(ctx, []Target{*t}) != nil {
+	// Missed writes come first, and are left to others to send: a send can run the
+	// observer, which may call the limiter and so wait for this block.
+	if a.outbox.queue.Any(t.Key, func(pendingWrite) bool { return true }) {
 		return Hold{}, 0
 	}
 	claim := t.claim()
@@ -24,6 +26,10 @@ func (a *Admitter) TakeBlock(ctx context.Context, from store.BlockStore, t *Targ
 	h.Amount = block.Amount
 	return h, block.Life
 }
+
+// ByCallbacks reports whether the hold was granted while the store was down, and
+// so with no regard to blocks.
+func (h *Hold) ByCallbacks() bool { return h.local != nil }
 
 // ReportBlock tells the observer what TakeBlock has taken, if anything.
 func (cfg *Config) ReportBlock(ctx context.Context, start time.Time, block *Hold) {
