@@ -66,6 +66,20 @@ func TestAConfigFileLoadsAndIsWrittenInTheSameForm(t *testing.T) {
 	})
 }
 
+// Some Windows editors write one. goccy takes it for a part of the first key.
+func TestAByteOrderMarkIsIgnoredOrStopsTheLimiter(t *testing.T) {
+	withEachLibrary(t, func(t *testing.T, name string, lib library) {
+		var read config
+		require.NoError(t, lib.unmarshal([]byte("\ufefflimits: [{namespace: shop, name: calls, max: 5, window: 1m}]"), &read))
+		_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: read.Limits})
+		if name == "goccy" {
+			assert.ErrorContains(t, err, "Limits is empty")
+		} else {
+			assert.NoError(t, err)
+		}
+	})
+}
+
 func TestWhatOneLibraryWritesAllRead(t *testing.T) {
 	want := config{[]rediscaps.Limit{{
 		Namespace: "no", Name: "007", Max: rediscaps.MaxAmount, Window: 1234 * time.Millisecond,
