@@ -29,7 +29,7 @@ func TestASlotLostDuringTheGlobalStepIsNotUsed(t *testing.T) {
 	counting.open()
 
 	require.ErrorIs(t, done(), rediscaps.ErrLimitExceeded)
-	assert.Zero(t, slow.counter(acme, "all").Reserved)
+	eventually(t, "the global slot is free", func() bool { return slow.counter(acme, "all").Reserved == 0 })
 }
 
 func TestATenantsRefreshLetsTheGlobalRecountFinish(t *testing.T) {

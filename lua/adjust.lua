@@ -1,35 +1,23 @@
 -- Corrects an amount that was taken in advance, now that the real one is known:
--- an estimate, a charge that is rolled back, or a block.
+-- an estimate, or a charge that is rolled back.
 --
 -- KEYS     each entry's counter
 -- ARGV[1]  JSON: the rules
 -- ARGV[2]  JSON: a random number, and then an object for each entry:
 --            action, rule             one of the actions below; a rule's number
 --            amount, used             what was taken; what it comes to
---            id, seat                 a reservation or a block
+--            id, seat                 a reservation
 --            epoch, at                a charge
 --            sender, command, step    where its replay record is
---            running, failed          see give_back
--- Reply    for each entry: LOST, DONE, or WITH_STATE and the counter's state
+-- Reply    for each entry: DONE, or WITH_STATE and the counter's state
 --
--- include: state, reservation, replay
+-- include: state, reservation, replay, charge
 
-local DONE, LOST, WITH_STATE = 0, 1, 2
+local DONE, WITH_STATE = 0, 2 -- 1 is give_back.lua's LOST.
 
 local rules = prepare_all(ARGV[1])
 local input = cjson.decode(ARGV[2])
 local nonce = input[1]
-
--- correct turns a charge of amount into one of used. More goes to the window that
--- is current, and less never frees a later one.
-local function correct(counter, amount, used, epoch, at)
-  local kind = counter.rule.kind
-  if used > amount then
-    kind.charge(counter, used - amount, nonce)
-  else
-    kind.refund(counter, amount - used, epoch, at)
-  end
-end
 
 local actions = {}
 
@@ -47,7 +35,7 @@ function actions.report(counter, entry)
     counter.bound = math.max(counter.settled, counter.bound - reserved)
     counter.rule.kind.charge(counter, entry.used, nonce)
   else
-    correct(counter, entry.amount, entry.used, entry.epoch, entry.at)
+    correct_charge(counter, entry.amount, entry.used, entry.epoch, entry.at, nonce)
   end
   local record = remember(counter, entry.command, entry.step, 1)
   redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, record)
@@ -76,52 +64,6 @@ function actions.revoke(counter, entry)
     redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, record)
   else
     redis.call('HSET', counter.key, entry.sender, remember(counter, entry.command, entry.step, 0))
-  end
-  return DONE
-end
-
--- settle_block leaves a cap's block holding only the creates that are running, and
--- renews their lease. Used and running are totals, so order and repeats don't matter.
-local function settle_block(counter, entry)
-  local held = vacate(counter.key, entry.id, 'a')
-  if not held then
-    return LOST
-  end
-  local undrawn = math.max(0, held - entry.used) -- After the first time it holds no more than was used.
-  local running = math.min(entry.running, held - undrawn)
-  local ended = held - undrawn - running
-  if running > 0 then
-    counter.rule.kind.hold(counter, 0)
-    redis.call('HSET', counter.key, entry.id, format_reservations(running, counter.now + counter.rule.lease, 'a'))
-  end
-  redis.call('HSET', counter.key, 'bound', digits(counter.bound - undrawn),
-    'settled', digits(counter.settled + ended), 'freed', digits(counter.freed + math.min(entry.failed, ended)))
-  return DONE
-end
-
--- Drawing from a block has ended, and what was not used goes back. Of what was, a
--- cap is told how much is still running, and how much has failed.
-function actions.give_back(counter, entry)
-  local kind = counter.rule.kind
-  if not exists(load_ledger(counter)) then
-    return LOST
-  end
-  if not entry.id then
-    kind.grant_unlimited(counter, entry.used)
-    return DONE
-  end
-  local rest, amount, ends, epoch = split_blocks(counter, counter.blocks, entry.id)
-  if amount then
-    redis.call('HDEL', counter.key, 'blocks')
-    if rest ~= '' then
-      redis.call('HSET', counter.key, 'blocks', rest)
-    end
-  end
-  if kind.hold then
-    return settle_block(counter, entry)
-  elseif amount then
-    correct(counter, amount, entry.used, epoch, ends - 1)
-    redis.call('HSET', counter.key, 'bound', digits(counter.bound))
   end
   return DONE
 end

@@ -17,7 +17,8 @@ local STARTED, NOT_NEEDED, BUSY, SWEEP_FIRST = 1, 2, 3, 4
 local rule = prepare(cjson.decode(ARGV[1]))
 local attempt = cjson.decode(ARGV[2])
 local counter = load_ledger(load(KEYS[1], rule))
-local in_flight = counter.bound > counter.settled or exists(counter) and rule.kind.may_hold and rule.kind.may_hold(counter)
+local in_flight = counter.bound > counter.settled
+  or exists(counter) and rule.kind.may_hold and rule.kind.may_hold(counter)
 
 local function answer(code, serial, left)
   local now = math.floor(server_microseconds() / 1000)

@@ -6,10 +6,6 @@
 --
 -- include: counter
 
-local function format_block(id, amount, ends, epoch)
-  return string.format('%s %d %d %d;', id, amount, ends, epoch)
-end
-
 -- blocked returns the amount of the blocks that are still expected back, and the
 -- time until the last is overdue. It follows load_ledger.
 local function blocked(counter)
@@ -24,19 +20,14 @@ local function blocked(counter)
   return total, longest
 end
 
--- split_blocks takes one block out of a list. It returns the rest, and if the
--- block was there, its amount, end and epoch. A block that is a lease overdue
--- goes too, and counts as drawn.
-local function split_blocks(counter, list, wanted)
-  local rest, found = '', NONE
-  for entry, id, amount, ends, epoch in string.gmatch(list, '((%S-) (%d+) (%d+) (%d+);)') do
-    if id == wanted then
-      found = { tonumber(amount), tonumber(ends), tonumber(epoch) }
-    elseif ends + counter.rule.lease > counter.now then
-      rest = rest .. entry
-    end
+-- remove_block returns the list without one block, and if that was there, its amount,
+-- end and epoch. An id has no character that is special in a pattern.
+local function remove_block(list, id)
+  local from, to, amount, ends, epoch = string.find(list, id .. ' (%d+) (%d+) (%d+);')
+  if not from then
+    return list
   end
-  return rest, found[1], found[2], found[3]
+  return string.sub(list, 1, from - 1) .. string.sub(list, to + 1), tonumber(amount), tonumber(ends), tonumber(epoch)
 end
 
 -- pause_blocks lets a request that lacks room only because of blocks outwait them.

@@ -35,6 +35,18 @@ local function size_block(counter, paused, wanted, longest)
   return math.max(0, math.min(wanted, math.floor(room / SHARE))), life
 end
 
+-- add_block returns the counter's list with one more block. Those that are a lease
+-- overdue are left out, and count as drawn.
+local function add_block(counter, id, amount, ends)
+  local list = ''
+  for entry, due in string.gmatch(counter.blocks, '(%S+ %d+ (%d+) %d+;)') do
+    if due + counter.rule.lease > counter.now then
+      list = list .. entry
+    end
+  end
+  return string.format('%s%s %d %d %d;', list, id, amount, ends, counter.epoch or 0)
+end
+
 local function take_block(counter, step, amount, life, id)
   local kind = counter.rule.kind
   local ends = counter.now + life
@@ -42,25 +54,30 @@ local function take_block(counter, step, amount, life, id)
     return -- Unlimited creates hold nothing. They are noted when the block comes back.
   elseif kind.hold then
     kind.hold(counter, amount)
-    redis.call('HSET', counter.key, id, format_reservations(amount, counter.now + counter.rule.lease, 'a'))
   else
     kind.charge(counter, amount, nonce, ends - 1)
   end
-  local list = split_blocks(counter, counter.blocks, id) .. format_block(id, amount, ends, counter.epoch or 0)
-  local record = remember(counter, command, step, amount)
-  redis.call('HSET', counter.key, 'bound', digits(counter.bound), 'blocks', list, sender, record)
+  local list, record = add_block(counter, id, amount, ends), remember(counter, command, step, amount)
+  if kind.hold then
+    redis.call('HSET', counter.key, 'bound', digits(counter.bound), 'blocks', list, sender, record,
+      id, format_reservations(amount, counter.now + counter.rule.lease, 'a'))
+  else
+    redis.call('HSET', counter.key, 'bound', digits(counter.bound), 'blocks', list, sender, record)
+  end
 end
 
 local reply, size = {}, 0
+local counters = {} -- Blocks of one rule use the same table.
 for step, key in ipairs(KEYS) do
   local at = 4 * step
   local id = input[at + 3]
-  local counter = load(key, rules[input[at]], sender)
+  local counter = load(key, rules[input[at]], sender, counters[input[at]])
+  counters[input[at]] = counter
   local fields = exists(counter) and redis.call('HMGET', key, 'blocks', 'paused') or NONE
   counter.blocks = fields[1] or ''
   local amount, life
   if recall(counter, command, step) then
-    local _, listed, ends, epoch = split_blocks(counter, counter.blocks, id)
+    local _, listed, ends, epoch = remove_block(counter.blocks, id)
     amount = listed or 0
     life = math.max(0, (ends or 0) - counter.now)
     counter.at = (ends or 1) - 1

@@ -126,8 +126,9 @@ type wire struct {
 }
 
 var (
-	fetchSHA  = link.NewScript(script.Source(os.DirFS("../.."), "prefetch")).SHA()
-	adjustSHA = link.NewScript(script.Source(os.DirFS("../.."), "adjust")).SHA()
+	fetchSHA    = link.NewScript(script.Source(os.DirFS("../.."), "prefetch")).SHA()
+	adjustSHA   = link.NewScript(script.Source(os.DirFS("../.."), "adjust")).SHA()
+	giveBackSHA = link.NewScript(script.Source(os.DirFS("../.."), "give_back")).SHA()
 )
 
 // replyError is an error as a server would send it.
@@ -196,7 +197,7 @@ func (w *wire) send(cmds []redis.Cmder, next func() error) error {
 		if sha == fetchSHA && w.loseBlock.Swap(false) {
 			return failAll(cmds, errGarbled)
 		}
-		if reply, _ := cmd.(*redis.Cmd).Int64Slice(); sha == adjustSHA || sha == fetchSHA && reply[0] > 0 {
+		if reply, _ := cmd.(*redis.Cmd).Int64Slice(); sha == adjustSHA || sha == giveBackSHA || sha == fetchSHA && reply[0] > 0 {
 			w.mu.Lock()
 			w.sent = append(w.sent, slices.Clone(cmd.Args()))
 			w.mu.Unlock()

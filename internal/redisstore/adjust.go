@@ -10,7 +10,7 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// The replies of lua/adjust.lua.
+// The replies of lua/adjust.lua and lua/give_back.lua.
 const (
 	adjustDone = iota
 	adjustLost
@@ -18,7 +18,7 @@ const (
 )
 
 var adjustActions = [...]string{
-	store.Commit: "report", store.Rollback: "roll_back", store.Revoke: "revoke", store.Return: "give_back",
+	store.Commit: "report", store.Rollback: "roll_back", store.Revoke: "revoke",
 }
 
 var adjustCommand = &link.Command[endOp]{
@@ -58,9 +58,6 @@ func appendAdjustment(input []byte, e *store.Ending, rule int64) []byte {
 	if e.Ticket.ID != 0 {
 		input = appendQuotedID(append(input, `"id":`...), e.Ticket.ID)
 	}
-	if e.Action == store.Return {
-		return fmt.Appendf(input, `"running":%d,"failed":%d},`, e.Running, e.Failed)
-	}
 	if e.Ticket.Leased {
 		input = fmt.Appendf(input, `"seat":"%c",`, e.Ticket.Seat)
 	}
@@ -71,6 +68,14 @@ func appendAdjustment(input []byte, e *store.Ending, rule int64) []byte {
 }
 
 func readAdjustments(cmd *redis.Cmd, ops []*endOp) error {
+	err := readReceipts(cmd, ops)
+	if err == nil {
+		ops[0].store.senders.answered(ops[0].command)
+	}
+	return err
+}
+
+func readReceipts(cmd *redis.Cmd, ops []*endOp) error {
 	reply, err := readReply(cmd)
 	for _, op := range ops {
 		for i := range op.endings {
@@ -86,8 +91,5 @@ func readAdjustments(cmd *redis.Cmd, ops []*endOp) error {
 			op.receipts = append(op.receipts, receipt)
 		}
 	}
-	if err = reply.end(err); err == nil {
-		ops[0].store.senders.answered(ops[0].command)
-	}
-	return err
+	return reply.end(err)
 }

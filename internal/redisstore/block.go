@@ -82,3 +82,29 @@ func (op *blockOp) read(reply *reply) {
 		c.Ticket.ID, c.Ticket.Leased, c.Ticket.Charged = op.id, kind.Leased, !kind.Leased
 	}
 }
+
+var giveBackCommand = &link.Command[endOp]{
+	Essential: true,
+	Script:    func(op *endOp) *link.Script { return op.store.scripts.giveBack },
+	Weight:    func(op *endOp) int { return len(op.endings) },
+	Write:     writeGiveBacks,
+	Read:      readReceipts,
+}
+
+func writeGiveBacks(args *link.Args, ops []*endOp) {
+	var rules ruleTable
+	input := appendNumber(openArray(2*len(ops)), newNonce())
+	for _, op := range ops {
+		for i := range op.endings {
+			e := &op.endings[i].Ending
+			args.Key(e.Key)
+			if input = appendNumber(input, rules.number(e.Rule)); e.Ticket.ID == 0 {
+				input = append(input, "false,"...)
+			} else {
+				input = appendQuotedID(input, e.Ticket.ID)
+			}
+			input = appendNumber(appendNumber(appendNumber(input, e.Used), e.Running), e.Failed)
+		}
+	}
+	args.Add(rules.json(), closeArray(input))
+}

@@ -29,7 +29,7 @@ import (
 // Scripts are the limiters' Lua programs.
 type Scripts struct {
 	reserve, read, settle, adjust, extend, release, invalidate *link.Script
-	sweep, begin, prolong, setMax, finish, prefetch            *link.Script
+	sweep, begin, prolong, setMax, finish, prefetch, giveBack  *link.Script
 }
 
 // LoadScripts reads the scripts from the directory lua of files.
@@ -39,7 +39,7 @@ func LoadScripts(files fs.FS) *Scripts {
 		reserve: load("reserve"), read: load("read"), settle: load("settle"), adjust: load("adjust"),
 		extend: load("extend"), release: load("release"), invalidate: load("invalidate"), sweep: load("sweep"),
 		begin: load("begin"), prolong: load("prolong"), setMax: load("setmax"), finish: load("finish"),
-		prefetch: load("prefetch"),
+		prefetch: load("prefetch"), giveBack: load("give_back"),
 	}
 }
 

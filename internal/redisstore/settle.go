@@ -16,7 +16,7 @@ import (
 // maxEndings bounds the work of one script call.
 const maxEndings = 128
 
-// endOp is one call of lua/settle.lua or lua/adjust.lua.
+// endOp is one call of lua/settle.lua, lua/adjust.lua or lua/give_back.lua.
 type endOp struct {
 	store    *Store
 	endings  []indexedEnding
@@ -41,35 +41,40 @@ type sentEnding struct {
 
 // Settle implements [store.Store].
 func (s *Store) Settle(ctx context.Context, endings []store.Ending) ([]store.Receipt, error) {
+	var receipts []store.Receipt
 	for i := range endings {
-		if e := &endings[i]; e.Sent == nil && needsAdjusting(e) {
+		if e := &endings[i]; e.Sent == nil && commandFor(e) == adjustCommand {
 			e.Sent = new(atomic.Pointer[store.Step])
 		}
 	}
-	settled, err := s.end(ctx, settleCommand, endings, false)
-	if err != nil {
-		return nil, err
+	for _, command := range [...]*link.Command[endOp]{settleCommand, adjustCommand, giveBackCommand} {
+		more, err := s.end(ctx, command, endings)
+		if err != nil {
+			return nil, err
+		}
+		receipts = append(receipts, more...)
 	}
-	adjusted, err := s.end(ctx, adjustCommand, endings, true)
-	if err != nil {
-		return nil, err
-	}
-	return append(settled, adjusted...), nil
+	return receipts, nil
 }
 
-// needsAdjusting reports whether an ending does more than remove a reservation.
-func needsAdjusting(e *store.Ending) bool {
-	return !e.Ticket.Leased || e.Action == store.Return || e.Action == store.Commit && e.Rule.Kind.Metered
+func commandFor(e *store.Ending) *link.Command[endOp] {
+	switch {
+	case e.Action == store.Return:
+		return giveBackCommand
+	case !e.Ticket.Leased || e.Action == store.Commit && e.Rule.Kind.Metered:
+		return adjustCommand // It does more than remove a reservation.
+	}
+	return settleCommand
 }
 
-// end sends the endings that need adjusting, or those that don't.
-func (s *Store) end(ctx context.Context, command *link.Command[endOp], endings []store.Ending, adjusting bool) ([]store.Receipt, error) {
+// end sends the endings that are for one command.
+func (s *Store) end(ctx context.Context, command *link.Command[endOp], endings []store.Ending) ([]store.Receipt, error) {
 	var (
 		receipts []store.Receipt
 		op       *endOp
 	)
 	for i := range endings {
-		if needsAdjusting(&endings[i]) == adjusting {
+		if commandFor(&endings[i]) == command {
 			if op == nil {
 				op = &endOp{store: s}
 				op.endings = op.one[:0]
