@@ -210,6 +210,12 @@ func (look *lookup) loadLeased(ctx context.Context, misses []*miss, accept Accep
 		}
 	}
 	entries, err := look.startLeased(ctx, mine, requests)
+	if link.IsSlotMoving(err) { // No lease can be had until the move ends, since the entry's key is missing.
+		for _, m := range misses {
+			m.unleased = true
+		}
+		return nil
+	}
 	if err != nil {
 		return look.fallBack(ctx, misses, err)
 	}

@@ -180,3 +180,7 @@ func repliesWith(err error, codes []string) bool {
 func isRedirect(err error) bool {
 	return repliesWith(err, []string{"TRYAGAIN ", "MOVED ", "ASK "})
 }
+
+// IsSlotMoving reports whether a Cluster refused a command for several keys
+// because their slot is on its way to another node.
+func IsSlotMoving(err error) bool { return repliesWith(err, []string{"TRYAGAIN "}) }
