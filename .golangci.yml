@@ -140,6 +140,9 @@ linters:
       # Tests, fault runs and benchmarks start processes and use seeded randomness by design.
       - path: (_test\.go|^e2e/|^internal/redisproc/)
         linters: [gosec]
+      # The docs quote the recipes. One joins placeholders into SQL, one reads the operator's file.
+      - path: ^examples/saas/recipes/
+        text: ^(G202|G304)|always receives
       # A deferred Cancel is the idiom, as a deferred Rollback is; examples end with log.Fatal.
       - linters: [errcheck]
         source: ^\s*defer .*\.Cancel\(

@@ -157,7 +157,7 @@ func (s *HashStore[T]) Get(ctx context.Context, tenant, id string) (value T, err
 	err = s.cache.Get(ctx, tenant, []string{id}, func(_ int, r cache.Result) (err error) {
 		if r.Err != nil {
 			missing = errCachedNotFound
-			return nil
+			return nil //nolint:nilerr // a cached "not found" is no failure
 		}
 		missing = nil
 		value, err = s.decode(id, r.Body)

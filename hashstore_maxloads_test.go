@@ -42,7 +42,7 @@ func TestMaxLoadsBoundsTheLoadersOfAnEmptyCache(t *testing.T) {
 	}
 }
 
-func TestCallersWhoWaitForASlotShareOneLoad(t *testing.T) {
+func TestCallersWhoWaitForAPermitShareOneLoad(t *testing.T) {
 	t.Parallel()
 	for _, down := range []bool{false, true} {
 		p := startCache(newServer(t), cacheMaxLoads(1))
@@ -93,10 +93,10 @@ func TestAQueuedLoadTakesTheValueThatWasStoredMeanwhile(t *testing.T) {
 	startCache(p.server).through("ann", "Ann")
 	finish()
 	assert.Equal(t, []string{"Ann", "Ann"}, []string{first.value(), second.value()})
-	assert.Equal(t, "Cy", p.through("cy", "Cy"), "the slot is free again")
+	assert.Equal(t, "Cy", p.through("cy", "Cy"), "the permit is free again")
 }
 
-func TestAHungLoaderKeepsItsSlotAndTheWaitForItIsBounded(t *testing.T) {
+func TestAHungLoaderKeepsItsPermitAndTheWaitForItIsBounded(t *testing.T) {
 	t.Parallel()
 	p := startCache(newServer(t), cacheMaxLoads(1), func(cfg *rediscaps.HashConfig) { cfg.CallbackTimeout = 50 * time.Millisecond })
 	call, hung := p.hold(t.Context(), "bob", cacheLoads("Bob"))
@@ -106,7 +106,7 @@ func TestAHungLoaderKeepsItsSlotAndTheWaitForItIsBounded(t *testing.T) {
 	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 	assert.ErrorContains(t, err, "MaxLoads is 1")
 	hung.open()
-	eventually(t, "the slot is free", func() bool { return p.ask(t.Context(), "ann", cacheLoads("Ann")).wait() == nil })
+	eventually(t, "the permit is free", func() bool { return p.ask(t.Context(), "ann", cacheLoads("Ann")).wait() == nil })
 }
 
 func TestALoaderThatWaitsForAQueuedLoadDoesNotDeadlock(t *testing.T) {

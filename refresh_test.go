@@ -40,7 +40,7 @@ func TestCreatesAreDecidedWhileRefreshesKeepComing(t *testing.T) {
 				}
 				close(refreshed)
 			}()
-			defer receive(t, refreshed)
+			defer func() { assert.NoError(t, receive(t, refreshed)) }()
 			defer stop.Store(true)
 
 			eventually(t, "a Refresh has returned", func() bool {
@@ -100,8 +100,8 @@ func TestRefreshHoldsThoughAnOlderRecountWasRunning(t *testing.T) {
 // startRefresh returns once a Refresh of acme has gone to Redis.
 func (p *process) startRefresh(ctx context.Context) (wait func() error) {
 	trips := func() int {
-		p.wire.mu.Lock()
-		defer p.wire.mu.Unlock()
+		p.mu.Lock()
+		defer p.mu.Unlock()
 		return len(p.trips)
 	}
 	before := trips()

@@ -106,11 +106,11 @@ func ask(stream chatClient) error {
 	return err
 }
 
-func (c *chat) assertUsage(t *testing.T, running, tokens int64) {
+func (c *chat) assertIdleWith(t *testing.T, tokens int64) {
 	t.Helper()
 	counters, err := c.limiter.Counters(t.Context(), rediscaps.For("acme"))
 	require.NoError(t, err)
-	assert.Equal(t, running, counters[0].Reserved, "running")
+	assert.Zero(t, counters[0].Reserved, "running")
 	assert.Equal(t, tokens, counters[1].Used, "tokens")
 }
 
@@ -127,7 +127,7 @@ func TestAStreamHoldsItsSlotUntilItEnds(t *testing.T) {
 	require.NoError(t, first.CloseSend())
 	_, err := first.Recv()
 	require.ErrorIs(t, err, io.EOF)
-	c.assertUsage(t, 0, 7)
+	c.assertIdleWith(t, 7)
 	assert.NoError(t, ask(c.open(as(t, "acme"), t)))
 }
 
@@ -140,7 +140,7 @@ func TestAClientThatHangsUpPaysForWhatItGot(t *testing.T) {
 	}
 	hangUp()
 	assert.Equal(t, codes.Canceled, status.Code(<-c.ended))
-	c.assertUsage(t, 0, 105)
+	c.assertIdleWith(t, 105)
 
 	violation, retry := refusalOf(t, status.Convert(ask(c.open(as(t, "acme"), t))))
 	assert.Equal(t, "monthly", violation.GetQuotaId())
@@ -151,7 +151,7 @@ func TestAUnaryHandlerCanReport(t *testing.T) {
 	c := (&chat{unary: func(c *chat, ctx context.Context) error { return c.limiter.Report(ctx, "tokens", 3) }}).start(t, 0)
 	_, err := c.client.UnaryCall(as(t, "acme"), &pb.SimpleRequest{})
 	require.NoError(t, err)
-	c.assertUsage(t, 0, 3)
+	c.assertIdleWith(t, 3)
 }
 
 // loseSlot cuts Redis off, and waits until the work is cancelled.
@@ -233,7 +233,7 @@ func TestEveryRuleOfAStreamHoldsAndCanBeReportedTo(t *testing.T) {
 	require.ErrorIs(t, ask(c.open(as(t, "acme"), t)), io.EOF)
 	violation, _ := refusalOf(t, status.Convert(ask(c.open(as(t, "acme"), t))))
 	assert.Contains(t, violation.GetDescription(), "20 of 60 used")
-	c.assertUsage(t, 0, 20)
+	c.assertIdleWith(t, 20)
 }
 
 func TestOnlyAStreamWithARuleNeedsACaller(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 const (
 	limitRequests = "requests_per_minute"
-	limitTokens   = "tokens_per_minute"
+	limitTokens   = "tokens_per_minute" //nolint:gosec // a name, not a credential
 	limitStreams  = "streams"
 	limitBudget   = "tokens_per_month"
 

@@ -55,7 +55,7 @@ type Cache struct {
 	generations, entries keys.Space
 	markers              keys.Space
 	loads                registry
-	slots                *slots // nil without MaxLoads
+	permits              *permits // nil without MaxLoads
 	claiming             keySet
 	asks                 []*Cache // the stores that its loaders have waited for
 	pending              *pendingDeletes
@@ -71,7 +71,7 @@ func New(client redis.UniversalClient, cfg Config) *Cache {
 		generations: keys.NewSpace(cfg.Namespace, keys.Generation, cfg.Name, ""),
 		entries:     keys.NewSpace(cfg.Namespace, keys.Entry, cfg.Name, ":"),
 		markers:     keys.NewSpace(cfg.Namespace, keys.Marker, cfg.Name, ":"),
-		slots:       newSlots(cfg.MaxLoads),
+		permits:     newPermits(cfg.MaxLoads),
 		pending:     newPendingDeletes(l),
 	}
 }

@@ -21,7 +21,7 @@
 // has leased before it waits for anyone, so batches that overlap cannot deadlock.
 // See getorload.go for the caller's side, and load.go for the load's.
 //
-// With MaxLoads, a load waits for a slot before it takes its leases (slots.go).
+// With MaxLoads, a load waits for a permit before it takes its leases (permits.go).
 //
 // # Refreshing
 //

@@ -42,7 +42,7 @@ type lookup struct {
 	start     time.Time
 	misses    []*miss
 	poller    flight.Poller
-	queueEnds time.Time // of its wait for a slot; zero if it isn't waiting
+	queueEnds time.Time // of its wait for a permit; zero if it isn't waiting
 }
 
 // GetOrLoad hands accept a result for each id, from Redis or from a load. Of an id
@@ -73,7 +73,7 @@ func (c *Cache) GetOrLoad(ctx context.Context, tenant string, ids []string, load
 		}
 	}
 	if len(due) > 0 {
-		defer c.startRefresh(ctx, tenant, loader, due) // Last, so that the misses don't wait for its slot.
+		defer c.startRefresh(ctx, tenant, loader, due) // Last, so that the misses don't wait for its permit.
 	}
 	c.emit(ctx, start, OpGet, Hit, tenant, len(ids)-len(misses), nil)
 	if len(misses) == 0 {
@@ -168,10 +168,10 @@ func (look *lookup) poll(ctx context.Context, misses []*miss, accept Accept) err
 	for _, m := range misses {
 		m.recheck = false
 	}
-	if look.slots == nil {
+	if look.permits == nil {
 		return look.loadLeased(ctx, misses, accept)
 	}
-	// Asking for the leases would take a slot, so only read.
+	// Asking for the leases would take a permit, so only read.
 	keys := look.keysOf(look.tenant, nil)
 	for _, m := range misses {
 		keys = append(keys, m.key)
@@ -196,7 +196,7 @@ func (look *lookup) see(m *miss, e entry, accept Accept) {
 // that has been stored meanwhile, or news of who has its lease.
 func (look *lookup) loadLeased(ctx context.Context, misses []*miss, accept Accept) (err error) {
 	mine := look.newLoad(look.tenant, look.loader, newToken())
-	if look.slots != nil {
+	if look.permits != nil {
 		if misses, err = look.shareOrQueue(ctx, misses, mine); len(misses) == 0 {
 			return err
 		}
@@ -264,7 +264,7 @@ func (look *lookup) loadUnleased(ctx context.Context, misses []*miss) error {
 }
 
 // shareOrQueue lets misses join the loads that other callers have listed. If any
-// are left, it lists mine for them, waits for a slot, and returns them. The caller
+// are left, it lists mine for them, waits for a permit, and returns them. The caller
 // must then run mine.
 func (look *lookup) shareOrQueue(ctx context.Context, misses []*miss, mine *load) ([]*miss, error) {
 	if look.queueEnds.IsZero() {
@@ -276,7 +276,7 @@ func (look *lookup) shareOrQueue(ctx context.Context, misses []*miss, mine *load
 	if outer := enclosingLoad(ctx); outer != nil {
 		mine.neededBy(outer)
 	}
-	if err := look.slots.acquire(ctx, mine, look.queueEnds); err != nil {
+	if err := look.permits.acquire(ctx, mine, look.queueEnds); err != nil {
 		look.loads.remove(mine)
 		return nil, look.report(ctx, look.start, OpLoad, look.tenant, len(misses), look.cfg.Errors.Unavailable(ctx, err))
 	}
@@ -302,7 +302,7 @@ func (look *lookup) collect(ctx context.Context, accept Accept) error {
 		it := l.byKey[m.key]
 		switch {
 		case it == nil:
-			// l gave up its wait for a slot, or did not get this lease.
+			// l gave up its wait for a permit, or did not get this lease.
 			m.recheck = true
 		case m.seen.heldBy(l.holder) && m.seen != it.lease:
 			// The lease is not the one that l loaded under. It came from a

@@ -45,7 +45,7 @@ func (c *Cache) startLeased(ctx context.Context, l *load, requests []leaseReques
 		entries, err = c.takeLeases(ctx, l, requests)
 		close(decided)
 		if len(l.items) == 0 {
-			c.slots.release(l)
+			c.permits.release(l)
 			return
 		}
 		loading, stopRenewing := context.WithCancel(ctx)

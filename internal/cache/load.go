@@ -29,8 +29,8 @@ type load struct {
 	number atomic.Uint64 // from 1, in the order in which loaders begin; 0 until then
 	listed []string      // the keys under which the registry lists it
 
-	hasSlot bool
-	nested  signal // another loader waits for it
+	hasPermit bool
+	nested    signal // another loader waits for it
 
 	items []item
 	byKey map[string]*item
@@ -61,7 +61,7 @@ func (c *Cache) runLoader(ctx context.Context, l *load) {
 	defer cancel()
 	l.number.Store(c.loads.begun.Add(1))
 	results, err := flight.Guard(limited, func(ctx context.Context) ([]Result, error) {
-		defer c.slots.release(l) // A loader that outlasts its deadline still burdens the database.
+		defer c.permits.release(l) // A loader that outlasts its deadline still burdens the database.
 		return l.loader(ctx, ids)
 	})
 

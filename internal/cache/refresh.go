@@ -33,7 +33,7 @@ func (c *Cache) startRefresh(ctx context.Context, tenant string, loader Loader, 
 	}
 	l := c.newLoad(tenant, loader, newToken())
 	l.refresh = true
-	if !c.slots.tryAcquire(l) {
+	if !c.permits.tryAcquire(l) {
 		c.claiming.remove(due)
 		return
 	}
@@ -41,7 +41,7 @@ func (c *Cache) startRefresh(ctx context.Context, tenant string, loader Loader, 
 		start := c.now()
 		err := c.claim(ctx, l, due)
 		if len(l.items) == 0 {
-			c.slots.release(l)
+			c.permits.release(l)
 		}
 		if err != nil {
 			c.emit(ctx, start, OpLoad, Failed, tenant, len(due), c.cfg.Errors.Unavailable(ctx, fmt.Errorf("beginning a refresh: %w", err)))

@@ -11,7 +11,7 @@ import (
 // A load with leases is found by the holder's id in a lease. A caller who has just
 // read that lease from Redis knows that no write has revoked the load.
 //
-// A load that takes no leases, or may first have to wait for a slot, is listed by
+// A load that takes no leases, or may first have to wait for a permit, is listed by
 // its entries' keys, until a write in this process revokes it. Another process's
 // write can't do that, so a caller who must see such writes joins the load only if
 // its loader had not begun when the caller arrived.

@@ -239,7 +239,7 @@ func (r *router) reroute(ctx context.Context, ln *lane) bool {
 		return false
 	}
 	if ln.detour.CompareAndSwap(nil, replica) {
-		go r.endDetour(ln, replica, key)
+		go r.endDetour(ln, replica, key) //nolint:gosec // the detour outlives the probe
 	}
 	return true
 }

@@ -83,7 +83,7 @@ func (l *Link) owner(ctx context.Context, key string) (*redis.Client, error) {
 			return nil, err
 		}
 		if err = node.Exists(ctx, key).Err(); !isRedirect(err) {
-			return node, nil //nolint:nilerr // Any other trouble fails the SCAN too.
+			return node, nil // Any other trouble fails the SCAN too.
 		}
 		if reloaded {
 			return nil, fmt.Errorf("the keys are moving to another node: %w", err)

@@ -8,7 +8,6 @@ import (
 
 // budget limits what is spent in a calendar period. lua/budget.lua explains its fields.
 type budget struct {
-	noKind
 	period  store.Period
 	nextEnd int64
 

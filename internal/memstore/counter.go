@@ -65,7 +65,7 @@ var newKind = map[*store.Kind]func() kind{
 	store.Budget:     func() kind { return new(budget) },
 }
 
-// noKind does nothing. Each kind embeds it, and defines what applies to it.
+// noKind does nothing. A kind embeds it, and defines what applies to it.
 type noKind struct{}
 
 func (noKind) advance(step, *counter, *store.Rule)                       {}

@@ -184,7 +184,9 @@ func (w *world) start(options ...option) *process {
 
 	core := reflect.ValueOf(p.CountLimiter).Elem().FieldByName("core").Elem()
 	protocol := (*quota.Limiter)(core.FieldByName("quota").UnsafePointer())
-	p.store = &spy{BlockStore: protocol.Store.(store.BlockStore)}
+	blocks, ok := protocol.Store.(store.BlockStore)
+	require.True(w.t, ok)
+	p.store = &spy{BlockStore: blocks}
 	protocol.Store = p.store
 	if cfg.Prefetch > 0 {
 		p.control = (*prefetch.Limiter)(core.FieldByName("prefetch").Elem().UnsafePointer()).Control(p.store)
@@ -350,7 +352,7 @@ func (p *process) mustBeginDraw(req rediscaps.Request) (k *work) {
 
 func (k *work) end(result error) {
 	k.result <- result
-	<-k.done
+	require.ErrorIs(k.process.world.t, <-k.done, result)
 	k.process.rest()
 }
 

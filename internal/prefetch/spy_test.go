@@ -3,6 +3,7 @@ package prefetch_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -163,11 +164,17 @@ func (w *wire) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.Process
 func scriptOf(cmd redis.Cmder) string {
 	switch cmd.Name() {
 	case "evalsha":
-		return cmd.Args()[1].(string)
+		return fmt.Sprint(cmd.Args()[1])
 	case "eval":
-		return link.NewScript(cmd.Args()[1].(string)).SHA()
+		return link.NewScript(fmt.Sprint(cmd.Args()[1])).SHA()
 	}
 	return ""
+}
+
+func firstNumber(cmd redis.Cmder) int64 {
+	script, _ := cmd.(*redis.Cmd)
+	reply, _ := script.Int64Slice()
+	return reply[0]
 }
 
 func failAll(cmds []redis.Cmder, err error) error {
@@ -197,7 +204,7 @@ func (w *wire) send(cmds []redis.Cmder, next func() error) error {
 		if sha == fetchSHA && w.loseBlock.Swap(false) {
 			return failAll(cmds, errGarbled)
 		}
-		if reply, _ := cmd.(*redis.Cmd).Int64Slice(); sha == adjustSHA || sha == giveBackSHA || sha == fetchSHA && reply[0] > 0 {
+		if sha == adjustSHA || sha == giveBackSHA || sha == fetchSHA && firstNumber(cmd) > 0 {
 			w.mu.Lock()
 			w.sent = append(w.sent, slices.Clone(cmd.Args()))
 			w.mu.Unlock()

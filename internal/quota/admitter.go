@@ -161,7 +161,7 @@ func (a *Admitter) takeInStore(ctx context.Context, spend bool, targets, global 
 			return nil, err
 		}
 		if granted {
-			for i := range claims {
+			for i := range targets {
 				holds = append(holds, a.hold(ctx, &targets[i], &claims[i], sent))
 			}
 			return holds, nil

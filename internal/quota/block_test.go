@@ -20,7 +20,7 @@ func TestWaitForBlocksEndsEvenIfTheStoresClockStandsStill(t *testing.T) {
 		assert.True(t, wait.goesOn(blockedAt(0)))
 		time.Sleep(time.Second - 1)
 		assert.True(t, wait.goesOn(blockedAt(0)))
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		assert.False(t, wait.goesOn(blockedAt(0)))
 	})
 }

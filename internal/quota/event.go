@@ -7,11 +7,11 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Op and Outcome have the values of the public types of those names.
-type (
-	Op      string
-	Outcome string
-)
+// Op has the values of the public type of that name.
+type Op string
+
+// Outcome has the values of the public type of that name.
+type Outcome string
 
 // The operations that this package reports.
 const (

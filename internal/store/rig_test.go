@@ -153,10 +153,8 @@ func (r *rig) finish(c store.Counter, lock store.Lock, limit, count int64) store
 	return stored
 }
 
-func (r *rig) recount(c store.Counter, limit, count int64) store.Stored {
-	stored := r.finish(c, r.begin(c), limit, count)
-	require.True(r.t, stored.OK)
-	return stored
+func (r *rig) recount(c store.Counter, limit, count int64) {
+	require.True(r.t, r.finish(c, r.begin(c), limit, count).OK)
 }
 
 func (r *rig) state(c store.Counter) *store.State {

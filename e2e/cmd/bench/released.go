@@ -65,7 +65,7 @@ func compareWithReleased(ctx context.Context, opts options) error {
 			both := func(format string, figure func(sample) float64) string {
 				return fmt.Sprintf(format+", "+format, r.median(released, figure), r.median(today, figure))
 			}
-			markdown.Row(c.name, game.load.String(),
+			markdown.Row(c.name, game.String(),
 				fmt.Sprintf("%.2fx", median(ratios)), fmt.Sprintf("%.2f to %.2f", slices.Min(ratios), slices.Max(ratios)),
 				both("%.0f", func(s sample) float64 { return s.perSecond }),
 				both("%.1f", func(s sample) float64 { return s.allocs }),

@@ -21,7 +21,7 @@ func Answers(h *history.History) (breaches []error) {
 			break
 		}
 	}
-	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) && !(degraded(c) && stalled(h, c.Span)) }); err != nil {
+	if err := servedByRedis(h.Creates, func(c *history.Create) bool { return !disturbed(h, c.Call) && (!degraded(c) || !stalled(h, c.Span)) }); err != nil {
 		breaches = append(breaches, fmt.Errorf("outside any outage, %w", err))
 	}
 	return breaches

@@ -177,7 +177,7 @@ func RunWork(t *testing.T, router WorkRouter) {
 		req := httptest.NewRequest(http.MethodPost, "/work", &body)
 		req.Header.Set(TenantHeader, "acme")
 		req.Header.Set("Content-Type", form.FormDataContentType())
-		router(limiter, func(r *http.Request) { assert.NoError(t, r.ParseMultipartForm(0)) }, stillLive).ServeHTTP(httptest.NewRecorder(), req)
+		router(limiter, func(r *http.Request) { assert.NoError(t, r.ParseMultipartForm(0)) }, stillLive).ServeHTTP(httptest.NewRecorder(), req) //nolint:gosec // the test's own small form
 		assert.NotNil(t, req.MultipartForm)
 	})
 }

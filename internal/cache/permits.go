@@ -8,64 +8,64 @@ import (
 	"time"
 )
 
-// slots bounds the loaders that one store runs at once. A nil *slots has no bound.
+// permits bounds the loaders that one store runs at once. A nil *permits has no bound.
 //
-// A load takes its slot before its leases. So one that waits costs Redis nothing,
+// A load takes its permit before its leases. So one that waits costs Redis nothing,
 // holds up no other process, and is dropped if its caller leaves.
 //
 // If a store's loaders call the store again, directly or through other stores,
-// every slot could be held by a loader that waits for a load that needs a slot.
+// every permit could be held by a loader that waits for a load that needs a permit.
 // So in such a store, a load that a loader waits for runs even without one.
-type slots struct {
+type permits struct {
 	taken     chan struct{}
 	recursive signal // the store's loaders have been seen to lead back to it
 }
 
-func newSlots(n int) *slots {
+func newPermits(n int) *permits {
 	if n == 0 {
 		return nil
 	}
-	return &slots{taken: make(chan struct{}, n), recursive: newSignal()}
+	return &permits{taken: make(chan struct{}, n), recursive: newSignal()}
 }
 
 // tryAcquire reports whether l may run now.
-func (s *slots) tryAcquire(l *load) bool {
-	if s == nil {
+func (p *permits) tryAcquire(l *load) bool {
+	if p == nil {
 		return true
 	}
 	select {
-	case s.taken <- struct{}{}:
-		l.hasSlot = true
+	case p.taken <- struct{}{}:
+		l.hasPermit = true
 	default:
 	}
-	return l.hasSlot
+	return l.hasPermit
 }
 
 // acquire waits until l may run.
-func (s *slots) acquire(ctx context.Context, l *load, deadline time.Time) error {
-	if s.tryAcquire(l) {
+func (p *permits) acquire(ctx context.Context, l *load, deadline time.Time) error {
+	if p.tryAcquire(l) {
 		return nil
 	}
 	timer := time.NewTimer(time.Until(deadline))
 	defer timer.Stop()
-	for _, next := range []signal{l.nested, s.recursive} { // Once both have fired, l needs no slot.
+	for _, next := range []signal{l.nested, p.recursive} { // Once both have fired, l needs no permit.
 		select {
 		case <-next.fired:
-		case s.taken <- struct{}{}:
-			l.hasSlot = true
+		case p.taken <- struct{}{}:
+			l.hasPermit = true
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-timer.C:
-			return fmt.Errorf("the load waited longer than CallbackTimeout for its turn, since MaxLoads is %d", cap(s.taken))
+			return fmt.Errorf("the load waited longer than CallbackTimeout for its turn, since MaxLoads is %d", cap(p.taken))
 		}
 	}
 	return nil
 }
 
-func (s *slots) release(l *load) {
-	if l.hasSlot {
-		<-s.taken
+func (p *permits) release(l *load) {
+	if l.hasPermit {
+		<-p.taken
 	}
 }
 
@@ -79,8 +79,8 @@ func (l *load) neededBy(outer *load) {
 	}
 	outer.cache.asks = append(outer.cache.asks, l.cache)
 	for _, c := range outer.cache.reachable() {
-		if c.slots != nil && slices.Contains(c.reachable(), c) {
-			c.slots.recursive.fire()
+		if c.permits != nil && slices.Contains(c.reachable(), c) {
+			c.permits.recursive.fire()
 		}
 	}
 }
