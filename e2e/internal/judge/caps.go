@@ -36,7 +36,8 @@ func checkCap(h *history.History, limit rediscaps.Limit, verdict *Rows) {
 		}
 		live := append(rows[counter], c) //nolint:gocritic // stored on the next line
 		rows[counter] = live
-		verdict.PeakOver = max(verdict.PeakOver, int64(len(live))-maxDuring(h, limit, c.Span))
+		// The plan may have been raised between a slow create's grant and its insert.
+		verdict.PeakOver = max(verdict.PeakOver, int64(len(live))-maxDuring(h, limit, history.Span{From: c.From, To: change.At}))
 		if over := unexcused(h, limit, live, j.mayOverlook); over > 0 {
 			if verdict.Unexcused++; first == nil {
 				first = fmt.Errorf("%s %+v had %d rows at %s, %d more than the guarantee allows. The last of them:%s",
