@@ -86,7 +86,7 @@ type HashConfig struct {
 // A HashStore is safe for concurrent use. It borrows its client, needs no Close,
 // and keeps no goroutine while it is idle and Redis is well.
 type HashStore[T any] struct {
-	cfg   HashConfig // with its defaults
+	cfg   *HashConfig // with its defaults; a pointer keeps the type comparable
 	cache *cache.Cache
 }
 
@@ -119,7 +119,7 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 	if cfg.Codec == nil {
 		cfg.Codec = jsonCodec{}
 	}
-	return &HashStore[T]{cfg: cfg, cache: cache.New(client, cfg.internal())}, nil
+	return &HashStore[T]{cfg: &cfg, cache: cache.New(client, cfg.internal())}, nil
 }
 
 func (cfg HashConfig) internal() cache.Config {
