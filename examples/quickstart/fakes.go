@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"net"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -62,7 +63,8 @@ type cable struct{ cut atomic.Bool }
 
 func (c *cable) Allow() error {
 	if c.cut.Load() {
-		return errors.New("the cable is cut")
+		// An error that the library does not know would be no outage, but a 503.
+		return &net.OpError{Op: "dial", Net: "tcp", Err: errors.New("the cable is cut")}
 	}
 	return nil
 }
