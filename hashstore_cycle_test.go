@@ -33,8 +33,14 @@ func TestACycleThroughSeveralIDsAndStoresIsNamed(t *testing.T) {
 	users, teams := startCache(s), startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	err := users.ask(t.Context(), "ann", teams.asking("red", users.asking("bob", users.asking("ann", cacheLoads("x"))))).wait()
 	assert.ErrorIs(t, err, rediscaps.ErrConfig)
-	assert.ErrorContains(t, err, `the loader of id "bob" in store "users" asks for id "ann" in store "users", `+
-		`whose loader asks for id "red" in store "teams", whose loader asks for id "bob" in store "users"`)
+	// The loader that begins to wait last is told, so the cycle can start anywhere.
+	for _, wait := range []string{
+		`"ann" in store "users"(, whose loader)? asks for id "red" in store "teams"`,
+		`"red" in store "teams"(, whose loader)? asks for id "bob" in store "users"`,
+		`"bob" in store "users"(, whose loader)? asks for id "ann" in store "users"`,
+	} {
+		assert.Regexp(t, wait, err)
+	}
 }
 
 func TestACycleBetweenTheLoadsOfTwoCallersIsFound(t *testing.T) {

@@ -261,7 +261,8 @@ func TestAClientThatCannotWorkIsNoOutage(t *testing.T) {
 }
 
 func TestLargeRepliesOverASlowNetworkFailNoCall(t *testing.T) {
-	client, n := newNetwork(t, redis.Options{})
+	// miniredis answers nobody else while it writes a reply.
+	client, n := newNetwork(t, redis.Options{Addr: startServer(t).Addr})
 	ctx, page := t.Context(), strings.Repeat("x", 900_000)
 	ids := strings.Fields("0 1 2 3 4 5 6 7 8 9")
 	writer := newCache(t, client, patience)
