@@ -57,11 +57,14 @@ func TestTheDocumentedACLIsEnoughAndNoMore(t *testing.T) {
 			var denied []string
 			s.eachNode(func(ctx context.Context, node *redis.Client) {
 				stats += node.Info(ctx, "commandstats").Val()
-				log, err := node.ACLLog(ctx, 100).Result()
+				log, err := node.Do(ctx, "ACL", "LOG", 100).Slice() // An old go-redis can't parse a new server's.
 				require.NoError(t, err)
 				for _, entry := range log {
+					fields, _ := entry.(map[any]any)
+					object, ok := fields["object"].(string)
+					require.True(t, ok, entry)
 					// go-redis tries CLIENT when it connects, and goes on without it.
-					if command, _, _ := strings.Cut(entry.Object, "|"); command != "client" {
+					if command, _, _ := strings.Cut(object, "|"); command != "client" {
 						denied = append(denied, command)
 					}
 				}

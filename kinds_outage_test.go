@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
-	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
 
 func TestUsageLimitsFailClosedUnlessTheyFailOpen(t *testing.T) {
@@ -158,14 +157,8 @@ func TestAChargeThatArrivesAfterItsCallFailedIsNotCounted(t *testing.T) {
 
 func TestEveryKindKeepsItsUsageAcrossASentinelFailover(t *testing.T) {
 	t.Parallel()
-	if redisBinary() == "" || onCluster() {
-		t.Skip("needs " + redisproc.EnvBinary + ", and no Cluster")
-	}
-	d, err := redisproc.StartSentinel(redisBinary(), 1)
-	require.NoError(t, err)
-	t.Cleanup(d.Stop)
-	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
-	t.Cleanup(func() { _ = client.Close() })
+	d, client := startSentinel(t)
+	var err error
 	p := &process{shop: shopOn(&server{t: t}, fiveKinds(9)...)}
 	p.CountLimiter, err = rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
 		Limits: p.shop.limits, Counter: p.shop.count, Lease: gatewayLease, Timeout: patience,

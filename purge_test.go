@@ -200,14 +200,7 @@ func TestAPurgeFindsTheTenantThroughAnyClient(t *testing.T) {
 
 func TestAPurgeStartsAgainAfterASentinelFailover(t *testing.T) {
 	t.Parallel()
-	if redisBinary() == "" || onCluster() {
-		t.Skip("needs " + redisproc.EnvBinary + ", and no Cluster")
-	}
-	d, err := redisproc.StartSentinel(redisBinary(), 1)
-	require.NoError(t, err)
-	t.Cleanup(d.Stop)
-	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
-	t.Cleanup(func() { _ = client.Close() })
+	d, client := startSentinel(t)
 	w := &wire{client: client, server: &server{t: t}, sent: make(map[string][]any)}
 	client.AddHook(w)
 	addAcmeKeys(t, client)

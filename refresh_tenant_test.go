@@ -7,12 +7,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
-	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
 
 // planBook is a MaxFunc that gives every counter the same limit, and notes who asked.
@@ -380,14 +378,7 @@ func TestRefreshTenantInAnOutageSaysThatItIsIncomplete(t *testing.T) {
 // Those were counted on another server, and so are read again before their next use.
 func TestRefreshTenantLeavesNoOldPlanAcrossASentinelFailover(t *testing.T) {
 	t.Parallel()
-	if redisBinary() == "" || onCluster() {
-		t.Skip("needs " + redisproc.EnvBinary + ", and no Cluster")
-	}
-	d, err := redisproc.StartSentinel(redisBinary(), 1)
-	require.NoError(t, err)
-	t.Cleanup(d.Stop)
-	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
-	t.Cleanup(func() { _ = client.Close() })
+	d, client := startSentinel(t)
 	w := &wire{client: client, server: &server{t: t}, sent: make(map[string][]any)}
 	client.AddHook(w)
 	addAcmeKeys(t, client) // The scan takes several pages.

@@ -136,3 +136,16 @@ func (s *server) advance(d time.Duration) {
 	}
 	s.eachNode(func(_ context.Context, node *redis.Client) { redistest.ShortenTTLs(s.t, node, d) })
 }
+
+// startSentinel starts a primary, a replica and a Sentinel, or skips the test.
+func startSentinel(t *testing.T) (*redisproc.Sentinel, *redis.Client) {
+	if redisBinary() == "" || onCluster() {
+		t.Skip("needs " + redisproc.EnvBinary + ", and no Cluster")
+	}
+	d, err := redisproc.StartSentinel(redisBinary(), 1)
+	require.NoError(t, err)
+	t.Cleanup(d.Stop)
+	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
+	t.Cleanup(func() { _ = client.Close() })
+	return d, client
+}
