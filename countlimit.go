@@ -3,7 +3,6 @@ package rediscaps
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/redis/go-redis/v9"
 
@@ -233,7 +232,9 @@ func (l *CountLimiter) read(ctx context.Context, req Request, which selection, q
 	core, start := l.core, l.core.quota.Now()
 	targets, err := core.targets(ctx, core.rules.Load(), OpRead, &req, which, nil)
 	if err == nil {
-		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return t.Rule.Shadow && which != known })
+		if which != known {
+			targets = quota.DropShadows(targets)
+		}
 		readings, err = core.quota.Read(ctx, quota.Op(OpRead), targets, q)
 	}
 	if err != nil {

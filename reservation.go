@@ -210,7 +210,7 @@ func (r *Reservation) soleAmount(method, instead string, concerns func(quota.Tar
 	targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !concerns(t) })
 	// Adding a shadow must not turn a call that worked into an error.
 	if quota.FirstEnforced(targets) != nil {
-		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return t.Rule.Shadow })
+		targets = quota.DropShadows(targets)
 	}
 	for i, t := range targets {
 		_, givenAs := r.req.amountOf(t.Rule)

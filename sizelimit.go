@@ -3,7 +3,6 @@ package rediscaps
 import (
 	"context"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -119,7 +118,7 @@ func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64
 		return nil, core.finish(ctx, start, op, req.tenant, nil, err)
 	}
 	if op == OpRead {
-		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return t.Rule.Shadow })
+		targets = quota.DropShadows(targets)
 	}
 	for i := range targets {
 		targets[i].Amount = size

@@ -94,6 +94,11 @@ func FirstEnforced(targets []Target) *Target {
 	return nil
 }
 
+// DropShadows removes the shadows from targets, in place.
+func DropShadows(targets []Target) []Target {
+	return slices.DeleteFunc(targets, func(t Target) bool { return t.Rule.Shadow })
+}
+
 // splitGlobal splits items into those on the tenant's counters and those on
 // global ones. One step of the store cannot take both.
 func splitGlobal[T any](items []T, isGlobal func(*T) bool) (own, global []T) {
