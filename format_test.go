@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"os"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -16,9 +15,9 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-// testdata/format-v1.json is version 1 of docs/storage.md, as miniredis held it
-// after writeFormatSample. Processes of two releases share a Redis during a
-// deploy, so it must never be edited to make a test pass.
+// The files testdata/format-*.json are what releases have stored, so they must
+// never be edited to make a test pass. format-v1.json is the first release's, as
+// miniredis held it.
 
 // storedKey is a hash with its fields, or a string with its value.
 type storedKey struct {
@@ -66,106 +65,6 @@ func newFormatStores(t *testing.T, s *shop, client redis.UniversalClient) format
 	})
 	require.Zero(t, errs)
 	return stores
-}
-
-// writeFormatSample leaves every kind of key and field in Redis.
-func writeFormatSample(t *testing.T, s *shop, stores formatStores) {
-	ctx, busy := t.Context(), rediscaps.For("{büsy}")
-	s.table.Insert(acme.N(2))
-	stores.mustCreate(formatRequest, 1)
-	stores.mustCreate(busy, 2)
-	s.advance(time.Second)
-	stores.mustReserve(formatRequest.N(3))
-	stores.mustDelete(busy)
-
-	// A new default for MaxFunc keeps the result for the old one.
-	s.setPlan("acme", rediscaps.Unlimited)
-	require.NoError(t, stores.sizes.Check(ctx, acme, 1))
-	s.setPlan("acme", 5000)
-	require.NoError(t, stores.sizes.SetLimits([]rediscaps.Limit{capNamed("upload", 2000)}))
-	require.NoError(t, stores.sizes.Check(ctx, acme, 1))
-
-	require.NoError(t, stores.cache.Set(ctx, "acme", "id/1", map[string]string{"name": "Ann"}))
-	_, err := stores.cache.GetOrLoad(ctx, "acme", "gone", func(context.Context) (map[string]string, error) {
-		return nil, rediscaps.ErrNotFound
-	})
-	require.ErrorIs(t, err, rediscaps.ErrNotFound)
-
-	// A recount and a load are still running when the test looks.
-	counting, loading := s.holdCount(), newGate(t)
-	counted := background(t, func() error { return stores.create(busy.N(9)) })
-	loaded := background(t, func() error {
-		_, err := stores.cache.GetOrLoad(context.Background(), "acme", "slow", func(context.Context) (map[string]string, error) {
-			loading.pass()
-			return nil, errDatabase
-		})
-		return err
-	})
-	counting.await()
-	loading.await()
-	t.Cleanup(func() {
-		counting.open()
-		loading.open()
-		assert.NoError(t, counted())
-		assert.ErrorIs(t, loaded(), errDatabase)
-	})
-	s.awaitProlongedLock()
-}
-
-// maskStored hides what is random, and with times set what a real server's clock
-// and identity decide. A part of the wrong shape stays, and fails the comparison.
-func maskStored(stored map[string]storedKey, times bool) map[string]storedKey {
-	masks := [][2]string{
-		{`^r:[0-9a-v]{1,13}(:a)?=`, "r:ID${1}="},
-		{`^owner=[0-9a-f]{16}$`, "owner=TOKEN"},
-		{`^(serial=|(basis|other)=\S+ )\d{16}\b`, "${1}SERIAL"},
-		{`^[0-9a-f]{16}l[0-9a-f]{32}$`, "GENERATIONlLEASE"},
-		{`^[0-9a-f]{16}`, "GENERATION"},
-	}
-	if times {
-		masks = append(masks, [][2]string{
-			{`^(clock=|due=|resets=|r:ID(?::a)?=\d+ )\d+( a)?$`, "${1}TIME${2}"},
-			{`^(basis|other)=(-|[0-9a-f]{8})(/\S* SERIAL) \d+`, "$1=SERVER$3 TIME"},
-			{`^recount=(-|[0-9a-f]{8}) \d+ \d+`, "recount=SERVER TIME TIME"},
-		}...)
-	}
-	mask := func(text string) string {
-		for _, m := range masks {
-			text = regexp.MustCompile(m[0]).ReplaceAllString(text, m[1])
-		}
-		return text
-	}
-	masked := make(map[string]storedKey)
-	for key, k := range stored {
-		m := storedKey{TTL: k.TTL, Value: mask(k.Value), Fields: make(map[string]string)}
-		if times {
-			m.TTL = min(m.TTL, 1)
-		}
-		for field, value := range k.Fields {
-			// A window now marks a replay by its sender, in fields that the first release passes over.
-			if _, window := k.Fields["resets"]; window && (field == "epoch" || field[1] == ':') {
-				continue
-			}
-			field, value, _ = strings.Cut(mask(field+"="+value), "=")
-			m.Fields[field] += value
-		}
-		masked[key] = m
-	}
-	return masked
-}
-
-func TestVersion1OfTheFormatIsWritten(t *testing.T) {
-	t.Parallel()
-	s := newShop(t, formatLimits...)
-	writeFormatSample(t, s, newFormatStores(t, s, s.dial()))
-
-	stored, hashes := make(map[string]storedKey), s.hashes()
-	for _, key := range s.keys() {
-		stored[key] = storedKey{
-			TTL: s.admin.PTTL(t.Context(), key).Val().Milliseconds(), Fields: hashes[key], Value: s.admin.Get(t.Context(), key).Val(),
-		}
-	}
-	assert.Equal(t, maskStored(formatFixture(t), s.mini == nil), maskStored(stored, s.mini == nil))
 }
 
 // identityFor returns the identity of the server that holds key.
