@@ -81,11 +81,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 	if err != nil {
 		return err
 	}
-	w.run(ctx, func(ctx context.Context) bool {
-		err = create(ctx)
-		return err == nil
-	})
-	return err
+	return w.run(ctx, create)
 }
 
 // Reserve takes req's amount from all the limits that apply, or from none. The

@@ -81,15 +81,17 @@ func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http
 		if window, ok := tightestWindow(work.reservation.holds); ok {
 			setRateLimitHeaders(w.Header(), &window)
 		}
-		work.run(r.Context(), func(ctx context.Context) bool {
+		_ = work.run(r.Context(), func(ctx context.Context) error {
 			status := httpwatch.Serve(ctx, next, w, r, httpwatch.Options{})
-			if status != 0 {
-				return status < http.StatusBadRequest
+			if status >= http.StatusBadRequest {
+				return errors.New(http.StatusText(status))
+			} else if status != 0 {
+				return nil
 			}
 			if ctx.Err() != nil && r.Context().Err() == nil { // Or the client would get an empty 200.
 				l.core.cfg.ErrorHandler(w, r, unavailable(ctx, context.Cause(ctx)))
 			}
-			return ctx.Err() == nil
+			return ctx.Err()
 		})
 	})
 }

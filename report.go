@@ -93,9 +93,11 @@ func (r *Reservation) report(rule *rule, used int64) error {
 type work struct {
 	context.Context //nolint:containedctx // it is the work's context
 
+	caller      context.Context //nolint:containedctx // the work's end may be far from its start
 	reservation Reservation
 	keepalive   quota.Work
-	slotsEnd    *time.Timer // cancels the context; nil without a concurrent limit
+	slotsEnd    *time.Timer // calls cancel; both are nil without a concurrent limit
+	cancel      context.CancelCauseFunc
 }
 
 type workKey struct{ limiter *CountLimiter }
@@ -115,38 +117,47 @@ func (l *CountLimiter) begin(ctx context.Context, req *Request) (*work, error) {
 	return w, l.open(ctx, &w.reservation, req, charged, quota.Request{Draw: true})
 }
 
+// errPanicked stands for the result of work that did not return.
+var errPanicked = errors.New("the work panicked")
+
 // run keeps the reservation alive while do runs, and then ends it.
-func (w *work) run(ctx context.Context, do func(context.Context) (succeeded bool)) {
+func (w *work) run(ctx context.Context, do func(context.Context) error) (err error) {
+	err = errPanicked
+	defer func() { w.end(err) }()
+	return do(w.start(ctx))
+}
+
+// start renews the reservation until end, and returns the work's context.
+func (w *work) start(ctx context.Context) context.Context {
 	r := &w.reservation
-	w.Context = ctx
+	w.caller, w.Context = ctx, ctx
 	var leased, slots bool
 	for i := range r.holds {
 		leased, slots = leased || r.holds[i].Leased(), slots || r.holds[i].Rule.Kind.Slots
 	}
 	if slots {
-		var cancel context.CancelCauseFunc
-		w.Context, cancel = context.WithCancelCause(ctx)
-		defer cancel(nil)
-		w.slotsEnd = time.AfterFunc(longestDuration, func() { cancel(ErrLeaseLost) })
+		w.Context, w.cancel = context.WithCancelCause(ctx)
+		w.slotsEnd = time.AfterFunc(longestDuration, func() { w.cancel(ErrLeaseLost) })
 		w.watchSlots()
 	}
 	if leased {
 		r.limiter.running.keepalive.Start(&w.keepalive, (*renewal)(w))
 	}
+	return w
+}
 
-	succeeded := false
-	defer func() {
-		w.keepalive.Stop()
-		if succeeded {
-			_ = r.Commit(ctx) // The observer is told.
-		} else {
-			_ = r.Cancel(ctx)
-		}
-		if slots {
-			w.slotsEnd.Stop()
-		}
-	}()
-	succeeded = do(w)
+// end commits if failure is nil, and otherwise cancels. The observer is told how that went.
+func (w *work) end(failure error) {
+	w.keepalive.Stop()
+	if failure == nil {
+		_ = w.reservation.Commit(w.caller)
+	} else {
+		_ = w.reservation.Cancel(w.caller)
+	}
+	if w.slotsEnd != nil {
+		w.slotsEnd.Stop()
+		w.cancel(nil)
+	}
 }
 
 // watchSlots sets the time at which the work is cancelled for want of its slots.
