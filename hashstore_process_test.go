@@ -2,21 +2,18 @@ package rediscaps_test
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
 )
-
-// cacheLease is how long a silent holder keeps its lease under cacheConfig. It
-// is longer than patience, so a test that has to wait one out fails.
-const cacheLease = time.Minute + time.Second
 
 type cacheLoader = func(context.Context) (string, error)
 
@@ -51,30 +48,16 @@ func startCache(s *server, options ...func(*rediscaps.HashConfig)) *cacheProcess
 	p := &cacheProcess{wire: s.connect(), t: s.t, events: new(events)}
 	s.t.Cleanup(func() { p.setDown(false) }) // Pending deletes end once they see that the client is closed.
 	cfg := cacheConfig(options...)
-	cfg.Observer = func(ctx context.Context, e rediscaps.Event) {
-		p.events.observe(ctx, e)
-		if caller, ok := ctx.(*cacheCaller); ok {
-			caller.looked.Store(true)
-		}
-	}
+	cfg.Observer = p.events.observe
 	var err error
 	p.HashStore, err = rediscaps.NewHashStore[string](p.client, cfg)
 	require.NoError(s.t, err)
 	return p
 }
 
-func cacheNotFoundFor(ttl time.Duration) func(*rediscaps.HashConfig) {
-	return func(cfg *rediscaps.HashConfig) { cfg.NotFoundTTL = ttl }
-}
-
 func (p *cacheProcess) mustSet(id, value string) {
 	p.t.Helper()
 	require.NoError(p.t, p.Set(p.t.Context(), "acme", id, value))
-}
-
-func (p *cacheProcess) mustDelete(id string) {
-	p.t.Helper()
-	require.NoError(p.t, p.Delete(p.t.Context(), "acme", id))
 }
 
 // cached returns an entry's value, or "" after a miss.
@@ -143,45 +126,126 @@ func (p *cacheProcess) slowLoad(id, value string) (finish func() string) {
 	}
 }
 
-// join starts a GetOrLoad of "ann" and returns once it has missed and is waiting.
-func (p *cacheProcess) join(ctx context.Context, load cacheLoader) *cacheCall {
+// With cacheConfig's TTL of an hour, a failed refresh is tried again after 5 minutes.
+const cacheRefreshAfter = 40 * time.Minute
+
+func cacheRefreshes(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = cacheRefreshAfter }
+
+// dueCache returns a process whose entry for "ann" is "old", and due for a refresh.
+func dueCache(t *testing.T, options ...func(*rediscaps.HashConfig)) *cacheProcess {
+	p := startCache(newServer(t), append(options, cacheRefreshes)...)
+	p.through("ann", "old")
+	p.server.advance(cacheRefreshAfter)
+	return p
+}
+
+// holdRefresh reads "ann" until that starts a refresh, and returns once it is
+// loading. finish returns once Redis has its result.
+func (p *cacheProcess) holdRefresh(load cacheLoader) (finish func()) {
 	p.t.Helper()
-	waiting := make(chan struct{})
-	call := p.ask(&cacheCaller{Context: ctx, waits: sync.OnceFunc(func() { close(waiting) })}, "ann", load)
-	receive(p.t, waiting)
-	return call
-}
-
-// cacheCaller is a context that tells when its caller first blocks after a look
-// at the cache.
-type cacheCaller struct {
-	context.Context //nolint:containedctx // it is one
-	looked          atomic.Bool
-	waits           func()
-}
-
-func (c *cacheCaller) Done() <-chan struct{} {
-	if c.looked.Load() {
-		c.waits()
+	loading := newGate(p.t)
+	eventually(p.t, "a refresh begins", func() bool {
+		_, _ = p.GetOrLoad(p.t.Context(), "acme", "ann", func(ctx context.Context) (string, error) {
+			loading.pass()
+			return load(ctx)
+		})
+		select {
+		case <-loading.reached:
+			return true
+		case <-time.After(time.Second): // The last refresh had not quite ended.
+			return false
+		}
+	})
+	return func() {
+		p.t.Helper()
+		finished := make(chan struct{})
+		var trap func(send func() error) error
+		trap = func(send func() error) error {
+			err := send()
+			if err != nil { // NOSCRIPT
+				p.once("refresh_finish", trap)
+			} else {
+				close(finished)
+			}
+			return err
+		}
+		p.once("refresh_finish", trap)
+		loading.open()
+		receive(p.t, finished)
 	}
-	return c.Context.Done()
 }
 
-// cacheKeys returns the keys of the only generation and the only entry.
-func cacheKeys(s *server) (generation, entry string) {
-	s.t.Helper()
-	keys := s.keys()
-	require.Len(s.t, keys, 2)
-	assert.True(s.t, strings.Contains(keys[0], "}:e:") && strings.Contains(keys[1], "}:g:"), keys)
-	return keys[1], keys[0]
+// argumentLimit fails the test for a command that ElastiCache Serverless refuses.
+type argumentLimit struct{ t *testing.T }
+
+func (argumentLimit) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (l argumentLimit) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		assert.Less(l.t, len(cmd.Args()), 3999, cmd.Name())
+		return next(ctx, cmd)
+	}
 }
 
-// cacheWrites are the ways to revoke a load of "ann", and what each leaves cached.
-var cacheWrites = map[string]struct {
-	do     func(*cacheProcess) error
-	leaves string
-}{
-	"Set":    {func(p *cacheProcess) error { return p.Set(p.t.Context(), "acme", "ann", "new") }, "new"},
-	"Delete": {func(p *cacheProcess) error { return p.Delete(p.t.Context(), "acme", "bob", "ann") }, ""},
-	"Clear":  {func(p *cacheProcess) error { return p.Clear(p.t.Context(), "acme") }, ""},
+func (l argumentLimit) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		for _, cmd := range cmds {
+			assert.Less(l.t, len(cmd.Args()), 3999, cmd.Name())
+		}
+		return next(ctx, cmds)
+	}
+}
+
+// rows is a table behind a cache. An id that begins with "no" is not in it, and
+// any other has itself in capitals as its value.
+type rows struct {
+	mu      sync.Mutex
+	queries [][]string
+}
+
+func (r *rows) load(_ context.Context, ids []string) (map[string]string, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.queries = append(r.queries, slices.Clone(ids))
+	return rowsOf(ids...), nil
+}
+
+func rowsOf(ids ...string) map[string]string {
+	found := make(map[string]string)
+	for _, id := range ids {
+		if !strings.HasPrefix(id, "no") {
+			found[id] = strings.ToUpper(id)
+		}
+	}
+	return found
+}
+
+type pageLoader = func(context.Context, []string) (map[string]string, error)
+
+// askPage starts a GetOrLoadMany, and returns a function that waits for its values.
+func (p *cacheProcess) askPage(ctx context.Context, load pageLoader, ids ...string) func() map[string]string {
+	var values map[string]string
+	wait := background(p.t, func() (err error) {
+		values, err = p.GetOrLoadMany(ctx, "acme", ids, load)
+		return err
+	})
+	return func() map[string]string {
+		p.t.Helper()
+		require.NoError(p.t, wait())
+		return values
+	}
+}
+
+// holdPage is askPage that returns once it is loading.
+func (p *cacheProcess) holdPage(load pageLoader, ids ...string) (finish func() map[string]string) {
+	g := newGate(p.t)
+	wait := p.askPage(p.t.Context(), func(ctx context.Context, ids []string) (map[string]string, error) {
+		g.pass()
+		return load(ctx, ids)
+	}, ids...)
+	g.await()
+	return func() map[string]string {
+		g.open()
+		return wait()
+	}
 }

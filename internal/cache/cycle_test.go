@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"
@@ -66,4 +66,16 @@ func TestNestedLoadsWithoutACycleSucceed(t *testing.T) {
 
 	require.NoError(t, users.Delete(kept, "acme", "ann"))
 	assert.Equal(t, "y", users.ask(kept, "ann", cacheLoads("y")).value(), "that load is over")
+}
+
+func TestAPageLoaderThatAsksForOneOfItsIDsIsToldAtOnce(t *testing.T) {
+	t.Parallel()
+	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
+		p := startCache(newServer(t), setting)
+		_, err := p.GetOrLoadMany(t.Context(), "acme", []string{"ann", "bob"}, func(ctx context.Context, _ []string) (map[string]string, error) {
+			return p.GetOrLoadMany(ctx, "acme", []string{"cy", "bob"}, new(rows).load)
+		})
+		assert.ErrorIs(t, err, rediscaps.ErrConfig)
+		assert.ErrorContains(t, err, `the loader of id "bob"`)
+	})
 }

@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"

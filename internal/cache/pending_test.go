@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"
@@ -110,14 +110,6 @@ func TestASetThatCannotStoreItsValueDeletesTheOldOne(t *testing.T) {
 		_, err := store.Get(t.Context(), "acme", "ann")
 		assert.Equal(t, rediscaps.ErrMiss, err, want)
 	}
-}
-
-func numberedIDs(n int) []string {
-	ids := make([]string, n)
-	for i := range ids {
-		ids[i] = strconv.Itoa(i)
-	}
-	return ids
 }
 
 func TestAFullRecordOfDeletesWidensToTenantsAndThenTellsTheObserver(t *testing.T) {

@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"
@@ -63,82 +63,6 @@ func TestALoadFromBeforeAWriteIsNeverStored(t *testing.T) {
 		assert.Equal(t, leaves, p.cached("ann"))
 		assert.Len(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeDiscarded), 1)
 	})
-}
-
-func TestACallerAfterAWriteNeverSharesALoadFromBeforeIt(t *testing.T) {
-	t.Parallel()
-	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), _ string) {
-		finish := p.slowLoad("ann", "old")
-		write()
-		assert.Equal(t, "new", p.through("ann", "new"))
-		finish()
-		assert.Equal(t, "new", p.cached("ann"))
-	})
-}
-
-func TestAnOldLoadThatEndsDuringASecondLeavesItAlone(t *testing.T) {
-	t.Parallel()
-	eachCacheWrite(t, func(t *testing.T, p *cacheProcess, write func(), leaves string) {
-		finishFirst := p.slowLoad("ann", "old")
-		write()
-		if leaves != "" {
-			p.server.advance(time.Hour) // Only once the Set has expired can there be a second load.
-		}
-		finishSecond := p.slowLoad("ann", "new")
-		finishFirst()
-		assert.Empty(t, p.cached("ann"))
-
-		late := p.join(t.Context(), cacheLoads("a third load"))
-		assert.Equal(t, "new", finishSecond())
-		assert.Equal(t, "new", late.value())
-		assert.Equal(t, "new", p.cached("ann"))
-	})
-}
-
-func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
-	t.Parallel()
-	for name, write := range cacheWrites {
-		t.Run(name, func(t *testing.T) {
-			p := startCache(newServer(t))
-			p.setDown(true)
-			finishFirst := p.slowLoad("ann", "old")
-			early := p.join(t.Context(), cacheLoads("not shared"))
-			require.ErrorIs(t, write.do(p), rediscaps.ErrUnavailable)
-
-			finishSecond := p.slowLoad("ann", "new")
-			finishFirst()
-			late := p.join(t.Context(), cacheLoads("not shared"))
-			p.setDown(false)
-			finishSecond()
-			assert.Equal(t, "old", early.value())
-			assert.Equal(t, "new", late.value())
-			assert.Empty(t, p.server.keys(), "a load without a lease stores nothing")
-		})
-	}
-}
-
-func TestGetOrLoadLoadsWhicheverStepRedisFails(t *testing.T) {
-	t.Parallel()
-	for _, step := range []string{"mget", "lease", "fill"} {
-		t.Run(step, func(t *testing.T) {
-			p := startCache(newServer(t))
-			p.once(step, func(func() error) error {
-				p.setDown(true)
-				return errSwitchedOff
-			})
-			assert.Equal(t, "Ann", p.through("ann", "Ann"))
-			assert.Empty(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeOK))
-		})
-	}
-}
-
-func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
-	t.Parallel()
-	p := startCache(newServer(t))
-	p.once("mget", func(func() error) error { return replyError("WRONGPASS invalid username-password pair") })
-	err := p.ask(t.Context(), "ann", cacheLoads("Ann")).wait()
-	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
-	assert.ErrorContains(t, err, "WRONGPASS")
 }
 
 func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
@@ -246,32 +170,4 @@ func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
 	assert.Equal(t, "Bob", p.through("bob", "Bob"))
 	s.advance(time.Minute)
 	assert.Equal(t, "Ann", p.through("ann", "Ann"))
-}
-
-// lapsing is a context whose deadline passes when the test cancels it.
-type lapsing struct {
-	context.Context //nolint:containedctx // it is one
-}
-
-func (c lapsing) Err() error {
-	if c.Context.Err() != nil {
-		return context.DeadlineExceeded
-	}
-	return nil
-}
-
-func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
-	t.Parallel()
-	s := newServer(t)
-	p := startCache(s)
-	live, lapse := context.WithCancel(t.Context())
-	ctx := lapsing{live}
-	first, _ := p.hold(ctx, "ann", cacheLoads("x"))
-	calls := []*cacheCall{first, p.join(ctx, cacheLoads("x")), startCache(s).join(ctx, cacheLoads("x"))}
-	lapse()
-	for _, call := range append(calls, p.ask(ctx, "ann", cacheLoads("x"))) {
-		err := call.wait()
-		assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
-		assert.ErrorIs(t, err, context.DeadlineExceeded)
-	}
 }

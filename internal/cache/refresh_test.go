@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"
@@ -261,18 +261,4 @@ func TestARefreshThatRedisRefusesIsReportedAndTriedAgain(t *testing.T) {
 	failures := p.events.of(rediscaps.OpLoad, rediscaps.OutcomeFailed)
 	require.Len(t, failures, 1)
 	assert.ErrorContains(t, failures[0].Err, "NOPERM")
-}
-
-func TestBadSettingsForLoadsNameTheirField(t *testing.T) {
-	t.Parallel()
-	client := newServer(t).dial()
-	for want, option := range map[string]func(*rediscaps.HashConfig){
-		"RefreshAfter is 1h0m0s, and must be less than TTL": func(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = cfg.TTL },
-		"RefreshAfter is 30ns":                              func(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = 30 },
-		"MaxLoads is -1":                                    cacheMaxLoads(-1),
-	} {
-		_, err := rediscaps.NewHashStore[string](client, cacheConfig(option))
-		assert.ErrorIs(t, err, rediscaps.ErrConfig)
-		assert.ErrorContains(t, err, want)
-	}
 }

@@ -1,4 +1,4 @@
-package rediscaps_test
+package cache_test
 
 import (
 	"context"
@@ -7,84 +7,51 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
 
-// rows is a table behind a cache. An id that begins with "no" is not in it, and
-// any other has itself in capitals as its value.
-type rows struct {
-	mu      sync.Mutex
-	queries [][]string
+func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
+	t.Parallel()
+	p := startCache(newServer(t))
+	p.once("mget", func(func() error) error { return replyError("WRONGPASS invalid username-password pair") })
+	err := p.ask(t.Context(), "ann", cacheLoads("Ann")).wait()
+	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+	assert.ErrorContains(t, err, "WRONGPASS")
 }
 
-func (r *rows) load(_ context.Context, ids []string) (map[string]string, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.queries = append(r.queries, slices.Clone(ids))
-	return rowsOf(ids...), nil
+// lapsing is a context whose deadline passes when the test cancels it.
+type lapsing struct {
+	context.Context //nolint:containedctx // it is one
 }
 
-func rowsOf(ids ...string) map[string]string {
-	found := make(map[string]string)
-	for _, id := range ids {
-		if !strings.HasPrefix(id, "no") {
-			found[id] = strings.ToUpper(id)
-		}
+func (c lapsing) Err() error {
+	if c.Context.Err() != nil {
+		return context.DeadlineExceeded
 	}
-	return found
+	return nil
 }
 
-type pageLoader = func(context.Context, []string) (map[string]string, error)
-
-// askPage starts a GetOrLoadMany, and returns a function that waits for its values.
-func (p *cacheProcess) askPage(ctx context.Context, load pageLoader, ids ...string) func() map[string]string {
-	var values map[string]string
-	wait := background(p.t, func() (err error) {
-		values, err = p.GetOrLoadMany(ctx, "acme", ids, load)
-		return err
-	})
-	return func() map[string]string {
-		p.t.Helper()
-		require.NoError(p.t, wait())
-		return values
-	}
-}
-
-func (p *cacheProcess) page(load pageLoader, ids ...string) map[string]string {
-	p.t.Helper()
-	return p.askPage(p.t.Context(), load, ids...)()
-}
-
-// holdPage is askPage that returns once it is loading.
-func (p *cacheProcess) holdPage(load pageLoader, ids ...string) (finish func() map[string]string) {
-	g := newGate(p.t)
-	wait := p.askPage(p.t.Context(), func(ctx context.Context, ids []string) (map[string]string, error) {
-		g.pass()
-		return load(ctx, ids)
-	}, ids...)
-	g.await()
-	return func() map[string]string {
-		g.open()
-		return wait()
-	}
-}
-
-// eachCacheSetting runs a test with each setting that changes how loads are made.
-func eachCacheSetting(t *testing.T, test func(t *testing.T, setting func(*rediscaps.HashConfig))) {
-	for name, setting := range map[string]func(*rediscaps.HashConfig){
-		"plain": func(*rediscaps.HashConfig) {}, "RefreshAfter": cacheRefreshes, "MaxLoads": cacheMaxLoads(2),
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t, setting)
-		})
+func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
+	t.Parallel()
+	s := newServer(t)
+	p := startCache(s)
+	live, lapse := context.WithCancel(t.Context())
+	ctx := lapsing{live}
+	first, _ := p.hold(ctx, "ann", cacheLoads("x"))
+	calls := []*cacheCall{first, p.join(ctx, cacheLoads("x")), startCache(s).join(ctx, cacheLoads("x"))}
+	lapse()
+	for _, call := range append(calls, p.ask(ctx, "ann", cacheLoads("x"))) {
+		err := call.wait()
+		assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
 	}
 }
 
@@ -235,68 +202,55 @@ func TestOverlappingPagesInSeveralProcessesLoadEachIDOnce(t *testing.T) {
 	})
 }
 
-func TestAPageIsLoadedWhicheverStepRedisFails(t *testing.T) {
+func TestMissesAreLoadedWhicheverStepRedisFails(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
 		for _, step := range []string{"mget", "lease", "fill"} {
-			p, db := startCache(newServer(t), setting), new(rows)
-			p.once(step, func(func() error) error {
-				p.setDown(true)
-				return errSwitchedOff
-			})
+			failing := func() *cacheProcess {
+				p := startCache(newServer(t), setting)
+				p.once(step, func(func() error) error {
+					p.setDown(true)
+					return errSwitchedOff
+				})
+				return p
+			}
+			p, db := failing(), new(rows)
+			assert.Equal(t, "Ann", p.through("ann", "Ann"), step)
+			assert.Empty(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeOK), step)
+
+			p = failing()
 			assert.Equal(t, rowsOf("ann", "bob"), p.page(db.load, "ann", "bob", "nobody", "ann"), step)
 			assert.Equal(t, [][]string{{"ann", "bob", "nobody"}}, db.queries, step)
 		}
 	})
 }
 
-func TestPagesShareTheirLoadsWhileRedisIsDown(t *testing.T) {
+func TestAMissIsLoadedWhileItsSlotIsMoving(t *testing.T) {
 	t.Parallel()
-	p, db := startCache(newServer(t)), new(rows)
-	p.setDown(true)
-	first := p.holdPage(db.load, "ann", "bob")
-	second := p.holdPage(db.load, "bob", "cy")
-	assert.Equal(t, rowsOf("ann", "bob"), first())
-	assert.Equal(t, rowsOf("bob", "cy"), second())
-	assert.ElementsMatch(t, [][]string{{"ann", "bob"}, {"cy"}}, db.queries)
-}
-
-func TestAPageLoaderThatAsksForOneOfItsIDsIsToldAtOnce(t *testing.T) {
-	t.Parallel()
-	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		p := startCache(newServer(t), setting)
-		_, err := p.GetOrLoadMany(t.Context(), "acme", []string{"ann", "bob"}, func(ctx context.Context, _ []string) (map[string]string, error) {
-			return p.GetOrLoadMany(ctx, "acme", []string{"cy", "bob"}, new(rows).load)
-		})
-		assert.ErrorIs(t, err, rediscaps.ErrConfig)
-		assert.ErrorContains(t, err, `the loader of id "bob"`)
-	})
-}
-
-func TestALargePageIsOneLoadAndKeepsUnder3999Arguments(t *testing.T) {
-	t.Parallel()
-	p, db, ids := startCache(newServer(t), cacheRefreshes), new(rows), numberedIDs(5_100)
-	p.client.AddHook(argumentLimit{t})
-	for range 2 {
-		values, err := p.GetOrLoadMany(t.Context(), "acme", ids, db.load)
-		require.NoError(t, err)
-		assert.Equal(t, rowsOf(ids...), values)
+	if !onCluster() {
+		t.Skip("needs a Cluster")
 	}
-	assert.Equal(t, [][]string{ids}, db.queries)
-	assert.False(t, p.hasSent("refresh_begin"), "each entry got its marker")
-}
+	cluster, err := redisproc.StartCluster(redisBinary(), 3, 0, "--cluster-node-timeout", "15000")
+	require.NoError(t, err)
+	t.Cleanup(cluster.Stop)
+	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()})
+	t.Cleanup(func() { _ = client.Close() })
+	names, err := rediscaps.NewHashStore[string](client, rediscaps.HashConfig{Namespace: "shop", Name: "names", TTL: time.Hour, Timeout: 20 * time.Second})
+	require.NoError(t, err)
+	read := func(id, inDatabase string) string {
+		name, err := names.GetOrLoad(t.Context(), "acme", id, func(context.Context) (string, error) { return inDatabase, nil })
+		require.NoError(t, err)
+		return name
+	}
+	require.NoError(t, names.Set(t.Context(), "acme", "cached", "Ann"))
 
-func TestBadPagesSendNothing(t *testing.T) {
-	t.Parallel()
-	p, ctx, load := startCache(newServer(t)), t.Context(), new(rows).load
-	assert.Empty(t, p.during(func() {
-		_, err := p.GetOrLoadMany(ctx, "acme", []string{"ann"}, nil)
-		assert.ErrorIs(t, err, rediscaps.ErrConfig)
-		_, err = p.GetOrLoadMany(ctx, "", []string{"ann"}, load)
-		assert.ErrorContains(t, err, "the tenant is empty")
-		_, err = p.GetOrLoadMany(ctx, "acme", []string{"ann", ""}, load)
-		assert.ErrorContains(t, err, "the id is empty")
-		_, err = p.GetOrLoadMany(ctx, "acme", numberedIDs(rediscaps.MaxIDs+1), load)
-		assert.ErrorContains(t, err, "the most is 100000")
-	}))
+	i := slices.IndexFunc(cluster.Servers, func(node *redisproc.Server) bool { return node.Do("DBSIZE").Val() != int64(0) })
+	from, to := cluster.Servers[i], cluster.Servers[(i+1)%3]
+	slot := from.Do("CLUSTER", "KEYSLOT", from.Do("RANDOMKEY").Val()).Val()
+	require.NoError(t, to.Do("CLUSTER", "SETSLOT", slot, "IMPORTING", from.Do("CLUSTER", "MYID").Val()).Err())
+	require.NoError(t, from.Do("CLUSTER", "SETSLOT", slot, "MIGRATING", to.Do("CLUSTER", "MYID").Val()).Err())
+
+	assert.Equal(t, "Ann", read("cached", "unused"))
+	assert.Equal(t, "Bo", read("missing", "Bo"))
+	assert.Equal(t, "Cy", read("missing", "Cy"), "with no lease, nothing may be stored")
 }

@@ -1,0 +1,109 @@
+package cache_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
+)
+
+func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
+	t.Parallel()
+	for name, connect := range map[string]func(t *testing.T) redis.UniversalClient{
+		"plain": func(t *testing.T) redis.UniversalClient { return newServer(t).dial() },
+		"AutoPipeliner": func(t *testing.T) redis.UniversalClient {
+			return redistest.AutoPipeliner(t, newServer(t).dial(), "AutoPipeline")
+		},
+		"Ring": func(t *testing.T) redis.UniversalClient {
+			shard := newServer // Each miniredis is a server of its own.
+			if redisBinary() != "" {
+				shard = ownServer
+			}
+			ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": shard(t).addrs[0], "b": shard(t).addrs[0]}})
+			t.Cleanup(func() { _ = ring.Close() })
+			return ring
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			store, err := rediscaps.NewHashStore[string](connect(t), cacheConfig())
+			require.NoError(t, err)
+			require.NoError(t, errors.Join(together(40, func(i int) error {
+				return useEveryCacheCall(t, store, "tenant"+strconv.Itoa(i))
+			})...))
+		})
+	}
+}
+
+func useEveryCacheCall(t *testing.T, store *rediscaps.HashStore[string], tenant string) error {
+	ctx := context.Background()
+	expect := func(want map[string]string) error {
+		values, err := store.GetMany(ctx, tenant, "set", "absent", "loaded")
+		assert.Equal(t, want, values)
+		return err
+	}
+	loaded := fmt.Sprint("loaded for ", tenant)
+	_, err := store.GetOrLoad(ctx, tenant, "loaded", cacheLoads(loaded))
+	return errors.Join(err,
+		store.Set(ctx, tenant, "set", tenant), expect(map[string]string{"set": tenant, "loaded": loaded}),
+		store.Delete(ctx, tenant, "set"), expect(map[string]string{"loaded": loaded}),
+		store.Clear(ctx, tenant), expect(map[string]string{}),
+	)
+}
+
+// argumentLimit fails the test for a command that ElastiCache Serverless refuses.
+type argumentLimit struct{ t *testing.T }
+
+func (argumentLimit) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (l argumentLimit) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		assert.Less(l.t, len(cmd.Args()), 3999, cmd.Name())
+		return next(ctx, cmd)
+	}
+}
+
+func (l argumentLimit) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		for _, cmd := range cmds {
+			assert.Less(l.t, len(cmd.Args()), 3999, cmd.Name())
+		}
+		return next(ctx, cmds)
+	}
+}
+
+func TestTheMostIDsKeepEveryCommandUnder3999Arguments(t *testing.T) {
+	t.Parallel()
+	p, ctx, ids := startCache(newServer(t)), t.Context(), numberedIDs(rediscaps.MaxIDs)
+	p.client.AddHook(argumentLimit{t})
+	want := map[string]string{"0": "first", "3899": "ends a command", "3900": "begins one", "99999": "last"}
+	for id, value := range want {
+		p.mustSet(id, value)
+	}
+	values, err := p.GetMany(ctx, "acme", ids...)
+	require.NoError(t, err)
+	assert.Equal(t, want, values)
+
+	require.NoError(t, p.Delete(ctx, "acme", ids...))
+	assert.Len(t, p.server.keys(), 1, "only the generation is left")
+}
+
+func TestALargePageIsOneLoadAndKeepsUnder3999Arguments(t *testing.T) {
+	t.Parallel()
+	p, db, ids := startCache(newServer(t), cacheRefreshes), new(rows), numberedIDs(5_100)
+	p.client.AddHook(argumentLimit{t})
+	for range 2 {
+		values, err := p.GetOrLoadMany(t.Context(), "acme", ids, db.load)
+		require.NoError(t, err)
+		assert.Equal(t, rowsOf(ids...), values)
+	}
+	assert.Equal(t, [][]string{ids}, db.queries)
+	assert.False(t, p.hasSent("refresh_begin"), "each entry got its marker")
+}
