@@ -149,16 +149,15 @@ func TestANewAnchorKeepsTheUsageAndNeverShortensThePeriod(t *testing.T) {
 	})
 }
 
-func TestUsageThatIsRecordedBeforeItsReportCountsOnceAfterTheNextRecount(t *testing.T) {
+func TestUsageThatIsRecordedBeforeItsReportCountsOnce(t *testing.T) {
 	t.Parallel()
 	eachStore(t, []rediscaps.Limit{tokenBudget(1000)}, func(t *testing.T, g *gateway) {
 		p := g.start(g.withTable)
 		r := p.mustReserve(acmeTokens(10))
 		g.table.Insert(acmeTokens(300))
 		p.recountAcme()
-		assert.Equal(t, byLimit{"budget": 300}, p.taken(acme))
+		assert.Equal(t, byLimit{"budget": 310}, p.taken(acme), "the row may be another call's")
 		p.mustReport(r, 300)
-		p.recountAcme()
 		assert.Equal(t, byLimit{"budget": 300}, p.taken(acme))
 	})
 }
@@ -214,6 +213,7 @@ func TestResetStartsABudgetFromItsTableAndKeepsItsReservations(t *testing.T) {
 		g.table.Insert(acmeTokens(200))
 		require.NoError(t, p.Reset(t.Context(), shopKey("budget", "acme")))
 		assert.Equal(t, byLimit{"budget": 210}, p.taken(acme))
+		g.table.Insert(acmeTokens(5))
 		p.mustReport(r, 5)
 		assert.Equal(t, byLimit{"budget": 205}, p.taken(acme))
 	})

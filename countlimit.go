@@ -1,8 +1,10 @@
 package rediscaps
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -137,6 +139,7 @@ func (l *CountLimiter) admit(
 	if req.wait == 0 {
 		holds, err = core.prefetch.Admit(ctx, how, holds)
 	} else {
+		how.Deadline = time.Now().Add(req.wait)
 		err = l.running.queues.Wait(ctx, how.Targets, req.wait, func() error {
 			granted, err := core.prefetch.Admit(ctx, how, holds)
 			if err == nil {
@@ -174,6 +177,9 @@ func (l *CountLimiter) admit(
 func (l *CountLimiter) Release(ctx context.Context, req Request) error {
 	core, start := l.core, l.core.quota.Now()
 	targets, err := core.targets(ctx, core.rules.Load(), OpRelease, &req, released, nil)
+	if core.cfg.Counter == nil {
+		err = configErrorf("Release is for caps, and this limiter has no Counter: other limits free their room by themselves")
+	}
 	if err != nil {
 		return core.finish(ctx, start, OpRelease, req.tenant, nil, err)
 	}
@@ -254,7 +260,8 @@ func (l *CountLimiter) Refresh(ctx context.Context, req Request) error {
 // limiter has yet to tell it. Call it before the process exits, once its requests
 // have ended. The limiter stays usable. An error says that something is still unsent.
 func (l *CountLimiter) Drain(ctx context.Context) error {
-	return unavailable(ctx, l.core.prefetch.Drain(ctx))
+	late := l.core.quota.AwaitEndings(ctx)
+	return unavailable(ctx, cmp.Or(l.core.prefetch.Drain(ctx), late))
 }
 
 // Limits returns a copy of the current definitions.

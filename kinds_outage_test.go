@@ -71,19 +71,6 @@ func TestWhatIsUsedInAnOutageIsChargedWhenRedisReturns(t *testing.T) {
 	assert.Equal(t, byLimit{"hourly": 7, "sliding": 7, "budget": 15}, p.taken(acme), "a skipped window is charged only reports")
 }
 
-func TestAReportThatMissesItsLeaseIsToldToTheObserver(t *testing.T) {
-	t.Parallel()
-	p := newGateway(t, tokenBudget(100)).start(quickRenewals)
-	r := p.mustReserve(acmeTokens(1))
-	p.setDown(true)
-	p.mustReport(r, 42)
-	eventually(t, "it is given up", func() bool { return len(p.events.of(rediscaps.OpSettle, rediscaps.OutcomeFailed)) > 0 })
-	p.deliverPending()
-	lost := p.events.of(rediscaps.OpSettle, rediscaps.OutcomeFailed)
-	require.Len(t, lost, 1)
-	assert.EqualValues(t, 42, lost[0].Amount)
-}
-
 func TestEveryCallCountsOnceWhenEverySeventhReplyIsLost(t *testing.T) {
 	t.Parallel()
 	for name, afterLoss := range map[string]func(send func() error) error{

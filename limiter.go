@@ -49,13 +49,10 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	settings := quota.Config{
 		Lease: cfg.Lease, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter, Timeout: cfg.Timeout,
 		CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks, RequireStore: cfg.RequireRedis,
-		IsAnswer: isPermanent,
+		IsAnswer: isPermanent, Observer: l.observe, Verbose: cfg.Observer != nil,
 	}
 	if kind == StoreSize {
 		l.keyKind, settings.Lease = keys.Size, 0 // Nothing is reserved.
-	}
-	if cfg.Observer != nil {
-		settings.Observer = l.observe
 	}
 	if client == nil {
 		settings.Store = memstore.New()
@@ -135,7 +132,7 @@ func (l *limiter) finish(ctx context.Context, start time.Time, op Op, tenant str
 
 // observe passes an event of package quota on to the observer.
 func (l *limiter) observe(ctx context.Context, e quota.Event) {
-	if l.observer.notify == nil {
+	if l.observer.notify == nil && e.Err == nil {
 		return
 	}
 	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise}

@@ -76,22 +76,28 @@ func (l *SizeLimiter) RefreshTenant(ctx context.Context, tenant string) error {
 	return l.core.refreshTenant(ctx, tenant)
 }
 
+// storedBatch is some counters, and the key at which each was found.
+type storedBatch struct {
+	targets []quota.Target
+	keys    []string
+}
+
 // scan yields the stored counters of one tenant, or with "" of all, in batches
 // of at most the given size. It stops after an error.
-func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[[]quota.Target, error] {
+func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[storedBatch, error] {
 	rules := l.rules.Load()
 	prefix, infix := keys.OfKind(string(rules.namespace), tenant, l.keyKind)
-	return func(yield func([]quota.Target, error) bool) {
+	return func(yield func(storedBatch, error) bool) {
 		for page, err := range l.quota.Store.Scan(ctx, prefix, infix) {
 			if errors.Is(err, store.ErrCannotScan) {
 				err = configErrorf("%w", err)
 			}
 			if err != nil {
-				yield(nil, err)
+				yield(storedBatch{}, err)
 				return
 			}
-			for batch := range slices.Chunk(rules.targetsAt(page), size) {
-				if !yield(batch, nil) {
+			for some := range slices.Chunk(page, size) {
+				if targets, keys := rules.targetsAt(some); len(targets) > 0 && !yield(storedBatch{targets, keys}, nil) {
 					return
 				}
 			}
@@ -101,13 +107,14 @@ func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[[
 
 func (l *limiter) list(ctx context.Context, tenant string, yield func(Counter, error) bool) {
 	const readsAtOnce = 128
-	for targets, err := range l.scan(ctx, tenant, readsAtOnce) {
+	for batch, err := range l.scan(ctx, tenant, readsAtOnce) {
+		targets := batch.targets
 		// Concurrent reads share round trips, though they are of different tenants.
 		counters, errs := make([]Counter, len(targets)), make([]error, len(targets))
 		var reads sync.WaitGroup
 		for i := range targets {
 			reads.Go(func() {
-				r, live, err := l.quota.Live(ctx, &targets[i])
+				r, live, err := l.quota.Live(ctx, &targets[i], batch.keys[i])
 				if errs[i] = err; live {
 					counters[i] = counterOf(r.Target, r.Usage, r.Period)
 				}
@@ -134,8 +141,8 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 	// No more than the tenant's share of MaxCallbacks, so that none waits out CallbackTimeout.
 	atOnce := min(l.cfg.MaxCallbacks/3+1, 32)
 	var failure error
-	for targets, err := range l.scan(ctx, tenant, atOnce) {
-		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
+	for batch, err := range l.scan(ctx, tenant, atOnce) {
+		targets := slices.DeleteFunc(batch.targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
 		if failure == nil && err == nil {
 			failure = l.refreshBatch(ctx, targets)
 		} else if err == nil {

@@ -180,16 +180,16 @@ func (s *ruleSet) targetOf(key Key) (quota.Target, error) {
 
 // targetsAt returns the counters with the given stored keys. It passes over those
 // of other limits, or of an earlier meaning of one of these.
-func (s *ruleSet) targetsAt(stored []string) (targets []quota.Target) {
+func (s *ruleSet) targetsAt(stored []string) (targets []quota.Target, at []string) {
 	for _, key := range stored {
 		c, ok := keys.DecodeCounter(key)
 		if !ok {
 			continue
 		}
 		t, err := s.targetOf(Key{Namespace: Namespace(c.Namespace), Limit: c.Limit, Tenant: c.Tenant, values: c.Values})
-		if err == nil && t.Key == key {
-			targets = append(targets, t)
+		if err == nil && (t.Key == key || t.Rule.FormerKey != nil && t.Rule.FormerKey(&t) == key) {
+			targets, at = append(targets, t), append(at, key)
 		}
 	}
-	return targets
+	return targets, at
 }

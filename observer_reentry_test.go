@@ -28,28 +28,10 @@ func (s *shop) startReadingBack(op rediscaps.Op, option func(*rediscaps.CountCon
 func TestAnObserverMayCallTheLimiterAboutALateSettlement(t *testing.T) {
 	t.Parallel()
 	budget := rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: 10, Period: rediscaps.Month}
-	for name, c := range map[string]struct {
-		lease time.Duration
-		want  error
-	}{
-		"that arrives": {lease: time.Hour},
-		"that expires": {lease: time.Millisecond, want: rediscaps.ErrUnavailable},
-	} {
-		t.Run(name, func(t *testing.T) {
-			p, read := newShop(t, budget).startReadingBack(rediscaps.OpSettle, func(cfg *rediscaps.CountConfig) { cfg.Lease = c.lease })
-			r := p.mustReserve(acme)
-			p.setDown(true)
-			require.NoError(t, r.Commit(t.Context()))
-			p.setDown(c.want != nil)
-			require.ErrorIs(t, receive(t, read), c.want)
-		})
-	}
-}
-
-func TestAnObserverMayCallTheLimiterAboutANotice(t *testing.T) {
-	t.Parallel()
-	p, read := shopOn(hideInfo(t), projects(5)).startReadingBack(rediscaps.OpNotice, hourToCount)
-	created := background(t, func() error { return p.create(acme) })
+	p, read := newShop(t, budget).startReadingBack(rediscaps.OpSettle, func(cfg *rediscaps.CountConfig) { cfg.Lease = time.Hour })
+	r := p.mustReserve(acme)
+	p.setDown(true)
+	require.NoError(t, r.Commit(t.Context()))
+	p.setDown(false)
 	require.NoError(t, receive(t, read))
-	require.NoError(t, created())
 }

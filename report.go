@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -149,15 +150,32 @@ func (w *work) start(ctx context.Context) context.Context {
 // end commits if failure is nil, and otherwise cancels. The observer is told how that went.
 func (w *work) end(failure error) {
 	w.keepalive.Stop()
-	if failure == nil {
-		_ = w.reservation.Commit(w.caller)
+	if r := &w.reservation; failure == nil {
+		_ = r.Commit(w.caller)
 	} else {
-		_ = w.reservation.Cancel(w.caller)
+		hungUp := hasEnded(w.caller) || errors.Is(failure, errHungUp)
+		r.cancel(w.caller, ending{charged: hungUp, lingers: hungUp || isInterruption(failure)})
 	}
 	if w.slotsEnd != nil {
 		w.slotsEnd.Stop()
 		w.cancel(nil)
 	}
+}
+
+// errHungUp is the failure of work whose client has left, which its context may not show yet.
+var errHungUp = fmt.Errorf("the client has hung up: %w", context.Canceled)
+
+// hasEnded is also true of a context whose deadline has passed before its timer has run.
+func hasEnded(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ctx.Err() != nil || ok && !time.Now().Before(deadline)
+}
+
+// isInterruption reports whether work gave up waiting, so that its write may still land.
+func isInterruption(err error) bool {
+	var slow interface{ Timeout() bool }
+	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, ErrLeaseLost) ||
+		errors.As(err, &slow) && slow.Timeout()
 }
 
 // watchSlots sets the time at which the work is cancelled for want of its slots.

@@ -56,7 +56,7 @@ type Reservation struct {
 // deadline passed, by at least 50 ms from the call, before a cap was confirmed.
 // To wait for the answer in any case, pass a context with no deadline.
 func (r *Reservation) Commit(ctx context.Context) error {
-	return r.end(ctx, OpCommit, func() (Request, error) { return r.req, nil })
+	return r.end(ctx, ending{succeeded: true}, func() (Request, error) { return r.req, nil })
 }
 
 // CommitN is Commit when only n of the reserved amount were created or spent. The
@@ -66,7 +66,7 @@ func (r *Reservation) Commit(ctx context.Context) error {
 // own amount from NFor, any n but 0 is ambiguous and an [ErrConfig]: use
 // [Reservation.CommitFor]. After either error the reservation is still open.
 func (r *Reservation) CommitN(ctx context.Context, n int64) error {
-	return r.end(ctx, OpCommit, func() (Request, error) {
+	return r.end(ctx, ending{succeeded: true}, func() (Request, error) {
 		if err := r.checkUnreported("CommitN"); err != nil || n == 0 {
 			return Request{}, err
 		}
@@ -83,7 +83,7 @@ func (r *Reservation) CommitN(ctx context.Context, n int64) error {
 // CommitFor is CommitN with an amount for each limit, by Name or Unit. Limits that
 // it leaves out are committed whole.
 func (r *Reservation) CommitFor(ctx context.Context, amounts map[string]int64) error {
-	return r.end(ctx, OpCommit, func() (kept Request, err error) {
+	return r.end(ctx, ending{succeeded: true}, func() (kept Request, err error) {
 		kept, err = r.req, r.checkUnreported("CommitFor")
 		for _, name := range slices.Sorted(maps.Keys(amounts)) {
 			if !r.rules.has(name) && !r.limiter.core.rules.Load().has(name) {
@@ -115,19 +115,58 @@ func (r *Reservation) eachCalled(name string, f func(limit string, reserved int6
 // Cancel says that the work has failed, so its amounts come free, except in a
 // window and except for what was reported. If Redis is down it is told later, and
 // Cancel returns nil.
+//
+// If ctx has ended, the create's write may still land, so a cap's amount comes free
+// only after a tenth of the Lease.
 func (r *Reservation) Cancel(ctx context.Context) error {
-	return r.end(ctx, OpCancel, func() (Request, error) { return Request{}, nil })
+	r.cancel(ctx, ending{lingers: hasEnded(ctx)})
+	return nil
+}
+
+// ending is how a reservation's work has ended.
+type ending struct {
+	succeeded bool
+	charged   bool // it has failed, but budgets are charged as if it had not
+	lingers   bool // it has failed, but its write may still land
+}
+
+// cancel leaves an overrun to the observer.
+func (r *Reservation) cancel(ctx context.Context, how ending) {
+	_ = r.end(ctx, how, func() (Request, error) {
+		if how.charged {
+			return r.req, nil
+		}
+		return Request{}, nil
+	})
 }
 
 // end closes the reservation. committed returns the amounts that were created.
-func (r *Reservation) end(ctx context.Context, op Op, committed func() (Request, error)) error {
+func (r *Reservation) end(ctx context.Context, how ending, committed func() (Request, error)) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	holds, err := r.close(op == OpCommit, committed)
+	holds, err := r.close(how.succeeded, committed)
 	if len(holds) == 0 {
 		return err
 	}
+	if how.succeeded {
+		return r.settle(ctx, OpCommit, holds)
+	}
+	var kept []quota.Hold
+	core, start, first := r.limiter.core, r.limiter.core.quota.Now(), holds[0]
+	if how.lingers {
+		kept = slices.DeleteFunc(slices.Clone(holds), func(h quota.Hold) bool { return !h.Lingers() })
+		holds = slices.DeleteFunc(slices.Clone(holds), func(h quota.Hold) bool { return h.Lingers() })
+	}
+	if len(kept) == 0 {
+		return r.settle(ctx, OpCancel, holds)
+	}
+	core.quota.Linger(ctx, kept, func(ctx context.Context) { _ = r.settle(ctx, "", kept) })
+	core.quota.ReportEnd(ctx, start, quota.Op(OpCancel), &first, nil)
+	return r.settle(ctx, "", holds)
+}
+
+func (r *Reservation) settle(ctx context.Context, op Op, holds []quota.Hold) (err error) {
 	if layer := r.limiter.core.prefetch; r.mayDraw {
 		err = layer.End(ctx, quota.Op(op), holds)
 	} else {
@@ -175,6 +214,15 @@ func (r *Reservation) close(succeeded bool, committed func() (Request, error)) (
 		return amount, false
 	})
 	return r.holds, nil
+}
+
+// noteProgress gives each budget's first hold the report so far. It needs both locks.
+func (r *Reservation) noteProgress() {
+	for _, report := range r.reports {
+		if i := slices.IndexFunc(r.holds, func(h quota.Hold) bool { return h.Key == report.Key && h.Ticket.Leased }); i >= 0 && report.Rule.Kind.Periodic {
+			r.holds[i].Progress = new(report.Amount)
+		}
+	}
 }
 
 func (r *Reservation) hasEnded() bool {
@@ -270,6 +318,7 @@ func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, e
 	req, err := r.grownBy(name, n)
 	if err == nil {
 		r.req = req
+		r.noteProgress()
 	}
 	r.mu.Unlock()
 	if err == nil {
@@ -320,6 +369,7 @@ func (r *Reservation) Extend(ctx context.Context) error {
 	r.renewing.Lock()
 	r.mu.Lock()
 	r.stopRenewal = stop
+	r.noteProgress()
 	r.mu.Unlock()
 	if r.hasEnded() || len(r.holds) == 0 {
 		r.renewing.Unlock()

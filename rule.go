@@ -71,6 +71,14 @@ func newRule(limit Limit, keyKind keys.Kind, cfg *CountConfig) *rule {
 	if keyKind == keys.Size {
 		r.quota.Kind = store.Size
 	}
+	if limit.Period != "" && len(limit.Conditions) > 0 {
+		// A budget keeps its usage when its conditions are edited. The key that has them in
+		// its meaning is still read, since usage is stored there too.
+		former := r.space
+		limit.Conditions = nil
+		r.space = keys.NewSpace(string(limit.Namespace), keyKind, limit.Name, ":"+limit.meaning())
+		r.quota.FormerKey = func(t *quota.Target) string { return former.Key(t.Tenant, t.Values) }
+	}
 	r.bindCallbacks(cfg)
 	return r
 }

@@ -57,7 +57,7 @@ func TestAWindowGivesNothingBack(t *testing.T) {
 	eachWindowKind(t, 4, func(t *testing.T, p *process) {
 		require.NoError(t, p.mustReserve(acme).Cancel(t.Context()))
 		require.NoError(t, p.mustReserve(acme.N(2)).CommitN(t.Context(), 1))
-		assert.Empty(t, p.during(func() { p.mustDelete(acme) }))
+		require.ErrorIs(t, p.Release(t.Context(), acme), rediscaps.ErrConfig)
 		assert.Zero(t, reservationsIn(p.shop))
 
 		p.mustReserve(acme)

@@ -1,5 +1,5 @@
 -- Corrects an amount that was taken in advance, now that the real one is known:
--- an estimate, or a charge that is rolled back.
+-- an estimate, or a charge that is rolled back. Each entry counts once.
 --
 -- KEYS     each entry's counter
 -- ARGV[1]  JSON: the rules
@@ -8,38 +8,117 @@
 --            amount, used             what was taken; what it comes to
 --            id, seat                 a reservation
 --            epoch, at                a charge
+--            found, ended             a budget's found when the work began; the time
+--                                     at which it ended, unless that is now
+--            server, start, ends      where a budget was seen, and in which period
 --            sender, command, step    where its replay record is
--- Reply    for each entry: DONE, or WITH_STATE and the counter's state
+-- Reply    for each entry: DONE, or WITH_STATE or LOST_WITH_STATE and the counter's state
 --
--- include: state, reservation, replay, charge
+-- include: state, reservation, replay, charge, progress
 
-local DONE, WITH_STATE = 0, 2 -- 1 is give_back.lua's LOST.
+local DONE, WITH_STATE, LOST_WITH_STATE = 0, 2, 3 -- 1 is give_back.lua's LOST.
 
 local rules = prepare_all(ARGV[1])
 local input = cjson.decode(ARGV[2])
 local nonce = input[1]
 
-local actions = {}
+-- Added to the recorded result of an entry that did not say when its work ended.
+local UNDATED = 10
 
--- What was used counts once, whether or not the reservation is still there.
-function actions.report(counter, entry)
-  if recall(counter, entry.command, entry.step) then
-    return DONE
+-- once runs change, unless an earlier delivery has, and returns its result.
+local function once(counter, entry, change)
+  local result, _, epoch = recall(counter, entry.command, entry.step)
+  if result then
+    if result >= UNDATED and entry.ended and entry.ended < (counter.start or 0) then
+      -- The first try ran late, and took its work for this period's.
+      counter.rule.kind.refund(counter, entry.used, epoch)
+      redis.call('HSET', counter.key, entry.sender, amend(counter, entry.step, result - UNDATED))
+    end
+    return result % UNDATED >= WITH_STATE and result % UNDATED or DONE
   elseif exists(counter) then
     redis.call('HDEL', counter.key, entry.sender) -- After this a full server takes the other writes.
-  elseif entry.used <= (entry.id and 0 or entry.amount) then
+  end
+  result = change(counter, entry)
+  if exists(counter) then
+    local record = remember(counter, entry.command, entry.step, entry.ended and result or result + UNDATED)
+    redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, record)
+  end
+  return result
+end
+
+-- What was used counts, whether or not the reservation is still there.
+local function settle_budget(counter, entry)
+  local kind, reserved, charged = counter.rule.kind, nil, 0
+  if entry.id and exists(counter) then
+    reserved = remove(counter.key, entry.id, entry.seat)
+    charged = end_progress(counter, own_field(entry.id, entry.seat))
+    counter.bound = math.max(counter.settled, counter.bound - (reserved or 0))
+  end
+  if entry.used < charged then
+    kind.refund(counter, charged - entry.used, counter.epoch)
+  else
+    kind.charge(counter, entry.used - charged, nonce, entry.ended, entry.found)
+  end
+  return entry.id and not reserved and LOST_WITH_STATE or WITH_STATE
+end
+
+local function settle_charge(counter, entry)
+  correct_charge(counter, entry.amount, entry.used, entry.epoch, entry.at, nonce)
+  return counter.rule.kind.brief and DONE or WITH_STATE
+end
+
+local actions = {}
+
+function actions.report(counter, entry)
+  if not exists(counter) and entry.used <= (entry.id and 0 or entry.amount) then
     return DONE
   end
-  if entry.id then
-    local reserved = exists(counter) and remove(counter.key, entry.id, entry.seat) or 0
-    counter.bound = math.max(counter.settled, counter.bound - reserved)
-    counter.rule.kind.charge(counter, entry.used, nonce)
-  else
-    correct_charge(counter, entry.amount, entry.used, entry.epoch, entry.at, nonce)
+  local estimated = counter.rule.kind.hold and (entry.id or entry.amount == 0)
+  return once(counter, entry, estimated and settle_budget or settle_charge)
+end
+
+-- A budget was seen with more, on another server or under another key. A repeat
+-- changes nothing.
+function actions.restore(counter, entry)
+  local reset = exists(counter) and whole(redis.call('HGET', counter.key, 'reset')) or -1
+  if (entry.server == 0 or entry.server ~= server_number()) and reset < (entry.ended or 0) then
+    counter.rule.kind.restore(counter, entry.used, entry.start, entry.ends)
   end
-  local record = remember(counter, entry.command, entry.step, 1)
-  redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, record)
-  return counter.rule.kind.brief and DONE or WITH_STATE
+  if entry.id and exists(counter) then -- One reservation stands for the estimates that are open there.
+    counter.bound = math.max(counter.settled, counter.bound - (remove(counter.key, entry.id, entry.seat) or 0))
+    if entry.amount > 0 then
+      counter.rule.kind.hold(counter, entry.amount)
+      redis.call('HSET', counter.key, entry.id, format_reservations(entry.amount, counter.now + entry.at, entry.seat), 'due', '0')
+    end
+    redis.call('HSET', counter.key, 'bound', digits(counter.bound))
+  end
+  return WITH_STATE
+end
+
+local function add_lingering(counter, amount, ends)
+  local total = math.max(0, math.min(counter.lingering + amount, LARGEST))
+  redis.call('HSET', counter.key, 'lingering', string.format('%d %d', total, math.max(counter.linger_ends, ends)))
+  return DONE
+end
+
+-- A create has failed, but its write may still land. Its slots are kept for a tenth
+-- of a lease, and the field lingering tells those who lack them to wait.
+function actions.linger(counter, entry)
+  return exists(load_ledger(counter)) and once(counter, entry, function()
+    local ends = counter.now + math.ceil(counter.rule.lease / 10)
+    local amount = entry.id and remove(counter.key, entry.id, entry.seat)
+    if amount then
+      redis.call('HSET', counter.key, own_field(entry.id, entry.seat), format_reservations(amount, ends, entry.seat),
+        'due', digits(math.min(counter.due, ends)))
+    end
+    return add_lingering(counter, entry.amount, ends + counter.rule.timeout)
+  end) or DONE
+end
+
+function actions.end_linger(counter, entry)
+  return exists(load_ledger(counter)) and once(counter, entry, function()
+    return add_lingering(counter, -entry.amount, 0)
+  end) or DONE
 end
 
 -- A key that a refused request made goes with it, so that refusals fill no memory.
@@ -60,8 +139,7 @@ function actions.revoke(counter, entry)
   end
   if granted then
     counter.rule.kind.refund(counter, entry.amount * granted, epoch, at)
-    local record = string.gsub(counter.marker, ',' .. digits(entry.step) .. '=%d+', ',' .. digits(entry.step) .. '=0')
-    redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, record)
+    redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, amend(counter, entry.step, 0))
   else
     redis.call('HSET', counter.key, entry.sender, remember(counter, entry.command, entry.step, 0))
   end
@@ -74,7 +152,7 @@ for index, key in ipairs(KEYS) do
   local counter = load(key, rules[entry.rule], entry.sender)
   size = size + 1
   reply[size] = actions[entry.action](counter, entry)
-  if reply[size] == WITH_STATE then
+  if reply[size] >= WITH_STATE then
     size = append_state(reply, size, counter, 0)
   end
 end

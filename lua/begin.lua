@@ -8,7 +8,8 @@
 --          the serial of a recount that it has outwaited; lifetime, the lock's
 --          unless prolong.lua follows
 -- Reply    one of the codes below; a serial; the time left on the lock; the
---          server's time; a budget's start and end; 1 if the server has no identity
+--          server's time; a budget's start, and the end that its period first had;
+--          1 if the server has no identity
 --
 -- include: lock
 
@@ -21,8 +22,7 @@ local in_flight = counter.bound > counter.settled
   or exists(counter) and rule.kind.may_hold and rule.kind.may_hold(counter)
 
 local function answer(code, serial, left)
-  local now = math.floor(server_microseconds() / 1000)
-  return { code, serial, left or 0, now, counter.start or 0, counter.ends or 0, is_blind() and 1 or 0 }
+  return { code, serial, left or 0, wall_time(), counter.start or 0, counter.first_ends or 0, is_blind() and 1 or 0 }
 end
 
 if exists(counter) then
@@ -50,6 +50,7 @@ local serial = math.max(counter.serial + 1, server_microseconds())
 local due = in_flight and counter.due or counter.now + rule.lease
 local lock = {
   began = counter.now, deadline = counter.now + attempt.lifetime, settled = counter.settled, freed = counter.freed,
+  overlap = rule.kind.forgives and counter.overlap or 0,
 }
 
 keep_for(counter, rule.keep)

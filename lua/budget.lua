@@ -5,29 +5,33 @@
 -- stops nobody. Usage that comes while no period is known waits for a recount: the
 -- period then ends at 0, and starts at the time of that usage.
 --
--- The field missed is the part of settled that only SpentFunc knows of. It is
--- absent until the first count. The field peak is the most that was settled under
--- one limit in the period, so that each warning mark is crossed once.
+-- A count raises what is settled, and the part that it adds is missed. That may be
+-- the row of a call that has yet to report. So the field found goes up with each
+-- such rise, and a call that ends under another found than it began with adds to
+-- overlap. The next count may take the overlap off again, and nothing else.
+--
+-- The field peak is the most that was used under one limit in the period, so that
+-- each warning mark is crossed once.
 --
 -- include: counter
 
 kind_builders.budget = function()
-  local budget = {}
-
-  local function wall_time()
-    return math.floor(server_microseconds() / 1000)
-  end
+  local budget = { forgives = true }
 
   -- Reservations carry over, since work is charged to the period in which it ends.
   local function forget_usage(counter)
     counter.bound = counter.bound - counter.settled
     counter.settled = 0
-    counter.missed = counter.missed and 0
+    counter.missed = 0
+    counter.overlap = 0
     counter.peak = 0
     counter.unsaved = true
   end
 
   local function set_period(counter, start, ends, next_ends)
+    if start ~= counter.start or counter.ends == 0 then
+      counter.first_ends = ends
+    end
     counter.start = start
     counter.ends = ends
     counter.next_ends = next_ends
@@ -43,12 +47,9 @@ kind_builders.budget = function()
     end
     redis.call('HSET', counter.key, 'bound', digits(counter.bound), 'settled', digits(counter.settled),
       'period', string.format('%d %d %d', counter.start, counter.ends, counter.next_ends),
-      'peak', string.format('%d %d', counter.peak_max, counter.new_peak or counter.peak))
-    if counter.missed then
-      redis.call('HSET', counter.key, 'missed', digits(counter.missed))
-    else
-      redis.call('HDEL', counter.key, 'missed')
-    end
+      'first', string.format('%d %d', counter.start, counter.first_ends),
+      'peak', string.format('%d %d', counter.peak_max, counter.new_peak or counter.peak),
+      'missed', digits(counter.missed), 'overlap', digits(counter.overlap), 'found', digits(counter.found))
     counter.unsaved = false
   end
 
@@ -58,23 +59,42 @@ kind_builders.budget = function()
       counter.peak = 0
       counter.peak_max = max
     end
-    counter.new_peak = math.max(counter.peak, counter.settled)
+    counter.new_peak = math.max(counter.peak, counter.settled - counter.overlap)
+  end
+
+  local function add_usage(counter, amount)
+    local before = counter.bound
+    add_to_bound(counter, amount)
+    counter.settled = counter.settled + counter.bound - before
+  end
+
+  -- What is counted twice was both reported and missed.
+  local function set_overlap(counter, overlap)
+    counter.overlap = math.max(0, math.min(overlap, counter.missed, counter.settled - counter.missed))
   end
 
   function budget.fetch(key, marker)
-    return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', marker, 'settled', 'period', 'missed', 'peak')
+    return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', marker,
+      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first')
   end
 
   function budget.decode(counter, fields)
     local start, ends, next_ends = string.match(fields[6] or '', '^(%d+) (%d+) (%d+)$')
     local peak_max, peak = string.match(fields[8] or '', '^(%-?%d+) (%d+)$')
+    local first_start, first_ends = string.match(fields[11] or '', '^(%d+) (%d+)$')
     counter.settled = math.min(whole(fields[5]) or 0, counter.bound)
-    counter.missed = start and whole(fields[7])
+    counter.missed = math.min(whole(fields[7]) or 0, counter.settled)
+    set_overlap(counter, whole(fields[9]) or 0)
+    counter.found = start and whole(fields[10]) or 0
     counter.peak_max = tonumber(peak_max) or 0
     counter.peak = tonumber(peak) or 0
     counter.new_peak = false
     counter.unsaved = false
+    counter.start = false
     set_period(counter, tonumber(start) or 0, tonumber(ends) or 0, tonumber(next_ends) or 0)
+    if start and first_start == start and first_ends ~= '0' then
+      counter.first_ends = tonumber(first_ends)
+    end
     if not start or counter.ends > 0 and counter.ends <= wall_time() then
       forget_usage(counter)
       if wall_time() < counter.next_ends then
@@ -85,6 +105,8 @@ kind_builders.budget = function()
     end
     if counter.ends == 0 then
       counter.age = false
+    elseif counter.next_ends == 0 and counter.age then -- The limit was last read in another period.
+      counter.age = math.max(counter.age, counter.rule.refresh)
     end
   end
 
@@ -95,12 +117,19 @@ kind_builders.budget = function()
     add_to_bound(counter, amount)
   end
 
-  function budget.charge(counter, amount)
-    local before = counter.bound
-    add_to_bound(counter, amount)
-    counter.settled = counter.settled + counter.bound - before
+  -- found is the counter's when the call began, if a count may have come since.
+  function budget.charge(counter, amount, _, ended, found)
+    if ended and counter.ends > 0 and ended < counter.start then
+      amount = 0 -- It belongs to a period that is over.
+    end
+    add_usage(counter, amount)
+    if found then
+      local since = counter.found - found
+      set_overlap(counter, counter.overlap + (since < 0 and amount or math.min(amount, since)))
+    end
     if counter.ends == 0 then
-      set_period(counter, wall_time(), 0, 0)
+      ended = ended or wall_time()
+      set_period(counter, math.max(counter.start, ended), 0, 0)
     elseif counter.age then -- Otherwise the limit is not known, and the recount raises the peak.
       raise_peak(counter, counter.max)
     end
@@ -108,11 +137,29 @@ kind_builders.budget = function()
   end
 
   function budget.refund(counter, amount, epoch)
-    local refunded = epoch == counter.epoch and math.min(amount, counter.settled - (counter.missed or 0)) or 0
-    counter.bound = counter.bound - refunded
-    counter.settled = counter.settled - refunded
+    local refunded = epoch == counter.epoch and math.min(amount, counter.settled - counter.missed) or 0
+    add_usage(counter, -refunded)
+    set_overlap(counter, counter.overlap)
     -- Nobody was told of a mark that this charge crossed.
     counter.peak = math.max(counter.peak - refunded, math.min(counter.peak, counter.settled))
+    save(counter)
+  end
+
+  -- restore raises the usage to what was seen elsewhere in a period that is still running.
+  function budget.restore(counter, used, start, ends)
+    if ends <= wall_time() then
+      return
+    elseif counter.ends == 0 then -- It has had no recount, so what it holds came on top.
+      if counter.start < start then
+        forget_usage(counter)
+      end
+      set_period(counter, start, ends, 0)
+      add_usage(counter, used)
+    elseif counter.start < ends then
+      add_usage(counter, math.max(0, used - counter.settled))
+    end
+    counter.peak = math.max(counter.peak, used)
+    counter.peak_max = counter.max or counter.peak_max
     save(counter)
   end
 
@@ -132,33 +179,34 @@ kind_builders.budget = function()
   end
 
   function budget.recount(counter, lock, found)
-    if found.ends <= wall_time() or counter.ends > 0 and counter.start ~= found.start then
+    if found.ends <= wall_time() or counter.ends > 0 and counter.start ~= found.start and counter.start ~= found.from then
       return false -- The period that was counted is over.
     end
-    if counter.ends == 0 and counter.start < found.start then
+    local first = counter.ends == 0
+    if counter.start < found.start then
       forget_usage(counter)
     end
     set_period(counter, found.start, found.ends, found.next_ends)
 
     local dropped = math.min(lock.freed, counter.freed)
-    local reserved = math.max(0, counter.bound - counter.settled - dropped)
+    counter.bound = math.max(counter.settled, counter.bound - dropped)
     local drift = 0
-    if found.count and not counter.missed then
-      -- The count may include what has been reported since the loss. That much of
-      -- it is taken as missed, so that the next recount decides.
-      counter.missed = math.min(counter.settled, found.count)
-      counter.settled = counter.settled + found.count
-    elseif found.count then
-      -- A usage table is written late, or before the report, so it never lowers
-      -- what was reported.
-      local reported = math.max(0, counter.settled - counter.missed)
-      local missed = math.max(0, found.count - reserved - reported)
-      drift = missed - counter.missed
-      counter.settled = reported + missed
-      counter.missed = missed
+    if found.count then
+      -- A usage table may be written late, so a count takes off only the overlap that
+      -- had ended before it. What was charged while it ran goes on top.
+      local before = math.min(lock.settled, counter.settled)
+      local during = counter.settled - before
+      local forgiven = math.min(lock.overlap, counter.overlap, before)
+      local rise = math.max(0, found.count - (before - forgiven))
+      add_usage(counter, rise - forgiven)
+      counter.missed = math.min(counter.missed + rise - forgiven, counter.settled)
+      set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))
+      if rise > 0 then
+        -- It starts at random, so that it says nothing to a call from before a loss.
+        counter.found = ((counter.found > 0 and counter.found or found.nonce * 2 ^ 20) + rise) % 2 ^ 52
+      end
+      drift = first and 0 or math.max(0, rise - forgiven)
     end
-    counter.settled = math.min(counter.settled, LARGEST - reserved)
-    counter.bound = counter.settled + reserved
     raise_peak(counter, found.max)
     save(counter)
     redis.call('HSET', counter.key, 'freed', digits(counter.freed - dropped))

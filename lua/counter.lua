@@ -13,6 +13,8 @@
 --   static    true if it can decide without a recount
 --   observed  true if the reply to a grant should have the usage
 --   since     microseconds since the limit was added, while that is recent
+--   outage    microseconds since the caller saw an outage end, while that is recent
+--   listing   true if a recount for another server or another base will do
 --   lease, refresh, ahead, recheck, timeout, keep   durations
 --
 -- include: number
@@ -48,6 +50,11 @@ local function server_identity()
   return identity
 end
 
+-- server_number is the identity for a reply, and 0 if there is none.
+local function server_number()
+  return tonumber(server_identity(), 16) or 0
+end
+
 -- is_blind reports whether a real server has no identity. miniredis has none
 -- either, and says so in words of its own.
 local function is_blind()
@@ -64,6 +71,10 @@ local function server_microseconds()
   return microseconds
 end
 
+local function wall_time()
+  return math.floor(server_microseconds() / 1000)
+end
+
 -- The field basis describes the last recount. It begins with what that recount
 -- depends on besides the database.
 local function basis_prefix(rule)
@@ -76,12 +87,12 @@ local function last_recount(counter)
 end
 
 -- use_basis takes the counter's limit and age from a basis, if that suits the rule.
-local function use_basis(counter, rule, basis)
+local function use_basis(counter, rule, basis, pattern)
   if not rule.pattern then
     local prefix = string.gsub(basis_prefix(rule), '%-', '%%-')
     rule.pattern = '^' .. prefix .. '%d+ (%d+) ' .. (rule.max and '' or '(%-?%d+)$')
   end
-  local began, max = string.match(basis, rule.pattern)
+  local began, max = string.match(basis, pattern or rule.pattern)
   if not began then
     return false
   end
@@ -93,6 +104,9 @@ local function use_basis(counter, rule, basis)
     -- Creates that ran before the limit was added are missing from older counts.
     if rule.since and last_recount(counter) < server_microseconds() - rule.since then
       counter.age = false
+    elseif rule.outage and last_recount(counter) < server_microseconds() - rule.outage then
+      counter.age = math.max(age, rule.refresh) -- Others may have admitted what it has not seen.
+      counter.outdated = true
     end
   end
   return true
@@ -113,7 +127,7 @@ local function new_counter(rule)
   return {
     rule = rule, key = false, fields = false, marker = false, ttl = 0, now = 0, bound = 0, settled = false,
     max = false, basis = false, age = false, resets = false, epoch = false, at = 0, replayed = false,
-    last_command = false, blocks = false,
+    last_command = false, blocks = false, outdated = false,
   }
 end
 
@@ -130,6 +144,7 @@ local function load(key, rule, marker, counter)
   counter.key = key
   counter.max = rule.max or false
   counter.age = false
+  counter.outdated = false
   if ttl >= 0 and clock and bound and clock >= ttl and bound >= 0
     and clock <= LARGEST and bound <= LARGEST and clock % 1 + bound % 1 == 0 then
     counter.ttl = ttl
@@ -137,8 +152,9 @@ local function load(key, rule, marker, counter)
     counter.bound = bound
     counter.marker = fields[4]
     -- During a deploy, processes with two values of Limit.Max each keep a basis.
-    if fields[3] and not use_basis(counter, rule, fields[3]) then
-      use_basis(counter, rule, redis.call('HGET', key, 'other') or '')
+    if fields[3] and not use_basis(counter, rule, fields[3])
+      and not use_basis(counter, rule, redis.call('HGET', key, 'other') or '') and rule.listing then
+      use_basis(counter, rule, fields[3], '^%S+ %d+ (%d+) (%-?%d+)$')
     end
   else
     clear(counter)
@@ -157,7 +173,7 @@ local function load_ledger(counter)
   local fields = NONE
   if exists(counter) then
     fields = redis.call('HMGET', counter.key,
-      'settled', 'freed', 'overlap', 'doubled', 'count', 'due', 'serial', 'blocks')
+      'settled', 'freed', 'overlap', 'doubled', 'count', 'due', 'serial', 'blocks', 'lingering')
     counter.settled = counter.settled or whole(fields[1])
     if not counter.settled or counter.settled > counter.bound then
       clear(counter)
@@ -166,12 +182,17 @@ local function load_ledger(counter)
   end
   counter.settled = counter.settled or 0
   counter.freed = whole(fields[2]) or 0
-  counter.overlap = whole(fields[3]) or 0
+  if not counter.rule.kind.forgives then
+    counter.overlap = whole(fields[3]) or 0
+  end
   counter.doubled = whole(fields[4]) or 0
   counter.count = whole(fields[5])
   counter.due = whole(fields[6]) or 0
   counter.serial = math.max(whole(fields[7]) or 0, last_recount(counter))
   counter.blocks = fields[8] or ''
+  local lingering, ends = string.match(fields[9] or '', '^(%d+) (%d+)$')
+  counter.linger_ends = math.min(tonumber(ends) or 0, counter.now + counter.rule.keep)
+  counter.lingering = counter.linger_ends > counter.now and whole(lingering) or 0
   return counter
 end
 

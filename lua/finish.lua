@@ -3,7 +3,8 @@
 -- KEYS[1]  the counter
 -- ARGV[1]  the rule as JSON
 -- ARGV[2]  JSON: serial, the recount's; outcome, one of those below; max; count,
---          if it was read; and a budget's start, ends and next_ends
+--          if it was read; and a budget's start, ends and next_ends, from, the start
+--          that it had at Begin, and nonce, a random number
 -- Reply    1 if the findings were stored, else 0; the drift; the counter's state
 --
 -- include: lock, state

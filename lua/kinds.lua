@@ -9,8 +9,9 @@
 --   drop(counter, amount)      notes reservations whose lease has run out
 --
 -- A kind that is spent has:
---   charge(counter, amount, nonce, at)   raises counter.bound, for the caller to
---                              write, and sets counter.epoch; at is a block's end
+--   charge(counter, amount, nonce, at, found)   raises counter.bound, for the caller
+--                              to write, and sets counter.epoch; at is a block's end,
+--                              or for a budget the time at which the work ended
 --   refund(counter, amount, epoch, at)   lowers counter.bound likewise, if that
 --                              charge still counts
 -- Both save whatever decode has changed, so only after one may the bound be written.
@@ -25,6 +26,8 @@
 --   may_hold(counter)          whether it may have reservations though they sum to 0
 --   retry_in(counter, amount)  the time until the amount fits, if not the reset
 --   block_life(counter)        the longest that a block may last
+--   restore(counter, used, start, ends)   raises a period's usage after a loss
+--   forgives                   true if it keeps its own overlap, which a lock notes
 --   unrecorded                 true if a reservation is all that marks a replay
 --
 -- include: cap, window, sliding, concurrent, budget

@@ -6,13 +6,14 @@
 -- load_lock returns nil if there is none, or if it was taken on another server:
 -- what that recount has read may be older than the writes that were lost.
 local function load_lock(counter)
-  local server, began, deadline, settled, freed =
-    string.match(redis.call('HGET', counter.key, 'recount') or '', '^(%S+) (%d+) (%d+) (%d+) (%d+)$')
+  local server, began, deadline, settled, freed, overlap =
+    string.match(redis.call('HGET', counter.key, 'recount') or '', '^(%S+) (%d+) (%d+) (%d+) (%d+) ?(%d*)$')
   if server ~= server_identity() then
     return nil
   end
   return {
     began = tonumber(began), deadline = tonumber(deadline), settled = tonumber(settled), freed = tonumber(freed),
+    overlap = tonumber(overlap) or 0,
   }
 end
 
@@ -23,6 +24,7 @@ end
 
 local function format_lock(lock)
   return string.format('%s %d %d %d %d', server_identity(), lock.began, lock.deadline, lock.settled, lock.freed)
+    .. (lock.overlap > 0 and ' ' .. digits(lock.overlap) or '')
 end
 
 -- set_basis keeps the one that it replaces, if that is for another Limit.Max.

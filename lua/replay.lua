@@ -52,3 +52,8 @@ local function remember(counter, command, step, outcome)
   end
   return string.format('%d %d %d ,%d=%d', command, counter.now, counter.epoch or 0, step, outcome)
 end
+
+-- amend returns the sender's record with another outcome for a step that recall has found.
+local function amend(counter, step, outcome)
+  return (string.gsub(counter.marker, string.format(',%d=%%d+', step), string.format(',%d=%d', step, outcome)))
+end

@@ -10,7 +10,8 @@
 --          Then for each group: its terms, unless they are those of the group
 --          before; how many requests it has; its id. The terms are an array:
 --          whether it spends for good, and then for each counter a rule's number,
---          the amount, and the serial above which a recount is fresh at any age
+--          the amount, the serial above which a recount is fresh at any age, and a
+--          budget's found when the call began, or -1 if that is now
 -- Reply    for each group: how many were granted, and the state of each counter;
 --          or ALL_GRANTED and each kind's brief usage, if there is no more to say
 --
@@ -50,9 +51,9 @@ local function capacity(counter, rule, amount, fresh_after, wanted)
   return room > 0 and math.floor(room / amount) or 0
 end
 
-local function take(counter, kind, spends, amount, granted, id, step)
+local function take(counter, kind, spends, amount, found, granted, id, step)
   if spends or not kind.hold then
-    kind.charge(counter, amount * granted, nonce)
+    kind.charge(counter, amount * granted, nonce, nil, found >= 0 and found)
     local record = remember(counter, command, step, granted)
     redis.call('HSET', counter.key, 'bound', digits(counter.bound), sender, record)
     return
@@ -72,7 +73,7 @@ local terms, counters, count
 local function decide(step, wanted, id)
   local granted = wanted
   for index = 1, count do
-    local rule = rules[terms[3 * index - 1]]
+    local rule = rules[terms[4 * index - 2]]
     local counter = load(KEYS[step + index - 1], rule, rule.kind.unrecorded and id or sender, counters[index])
     counters[index] = counter
     counter.at = counter.now
@@ -80,7 +81,7 @@ local function decide(step, wanted, id)
     if counter.replayed then -- A replay is told what the first run was.
       granted = math.min(granted, counter.replayed)
     else
-      granted = capacity(counter, rule, terms[3 * index], terms[3 * index + 1], granted)
+      granted = capacity(counter, rule, terms[4 * index - 1], terms[4 * index], granted)
     end
   end
 
@@ -89,10 +90,10 @@ local function decide(step, wanted, id)
     local counter = counters[index]
     local kind = counter.rule.kind
     if counter.max == UNLIMITED and kind.grant_unlimited then
-      kind.grant_unlimited(counter, terms[3 * index] * granted)
+      kind.grant_unlimited(counter, terms[4 * index - 1] * granted)
       brief = false
     elseif not counter.replayed then
-      take(counter, kind, terms[1], terms[3 * index], granted, id, step)
+      take(counter, kind, terms[1], terms[4 * index - 1], terms[4 * index + 1], granted, id, step)
     end
     brief = brief and is_brief(counter)
   end
@@ -104,9 +105,9 @@ local function decide(step, wanted, id)
     if brief then
       size = counter.rule.kind.brief(counter, reply, size)
     else
-      size = append_state(reply, size, counter, terms[3 * index])
+      size = append_state(reply, size, counter, terms[4 * index - 1])
       if granted < wanted then
-        pause_blocks(counter, terms[3 * index])
+        pause_blocks(counter, terms[4 * index - 1])
       end
     end
   end
@@ -116,7 +117,7 @@ local at, step = 4, 1
 while input[at] do
   if type(input[at]) == 'table' then
     terms = input[at]
-    count = (#terms - 1) / 3
+    count = (#terms - 1) / 4
     counters = {} -- Groups with the same terms use the same tables.
     at = at + 1
   end

@@ -38,5 +38,10 @@ local function append_state(reply, size, counter, amount)
   reply[size + 19] = counter.peak or 0
   reply[size + 20] = counter.epoch or 0
   reply[size + 21] = counter.at or 0
-  return size + 21
+  reply[size + 22] = counter.lingering
+  reply[size + 23] = counter.lingering > 0 and counter.linger_ends - counter.now or 0
+  reply[size + 24] = counter.outdated and 1 or 0
+  reply[size + 25] = counter.found or 0
+  reply[size + 26] = kind.restore and server_number() or 0
+  return size + 26
 end

@@ -5,7 +5,7 @@
 -- ARGV     the rule as JSON; the cursor; the earliest deadline on earlier pages
 -- Reply    the next cursor, 0 after the last page; the earliest deadline so far
 --
--- include: kinds, reservation
+-- include: kinds, reservation, progress
 
 local PAGE = 256
 
@@ -14,7 +14,7 @@ local counter = load_ledger(load(KEYS[1], rule))
 if not exists(counter) then
   return { 0, 0 }
 end
-local page = redis.call('HSCAN', counter.key, ARGV[2], 'MATCH', 'r:*', 'COUNT', PAGE)
+local page = redis.call('HSCAN', counter.key, ARGV[2], 'MATCH', '[ru]:*', 'COUNT', PAGE)
 local cursor = tonumber(page[1])
 local fields = page[2]
 
@@ -25,11 +25,16 @@ local dropped = 0
 for index = 1, #fields, 2 do
   local amount, deadline, seats = parse_reservations(fields[index + 1])
   local total = amount and amount * #seats or 0
-  if amount and deadline > counter.now then
+  if string.sub(fields[index], 1, 1) == 'u' then
+    prune_progress(counter, fields[index], fields[index + 1])
+  elseif amount and deadline > counter.now then
     live = live + total
     earliest = math.min(earliest, deadline)
   else
     dropped = dropped + total * redis.call('HDEL', counter.key, fields[index])
+    if rule.kind.forgives then
+      charge_progress(counter, fields[index])
+    end
   end
 end
 

@@ -3,6 +3,7 @@ package link
 import (
 	"crypto/sha1" //nolint:gosec // Redis names scripts by SHA-1
 	"encoding/hex"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -21,6 +22,9 @@ func (s *Script) SHA() string { return s.sha }
 
 // Args are the words of one Redis command.
 type Args struct {
+	// Recovered is when the server's last outage ended, or zero if this link has seen none.
+	Recovered time.Time
+
 	words []any
 	keys  int
 }
@@ -104,7 +108,7 @@ func (c *Command[T]) prepare(calls []*call) request {
 	}
 	r := request{read: func(reply *redis.Cmd) error { return c.Read(reply, ops) }}
 
-	args := Args{words: make([]any, 0, 6+len(ops))}
+	args := Args{Recovered: calls[0].lane.recovery.time(), words: make([]any, 0, 6+len(ops))}
 	if c.Script == nil {
 		args.Add(c.Name)
 		c.Write(&args, ops)

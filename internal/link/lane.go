@@ -43,6 +43,7 @@ type lane struct {
 	node     *redis.Client // nil if the link's client is not sharded, or hides its nodes
 	watchdog watchdog
 	breaker  breaker
+	recovery recovery
 
 	// detour is a promoted replica that the cluster client has not heard of.
 	detour atomic.Pointer[redis.Client]
@@ -97,7 +98,7 @@ func (ln *lane) enqueueAlone(c *call, opened time.Time) (*batch, error) {
 
 // add puts c in b, which is in the queue, and returns b. ln.mu must be held.
 func (ln *lane) add(c *call, b *batch) *batch {
-	b.calls = append(b.calls, c)
+	c.lane, b.calls = ln, append(b.calls, c)
 	b.waiting.Add(1)
 	ln.queued++
 	ln.lastKey = c.key
@@ -249,6 +250,7 @@ func (ln *lane) abandonAll(cause error) {
 // is no evidence: its error can arrive after the server is back.
 func (ln *lane) trip(b *batch, cause error) {
 	if !b.ended.Load() {
+		ln.recovery.down.Store(true)
 		ln.breaker.trip(cause)
 	}
 }

@@ -87,6 +87,7 @@ type call struct {
 	command command
 	key     string
 	op      any
+	lane    *lane
 
 	// claimed is set by whichever comes first: the sender, once it has set err, or
 	// the caller, who gives up and leaves without a result.
@@ -103,7 +104,7 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 // After an error op may still be in use, so the caller must not touch it again.
 // The error is ctx's, or matches [ErrDown] or [ErrBusy], or names another cause,
 // such as a wrong password.
-func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T) error {
+func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T) (err error) {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -111,6 +112,8 @@ func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T)
 	if err != nil {
 		return err
 	}
+	wasDown := lane.recovery.down.Load()
+	defer func() { lane.recovery.note(wasDown, err) }()
 	c := newCall(ctx, cmd, key, op)
 	b, err := lane.enqueue(c, cmd.Essential)
 	if err != nil {
@@ -146,7 +149,7 @@ func (c *call) await(b *batch) error {
 }
 
 func (c *call) recycle() {
-	c.ctx, c.command, c.key, c.op, c.err = nil, nil, "", nil, nil
+	c.ctx, c.command, c.key, c.op, c.lane, c.err = nil, nil, "", nil, nil, nil
 	c.claimed.Store(false)
 	calls.Put(c)
 }

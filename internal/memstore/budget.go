@@ -1,6 +1,7 @@
 package memstore
 
 import (
+	"maps"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -8,25 +9,42 @@ import (
 
 // budget limits what is spent in a calendar period. lua/budget.lua explains its fields.
 type budget struct {
-	period  store.Period
-	nextEnd int64
+	period            store.Period
+	firstEnd, nextEnd int64
 
-	counted bool
-	missed  int64
+	missed, found int64
 
 	peakMax, peak int64
 	peakBefore    int64 // before the step under way
+
+	// charged has the reports that were charged when their leases ran out, as in lua/progress.lua.
+	charged map[uint64]progress
 }
+
+// progress is what running work has reported so far.
+type progress struct{ used, at, found int64 }
 
 // forgetUsage keeps the reservations, since work is charged to the period in which it ends.
 func (b *budget) forgetUsage(c *counter) {
 	c.spend(-c.settled)
-	b.missed, b.peak, b.peakBefore = 0, 0, 0
+	b.missed, c.overlap, b.peak, b.peakBefore = 0, 0, 0, 0
 }
 
 func (b *budget) reset(c *counter) {
 	b.forgetUsage(c)
-	*b = budget{}
+	*b = budget{found: b.found, charged: b.charged}
+}
+
+func (b *budget) setPeriod(period store.Period, nextEnd int64) {
+	if period.Start != b.period.Start || b.period.End == 0 {
+		b.firstEnd = period.End
+		maps.DeleteFunc(b.charged, func(_ uint64, p progress) bool { return p.at < period.Start })
+	}
+	b.period, b.nextEnd = period, nextEnd
+}
+
+func (b *budget) setOverlap(c *counter, overlap int64) {
+	c.overlap = max(0, min(overlap, b.missed, c.settled-b.missed))
 }
 
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
@@ -36,12 +54,15 @@ func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 		return
 	}
 	b.forgetUsage(c)
-	if now < b.nextEnd {
-		b.period = store.Period{Start: b.period.End, End: b.nextEnd}
-	} else {
-		b.period, c.last = store.Period{}, nil
+	if now >= b.nextEnd {
+		b.setPeriod(store.Period{}, 0)
+		c.last = nil
+		return
 	}
-	b.nextEnd = 0
+	b.setPeriod(store.Period{Start: b.period.End, End: b.nextEnd}, 0)
+	if c.last != nil {
+		c.last.due = true // The limit was last read in another period.
+	}
 }
 
 func (b *budget) resetsIn(st step, _ *store.Rule) time.Duration {
@@ -49,7 +70,7 @@ func (b *budget) resetsIn(st step, _ *store.Rule) time.Duration {
 }
 
 func (b *budget) describe(_ step, _ *counter, _ *store.Rule, _ int64, state *store.State) {
-	state.Period, state.Peak = b.period, b.peakBefore
+	state.Period, state.Peak, state.Found = b.period, b.peakBefore, b.found
 }
 
 func (b *budget) keep(st step, c *counter, id store.Counter) {
@@ -66,60 +87,85 @@ func (b *budget) raisePeak(c *counter, limit int64) {
 	if limit != b.peakMax {
 		b.peakMax, b.peak, b.peakBefore = limit, 0, 0
 	}
-	b.peak = max(b.peak, c.settled)
+	b.peak = max(b.peak, c.settled-c.overlap)
 }
 
-func (b *budget) charge(st step, c *counter, id store.Counter, amount int64) store.Ticket {
-	c.spend(amount)
+func (b *budget) charge(st step, c *counter, id store.Counter, amount, found int64) store.Ticket {
+	b.chargeWork(st, c, id, progress{used: amount, at: st.wallTime(), found: found})
+	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
+}
+
+func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) {
+	if b.period.End != 0 && work.at < b.period.Start {
+		work.used = 0 // It belongs to a period that is over.
+	}
+	if c.spend(work.used); work.found != store.Now {
+		b.setOverlap(c, c.overlap+min(work.used, max(0, b.found-work.found)))
+	}
 	if last := c.recountFor(id.Rule); b.period.End == 0 {
-		b.period.Start = st.wallTime()
+		b.period.Start = max(b.period.Start, work.at)
 	} else if last != nil { // Otherwise the limit is not known, and the recount raises the peak.
 		b.raisePeak(c, limit(id.Rule, last))
 	}
 	b.keep(st, c, id)
-	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
 }
 
 func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
 	if ticket.Epoch == b.period.Start {
 		amount = min(amount, c.settled-b.missed)
 		c.spend(-amount)
+		b.setOverlap(c, c.overlap)
 		b.peak = max(b.peak-amount, min(b.peak, c.settled)) // Nobody was told of a mark that this charge crossed.
 	}
 }
 
 func (b *budget) commit(st step, c *counter, e *store.Ending, held int64) {
 	c.bound -= held
-	if c.expires != 0 || e.Used > 0 {
-		b.charge(st, c, e.Counter, e.Used)
+	rest := e.Used - b.charged[e.Ticket.ID].used
+	delete(b.charged, e.Ticket.ID)
+	if rest < 0 {
+		b.refund(c, e.Rule, -rest, store.Ticket{Epoch: b.period.Start})
+	} else if c.expires != 0 || rest > 0 {
+		b.charge(st, c, e.Counter, rest, e.Ticket.Found)
 	}
 }
 
-// Their work may be in the usage table, so they stay reserved until a recount.
-func (*budget) drop(c *counter, amount int64) { c.freed += amount }
+// Its work may be in the usage table, so it stays reserved until a recount.
+func (b *budget) drop(st step, c *counter, id store.Counter, number uint64, r reservation) {
+	if c.freed += r.amount; r.progress == nil {
+		return
+	}
+	if b.chargeWork(st, c, id, *r.progress); r.progress.at >= b.period.Start {
+		if b.charged == nil {
+			b.charged = make(map[uint64]progress)
+		}
+		b.charged[number] = *r.progress
+	}
+}
 
 func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, found store.Findings) (drift int64, ok bool) {
-	if found.Period.End <= st.wallTime() || b.period.End != 0 && b.period.Start != found.Period.Start {
+	first, start := b.period.End == 0, b.period.Start
+	if found.Period.End <= st.wallTime() || !first && start != found.Period.Start && start != found.From {
 		return 0, false // The period that was counted is over.
 	}
-	if b.period.End == 0 && b.period.Start < found.Period.Start {
+	if start < found.Period.Start {
 		b.forgetUsage(c)
 	}
-	b.period, b.nextEnd = found.Period, found.NextEnd
+	b.setPeriod(found.Period, found.NextEnd)
 	c.bound -= began.freed
 	c.freed -= began.freed
 
-	switch {
-	case found.Count == store.NoCount:
-	case !b.counted:
-		// The count may include what has been reported since the reset. The next recount decides.
-		b.counted, b.missed = true, min(c.settled, found.Count)
-		c.spend(found.Count)
-	default:
-		// A usage table is written late, or before the report, so it never lowers what was reported.
-		missed := max(0, found.Count-(c.bound-b.missed))
-		drift, b.missed = missed-b.missed, missed
-		c.spend(drift)
+	if found.Count != store.NoCount {
+		// A usage table may be written late, so a count takes off only the overlap that
+		// had ended before it. What was charged while it ran goes on top.
+		before := min(began.settled, c.settled)
+		during, forgiven := c.settled-before, min(began.overlap, c.overlap, before)
+		rise := max(0, found.Count-(before-forgiven))
+		c.spend(rise - forgiven)
+		b.missed, b.found = min(b.missed+rise-forgiven, c.settled), b.found+rise
+		if b.setOverlap(c, min(during, c.overlap-forgiven+rise)); !first {
+			drift = max(0, rise-forgiven)
+		}
 	}
 	b.raisePeak(c, found.Max)
 	b.keep(st, c, id)

@@ -22,9 +22,9 @@ func (capKind) commit(_ step, c *counter, e *store.Ending, held int64) {
 	c.freed += max(0, held-e.Used)
 }
 
-func (capKind) drop(c *counter, amount int64) {
-	c.settled += amount
-	c.freed += amount
+func (capKind) drop(_ step, c *counter, _ store.Counter, _ uint64, r reservation) {
+	c.settled += r.amount
+	c.freed += r.amount
 }
 
 func (capKind) recount(_ step, c *counter, _ store.Counter, began *lock, found store.Findings) (drift int64, ok bool) {
@@ -52,4 +52,20 @@ func (capKind) recount(_ step, c *counter, _ store.Counter, began *lock, found s
 		return min(0, surplus+c.freed), true
 	}
 	return surplus - c.doubled, true
+}
+
+// linger notes that interrupted creates keep more, or with a negative amount less.
+func (c *counter) linger(st step, e *store.Ending, amount int64) {
+	if c.lingerEnds <= st.now {
+		c.lingering = 0
+	}
+	if c.lingering = max(0, c.lingering+amount); amount < 0 {
+		return
+	}
+	ends := st.now + e.Rule.LingerFor()
+	c.lingerEnds = ends + e.Rule.Timeout
+	if r, held := c.reservations[e.Ticket.ID]; held {
+		r.deadline, c.due = ends, min(c.due, ends)
+		c.reservations[e.Ticket.ID] = r
+	}
 }

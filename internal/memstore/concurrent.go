@@ -6,4 +6,7 @@ import "github.com/rediscaps/rediscaps/internal/store"
 type concurrent struct{ noKind }
 
 func (concurrent) commit(_ step, c *counter, _ *store.Ending, held int64) { c.bound -= held }
-func (concurrent) drop(c *counter, amount int64)                          { c.bound -= amount }
+
+func (concurrent) drop(_ step, c *counter, _ store.Counter, _ uint64, r reservation) {
+	c.bound -= r.amount
+}

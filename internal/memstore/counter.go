@@ -16,6 +16,9 @@ type counter struct {
 	reservations map[uint64]reservation
 	due          time.Duration
 
+	lingering  int64
+	lingerEnds time.Duration
+
 	last   *recount // nil if there is none to rely on
 	serial int64
 	lock   *lock
@@ -24,6 +27,7 @@ type counter struct {
 type reservation struct {
 	amount   int64
 	deadline time.Duration
+	progress *progress // or nil
 }
 
 // kind is what differs between the kinds of limit, with the state that only one
@@ -39,15 +43,15 @@ type kind interface {
 	resetsIn(st step, rule *store.Rule) time.Duration
 
 	// charge spends for good, and refund undoes that if the charge still counts.
-	charge(st step, c *counter, id store.Counter, amount int64) store.Ticket
+	charge(st step, c *counter, id store.Counter, amount, found int64) store.Ticket
 	refund(c *counter, rule *store.Rule, amount int64, ticket store.Ticket)
 
 	// commit follows the removal of a reservation. held is its amount, which is
 	// still in the bound, or 0 if it was lost.
 	commit(st step, c *counter, e *store.Ending, held int64)
 
-	// drop notes reservations whose lease has run out.
-	drop(c *counter, amount int64)
+	// drop notes a reservation whose lease has run out.
+	drop(st step, c *counter, id store.Counter, number uint64, r reservation)
 
 	// recount stores a count. It returns false to discard the recount.
 	recount(st step, c *counter, id store.Counter, began *lock, found store.Findings) (drift int64, ok bool)
@@ -68,14 +72,14 @@ var newKind = map[*store.Kind]func() kind{
 // noKind does nothing. A kind embeds it, and defines what applies to it.
 type noKind struct{}
 
-func (noKind) advance(step, *counter, *store.Rule)                       {}
-func (noKind) describe(step, *counter, *store.Rule, int64, *store.State) {}
-func (noKind) resetsIn(step, *store.Rule) time.Duration                  { return 0 }
-func (noKind) charge(step, *counter, store.Counter, int64) store.Ticket  { return store.Ticket{} }
-func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)         {}
-func (noKind) commit(step, *counter, *store.Ending, int64)               {}
-func (noKind) drop(*counter, int64)                                      {}
-func (noKind) reset(*counter)                                            {}
+func (noKind) advance(step, *counter, *store.Rule)                             {}
+func (noKind) describe(step, *counter, *store.Rule, int64, *store.State)       {}
+func (noKind) resetsIn(step, *store.Rule) time.Duration                        { return 0 }
+func (noKind) charge(step, *counter, store.Counter, int64, int64) store.Ticket { return store.Ticket{} }
+func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)               {}
+func (noKind) commit(step, *counter, *store.Ending, int64)                     {}
+func (noKind) drop(step, *counter, store.Counter, uint64, reservation)         {}
+func (noKind) reset(*counter)                                                  {}
 
 func (noKind) recount(step, *counter, store.Counter, *lock, store.Findings) (int64, bool) {
 	return 0, true
@@ -95,7 +99,7 @@ func (c *counter) spend(amount int64) { c.settled += c.raise(max(amount, -c.sett
 // recountFor returns the last recount if it suits the rule, or nil.
 func (c *counter) recountFor(rule *store.Rule) *recount {
 	last := c.last
-	if last == nil || rule.Dynamic && last.base != rule.Max || last.startedAt.Before(rule.Added) {
+	if last == nil || rule.Dynamic && last.base != rule.Max && !rule.Listing || last.startedAt.Before(rule.Added) {
 		return nil
 	}
 	return last
@@ -119,7 +123,10 @@ func (c *counter) state(st step, rule *store.Rule, amount int64) *store.State {
 		Freed: c.freed, Overlap: c.overlap, Doubled: c.doubled, Count: c.count, ResetsIn: c.kind.resetsIn(st, rule),
 	}
 	if state.RetryIn = state.ResetsIn; last != nil {
-		state.LastRecount, state.Age = last.serial, st.now-last.began
+		state.LastRecount, state.Age = last.serial, last.age(st, rule)
+	}
+	if c.lingering > 0 && c.lingerEnds > st.now {
+		state.Lingering, state.LingersFor = c.lingering, c.lingerEnds-st.now
 	}
 	c.kind.describe(st, c, rule, amount, state)
 	return state

@@ -33,7 +33,7 @@ func (s *Store) Reserve(ctx context.Context, claims []store.Claim, options store
 func (st step) fits(c *counter, claim *store.Claim) bool {
 	rule := claim.Rule
 	last := c.recountFor(rule)
-	if !rule.Static && (last == nil || st.now-last.began >= rule.RefreshEvery && last.serial <= claim.FreshAfter) {
+	if !rule.Static && (last == nil || last.age(st, rule) >= rule.RefreshEvery && last.serial <= claim.FreshAfter) {
 		return false
 	}
 	most := limit(rule, last)
@@ -50,18 +50,21 @@ func (st step) grant(c *counter, claim *store.Claim, spend bool) {
 		claim.Ticket = store.Ticket{}
 		c.grantUnlimited(claim.Amount)
 	case spend || !rule.Kind.Leased:
-		claim.Ticket = c.kind.charge(st, c, claim.Counter, claim.Amount)
+		claim.Ticket = c.kind.charge(st, c, claim.Counter, claim.Amount, claim.Found)
 	default:
 		claim.Ticket = st.hold(c, claim)
 	}
 
 	claim.State = nil
-	if unlimitedCap || rule.Kind.Periodic || !rule.Static && st.now-last.began >= rule.RefreshAhead() {
+	if unlimitedCap || rule.Kind.Periodic || !rule.Static && last.age(st, rule) >= rule.RefreshAhead() {
 		claim.State = c.state(st, rule, claim.Amount)
+		claim.Ticket.Found = claim.State.Found
 	}
 	claim.Usage = store.Usage{Max: most, Used: c.settled, Reserved: c.bound - c.settled, ResetsIn: c.kind.resetsIn(st, rule)}
 	if rule.Kind.Counted {
 		claim.Usage.Used = max(0, c.settled-c.freed-c.doubled)
+	} else {
+		claim.Usage.Used -= c.overlap
 	}
 }
 
@@ -103,7 +106,7 @@ func (s *Store) Read(ctx context.Context, claims []store.Claim) error {
 }
 
 // Renew implements [store.Store].
-func (s *Store) Renew(_ context.Context, id store.Counter, ticket store.Ticket, later *store.Ticket) (bool, error) {
+func (s *Store) Renew(_ context.Context, id store.Counter, ticket store.Ticket, renewal store.Renewal) (bool, error) {
 	st := s.begin(id.Key)
 	defer st.mu.Unlock()
 	c := st.load(id)
@@ -111,12 +114,17 @@ func (s *Store) Renew(_ context.Context, id store.Counter, ticket store.Ticket, 
 	if !held {
 		return false, nil
 	}
-	if later != nil {
+	if later := renewal.Later; later != nil {
 		more, _ := c.remove(later.ID)
 		amount += more
 	}
 	deadline := st.now + id.Rule.Lease
-	c.reservations[ticket.ID] = reservation{amount: amount, deadline: deadline}
+	// It will cost at least its report, so others must not have that.
+	r := reservation{amount: amount + c.raise(max(0, renewal.Report-amount)), deadline: deadline}
+	if renewal.Report != store.NoCount {
+		r.progress = &progress{used: renewal.Report, at: st.wallTime(), found: ticket.Found}
+	}
+	c.reservations[ticket.ID] = r
 	if c.expires <= deadline {
 		st.keep(id.Key, c, id.Rule.Keep)
 	}
@@ -133,8 +141,8 @@ func (s *Store) Settle(_ context.Context, endings []store.Ending) (receipts []st
 		lost := st.end(c, e)
 		switch {
 		case e.Rule.Kind.Periodic && e.Action == store.Commit && c.expires != 0:
-			receipts = append(receipts, store.Receipt{Index: i, State: c.state(st, e.Rule, 0)})
-		case lost:
+			receipts = append(receipts, store.Receipt{Index: i, Lost: lost, State: c.state(st, e.Rule, 0)})
+		case lost && !e.Rule.Kind.Metered:
 			receipts = append(receipts, store.Receipt{Index: i, Lost: true})
 		}
 	}
@@ -142,9 +150,17 @@ func (s *Store) Settle(_ context.Context, endings []store.Ending) (receipts []st
 }
 
 func (st step) end(c *counter, e *store.Ending) (lost bool) {
+	switch e.Action { //nolint:exhaustive // the others end a grant
+	case store.Linger:
+		c.linger(st, e, e.Amount)
+		return false
+	case store.EndLinger:
+		c.linger(st, e, -e.Amount)
+		return false
+	}
 	if !e.Ticket.Leased {
 		if e.Used > e.Amount {
-			c.kind.charge(st, c, e.Counter, e.Used-e.Amount)
+			c.kind.charge(st, c, e.Counter, e.Used-e.Amount, e.Ticket.Found)
 		} else {
 			c.kind.refund(c, e.Rule, e.Amount-e.Used, e.Ticket)
 		}
@@ -159,7 +175,7 @@ func (st step) end(c *counter, e *store.Ending) (lost bool) {
 		return !held
 	}
 	c.kind.commit(st, c, e, amount)
-	return !held && !e.Rule.Kind.Metered
+	return !held
 }
 
 // Release implements [store.Store].

@@ -14,13 +14,21 @@ type recount struct {
 	began     time.Duration
 	startedAt time.Time // began, on the clock of Rule.Added
 	base, max int64     // the Limit.Max that MaxFunc was given, and its result
+	due       bool      // for another, however young it is
+}
+
+func (r *recount) age(st step, rule *store.Rule) time.Duration {
+	if r.due {
+		return max(st.now-r.began, rule.RefreshEvery)
+	}
+	return st.now - r.began
 }
 
 // lock is a recount that is running, with what the counter held when it began.
 type lock struct {
-	began, deadline time.Duration
-	startedAt       time.Time
-	settled, freed  int64
+	began, deadline         time.Duration
+	startedAt               time.Time
+	settled, freed, overlap int64
 }
 
 // BeginRecount implements [store.Store].
@@ -30,6 +38,9 @@ func (s *Store) BeginRecount(_ context.Context, id store.Counter, a store.LockAt
 	c, rule := st.load(id), id.Rule
 	state := c.state(st, rule, 0)
 	answer := store.Lock{Serial: c.serial, Now: st.wallTime(), Period: state.Period}
+	if b, ok := c.kind.(*budget); ok {
+		answer.Period.End = b.firstEnd
+	}
 	inFlight := c.bound > c.settled || len(c.reservations) > 0 // An estimate may be 0.
 	old := state.LastRecount == 0 || state.Age >= rule.RecheckAfter
 	switch {
@@ -44,7 +55,7 @@ func (s *Store) BeginRecount(_ context.Context, id store.Counter, a store.LockAt
 			c.due = st.now + rule.Lease
 		}
 		c.serial = s.serial.Add(1)
-		c.lock = &lock{began: st.now, deadline: st.now + a.Lifetime, startedAt: time.Now(), settled: c.settled, freed: c.freed}
+		c.lock = &lock{began: st.now, deadline: st.now + a.Lifetime, startedAt: time.Now(), settled: c.settled, freed: c.freed, overlap: c.overlap}
 		st.keep(id.Key, c, rule.Keep)
 		answer.Status, answer.Serial = store.Started, c.serial
 	}
@@ -102,17 +113,15 @@ func (s *Store) Sweep(_ context.Context, id store.Counter, _ bool) error {
 	st := s.begin(id.Key)
 	defer st.mu.Unlock()
 	c := st.load(id)
-	var dropped int64
 	c.due = st.now + id.Rule.Lease
-	maps.DeleteFunc(c.reservations, func(_ uint64, r reservation) bool {
+	maps.DeleteFunc(c.reservations, func(number uint64, r reservation) bool {
 		if r.deadline > st.now {
 			c.due = min(c.due, r.deadline)
 			return false
 		}
-		dropped += r.amount
+		c.kind.drop(st, c, id, number, r)
 		return true
 	})
-	c.kind.drop(c, dropped)
 	return nil
 }
 

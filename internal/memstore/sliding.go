@@ -53,7 +53,7 @@ func (s *sliding) describe(st step, c *counter, _ *store.Rule, amount int64, sta
 	}
 }
 
-func (s *sliding) charge(st step, c *counter, id store.Counter, amount int64) store.Ticket {
+func (s *sliding) charge(st step, c *counter, id store.Counter, amount, _ int64) store.Ticket {
 	if s.epoch == 0 {
 		s.epoch = st.newEpoch()
 	}

@@ -23,7 +23,7 @@ func (w *window) reset(c *counter) { w.resets, c.bound, c.settled = 0, 0, 0 }
 
 func (w *window) resetsIn(st step, _ *store.Rule) time.Duration { return max(0, w.resets-st.now) }
 
-func (w *window) charge(st step, c *counter, id store.Counter, amount int64) store.Ticket {
+func (w *window) charge(st step, c *counter, id store.Counter, amount, _ int64) store.Ticket {
 	if w.resets == 0 {
 		w.resets, w.epoch = st.now+id.Rule.Window, st.newEpoch()
 		st.keep(id.Key, c, id.Rule.Window)

@@ -70,6 +70,9 @@ func (q *Queue[W]) Write(ctx context.Context, key string, write W) error {
 	return q.Flush(ctx, key)
 }
 
+// Has reports whether key has an undelivered write.
+func (q *Queue[W]) Has(key string) bool { return q.Any(key, func(W) bool { return true }) }
+
 // Any reports whether key has an undelivered write that matches. matches runs
 // under the queue's lock, and perhaps while Send reads the same write.
 func (q *Queue[W]) Any(key string, matches func(W) bool) bool {

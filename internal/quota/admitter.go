@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -15,12 +16,23 @@ type Request struct {
 	Targets []Target
 	Start   time.Time // for the observer
 
+	// Deadline, if set, ends every wait for room.
+	Deadline time.Time
+
 	// Spend charges for good. Every target's kind must be metered.
 	Spend bool
 
 	// Draw lets package prefetch grant the request from memory, and Remembered
 	// lets it refuse from memory.
 	Draw, Remembered bool
+}
+
+// patience returns a context for a wait for room.
+func (r *Request) patience(ctx context.Context) (context.Context, context.CancelFunc) {
+	if r.Deadline.IsZero() {
+		return ctx, func() {}
+	}
+	return context.WithDeadline(ctx, r.Deadline)
 }
 
 // Admitter takes requests' amounts, and renews them.
@@ -35,8 +47,8 @@ type Admitter struct {
 }
 
 // Admit charges the request to all its counters or to none, and appends a hold
-// for each to holds. A refusal is a [*Refusal]. If only blocks that processes have
-// prefetched are in the way, it waits for them to come back.
+// for each to holds. A refusal is a [*Refusal]. If only prefetched blocks or
+// interrupted creates are in the way, it waits for them.
 func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold, error) {
 	var (
 		poll  flight.Poller
@@ -53,8 +65,10 @@ func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold
 			return nil, refusal
 		}
 		waits[refusal.Target.Key] = wait
-		if err := poll.Wait(ctx); err != nil {
-			return nil, err
+		patience, cancel := req.patience(ctx)
+		err = poll.Wait(patience)
+		if cancel(); err != nil {
+			return nil, cmp.Or[error](ctx.Err(), refusal)
 		}
 	}
 }
@@ -133,7 +147,9 @@ func (a *Admitter) take(ctx context.Context, req Request, targets, global []Targ
 	case err == nil:
 		return granted, nil
 	case isOutage(err):
-		granted, err = a.fallback.take(ctx, req.Start, targets, err)
+		if granted, err = a.fallback.take(ctx, &req, targets, err); errors.Is(err, errStoreIsBack) {
+			return a.take(ctx, req, targets, global, holds)
+		}
 		return append(holds, granted...), err
 	case FirstEnforced(targets) == nil && AsRefusal(err) == nil && (!errors.Is(err, context.Canceled) || ctx.Err() == nil):
 		return holds, nil // A shadow fails no request.
@@ -160,11 +176,19 @@ func (a *Admitter) takeInStore(ctx context.Context, spend bool, targets, global 
 		if err != nil {
 			return nil, err
 		}
-		if granted {
-			for i := range targets {
-				holds = append(holds, a.hold(ctx, &targets[i], &claims[i], sent))
+		behind, all := a.outbox.budgets.seeAll(targets, claims), holds
+		for i := 0; granted && i < len(targets); i++ {
+			all = append(all, a.hold(ctx, &targets[i], &claims[i], sent))
+		}
+		if behind { // The store has decided without usage that it has lost.
+			a.settler.RollBack(ctx, all[len(holds):])
+			if err := a.outbox.flush(ctx, targets); err != nil {
+				return nil, err
 			}
-			return holds, nil
+			continue
+		}
+		if granted {
+			return all, nil
 		}
 
 		if attempts == nil {
@@ -177,12 +201,12 @@ func (a *Admitter) takeInStore(ctx context.Context, spend bool, targets, global 
 			return nil, err
 		}
 		for i := range attempts {
-			if claims[i].FreshAfter = attempts[i].freshAfter(); attempts[i].waived {
+			if claims[i].FreshAfter, claims[i].Found = attempts[i].freshAfter(), attempts[i].found; attempts[i].waived {
 				claims[i].Rule = attempts[i].Rule.waived
 			}
 		}
 	}
-	return nil, tooManyRounds(attempts)
+	return nil, tooManyRounds(targets, attempts)
 }
 
 // recountOrRefuse follows a try that was not granted. It returns nil if the call

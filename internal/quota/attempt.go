@@ -25,7 +25,8 @@ type attempt struct {
 	// A recount with a serial above baseline began after the call did. The call
 	// accepts it however slow it was, so that nothing loops.
 	baseline int64
-	retried  bool // the call has used its one extra recount
+	found    int64 // a budget's, at the first look
+	retried  bool  // the call has used its one extra recount
 	recounts int
 
 	optional bool  // the recount that it waits for is due only to age
@@ -42,12 +43,18 @@ func newAttempts(targets []Target) []attempt {
 }
 
 // tooManyRounds is the error of a call that has reached maxRounds.
-func tooManyRounds(attempts []attempt) error {
+func tooManyRounds(targets []Target, attempts []attempt) error {
+	if attempts == nil {
+		attempts = newAttempts(targets)
+	}
 	worst := slices.MaxFunc(attempts, func(a, b attempt) int { return a.recounts - b.recounts })
 	return fmt.Errorf("%v was lost or refreshed during every recount", worst.Target)
 }
 
 func (a *attempt) see(s *store.State) {
+	if a.state == nil {
+		a.found = s.Found
+	}
 	// A serial falls only if the counter was lost, with every recount before it.
 	if a.state == nil || s.Serial < a.baseline {
 		a.baseline = s.Serial
@@ -86,6 +93,7 @@ type Query struct {
 	mustCount bool // count even if the counter is unlimited
 	strict    bool // a failed recount fails the call, even for a shadow
 	hurried   bool // the call does not care for expired reservations
+	patient   bool // the call waits for interrupted creates
 }
 
 var (
@@ -93,10 +101,10 @@ var (
 	ForRoom = Query{need: needRoom}
 
 	// ForAvailable gives numbers that a recount would not change.
-	ForAvailable = Query{need: needExact}
+	ForAvailable = Query{need: needExact, patient: true}
 
 	// ForUsage is ForAvailable for unlimited counters too, which only a recount knows.
-	ForUsage = Query{need: needUsage, mustCount: true}
+	ForUsage = Query{need: needUsage, mustCount: true, patient: true}
 
 	forCheck   = Query{need: needFresh, strict: true}
 	forRefresh = Query{need: needFresh, strict: true, hurried: true}
@@ -110,7 +118,7 @@ func needRecent(a *attempt) need {
 	switch {
 	case a.Rule.Static || a.fresh():
 		return noNeed
-	case a.uncounted():
+	case a.uncounted() || a.state.Outdated:
 		return needNew
 	case a.state.Age >= a.Rule.RefreshEvery:
 		return needAged
@@ -153,6 +161,8 @@ func needRoomIfFull(a *attempt) need {
 func needExact(a *attempt) need {
 	basic, r := needRecent(a), a.reading()
 	switch {
+	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.state.Overlap > 0:
+		return needNew // Calls have ended while it ran.
 	case basic == needNew || a.fresh() || a.Rule.Kind.Counted && r.Max == store.Unlimited:
 	case r.slack > 0:
 		return needNew

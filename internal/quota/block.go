@@ -14,7 +14,7 @@ import (
 func (a *Admitter) TakeBlock(ctx context.Context, from store.BlockStore, t *Target, longest time.Duration) (Hold, time.Duration) {
 	// Missed writes come first, and are left to others to send: a send can run the
 	// observer, which may call the limiter and so wait for this block.
-	if a.outbox.queue.Any(t.Key, func(pendingWrite) bool { return true }) {
+	if a.outbox.has(t) {
 		return Hold{}, 0
 	}
 	claim := t.claim()

@@ -49,16 +49,22 @@ func (c Calendar) index(anchor time.Time, moment int64) int {
 }
 
 // Period returns the period at the moment now, and the end of the one after it.
-// The zero anchor is the UTC calendar's. If a period is under way it goes on, to
-// the first boundary that is not before its end, so a new anchor keeps its usage.
+// The zero anchor is the UTC calendar's.
+//
+// underWay is the stored period, if any, with the end that it first had. After a change
+// of anchor it goes on, to the first boundary that is at most a tenth of it before
+// that end. So a small step back adds no period, and changes by turns don't add up.
 func (c Calendar) Period(anchor time.Time, now int64, underWay store.Period) (period store.Period, nextEnd int64) {
 	if anchor.IsZero() {
 		anchor = defaultAnchor
 	}
-	n := c.index(anchor, max(now, underWay.End-1))
-	period = store.Period{Start: c.boundary(anchor, n), End: c.boundary(anchor, n+1)}
-	if underWay.End > now {
-		period.Start = underWay.Start
+	n := c.index(anchor, now)
+	period.Start = c.boundary(anchor, n)
+	if underWay.End != 0 {
+		if last := c.index(anchor, underWay.End-(underWay.End-underWay.Start)/10-1); last >= n {
+			n, period.Start = last, underWay.Start
+		}
 	}
+	period.End = c.boundary(anchor, n+1)
 	return period, c.boundary(anchor, c.index(anchor, period.End)+1)
 }

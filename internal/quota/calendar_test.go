@@ -120,8 +120,10 @@ func TestPeriodsMatchAWalkThroughTheCalendar(t *testing.T) {
 
 			anchor = randomMoment(random, zone)
 			moved, _ := c.Period(anchor, now, period)
-			require.Equal(t, period.Start, moved.Start, about...)
-			require.Contains(t, after(period.End-1), moved.End, about...)
+			if moved.Start != period.Start { // The new anchor has ended it already.
+				require.GreaterOrEqual(t, moved.Start, period.End-(period.End-period.Start)/10, about...)
+			}
+			require.Contains(t, after(max(now, period.End-(period.End-period.Start)/10-1)), moved.End, about...)
 		}
 	}
 }

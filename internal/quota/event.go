@@ -58,17 +58,17 @@ type Rise struct {
 	From, To int64
 }
 
-// Now returns the time to measure an event from. The clock is read only if there
-// is an observer.
+// Now returns the time to measure an event from. The clock is read only if the
+// observer wants every event.
 func (cfg *Config) Now() time.Time {
-	if cfg.Observer == nil {
+	if !cfg.Verbose {
 		return time.Time{}
 	}
 	return cfg.began.Add(time.Since(cfg.began)) // This reads one clock, and time.Now two.
 }
 
 func (cfg *Config) emit(ctx context.Context, e Event) {
-	if cfg.Observer != nil {
+	if cfg.Verbose || e.Err != nil {
 		cfg.Observer(ctx, e)
 	}
 }
@@ -84,7 +84,7 @@ func RequestEvent(op Op, start time.Time, tenant string, targets []Target) Event
 
 // ReportGrant tells the observer of a grant, with an event for each counter.
 func (cfg *Config) ReportGrant(ctx context.Context, start time.Time, tenant string, holds []Hold) {
-	if cfg.Observer == nil {
+	if !cfg.Verbose {
 		return
 	}
 	if len(holds) == 0 {
@@ -110,7 +110,7 @@ func (cfg *Config) ReportGrant(ctx context.Context, start time.Time, tenant stri
 
 // ReportEnd tells the observer that a grant has ended, under its first counter.
 func (cfg *Config) ReportEnd(ctx context.Context, start time.Time, op Op, first *Hold, outage error) {
-	if cfg.Observer == nil {
+	if !cfg.Verbose && outage == nil {
 		return
 	}
 	e := Event{Op: op, Start: start, Target: first.Target, Amount: first.Target.Amount, Err: outage}
@@ -122,9 +122,9 @@ func (cfg *Config) ReportEnd(ctx context.Context, start time.Time, op Op, first 
 
 // reportSettlement tells the observer what a budget was really charged.
 func (cfg *Config) reportSettlement(ctx context.Context, start time.Time, t *Target, used int64, s *store.State) {
-	e := Event{Op: OpSettle, Start: start, Target: t, Usage: s.Upper(), Period: s.Period, Amount: used, Rise: Rise{Known: true}}
+	e := Event{Op: OpSettle, Start: start, Target: t, Usage: s.Likely(t.Rule.Kind), Period: s.Period, Amount: used, Rise: Rise{Known: true}}
 	if s.LastRecount != 0 { // Otherwise the limit is not known, and the next recount has the rise.
-		e.Rise.From, e.Rise.To = s.Peak, s.Settled
+		e.Rise.From, e.Rise.To = s.Peak, e.Usage.Used
 	}
 	cfg.emit(ctx, e)
 }

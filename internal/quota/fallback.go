@@ -1,7 +1,9 @@
 package quota
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -114,28 +116,56 @@ func (f *fallback) await(ctx context.Context, w *countWaiter) (err error) {
 	return w.count.err
 }
 
+// errStoreIsBack ends a wait for a turn after which the store can decide again.
+var errStoreIsBack = errors.New("the outage has ended")
+
 // take decides a request by the callbacks.
-func (f *fallback) take(ctx context.Context, start time.Time, targets []Target, outage error) ([]Hold, error) {
+func (f *fallback) take(ctx context.Context, req *Request, targets []Target, outage error) ([]Hold, error) {
 	for i := range targets {
 		if t := &targets[i]; t.Rule.Kind.Counted && !t.Rule.Shadow && !f.outbox.hasRoomFor(t) {
 			return nil, fmt.Errorf("%w: %v: %d counters already wait to be recounted, and %w", ErrUnavailable, t, maxStaleCounters, outage)
 		}
 	}
-	for round := 1; ; round++ {
-		waiters, err := f.count(ctx, OpReserve, start, targets, false, outage)
+	var opened []countWaiter
+	turns := make(map[*ledger]*turn) // A grant takes those that it needs.
+	defer func() {
+		for _, t := range turns {
+			t.end()
+		}
+		f.ledgers.close(opened)
+	}()
+	for refusals := 0; ; outage = nil {
+		waiters, err := f.count(ctx, OpReserve, req.Start, targets, false, outage)
 		if err != nil {
 			return nil, err
 		}
-		holds, refusal, recount := f.ledgers.take(waiters, f.cfg.Lease)
-		f.ledgers.close(waiters)
-		if refusal == nil {
-			return f.noteGrant(targets, holds), nil
+		opened = append(opened, waiters...)
+		switch d := f.ledgers.take(waiters, turns); {
+		case d.awaited != nil:
+			if err := f.awaitTurn(ctx, req, d.awaited, d.refusal); err != nil {
+				return nil, err
+			}
+		case d.refusal == nil:
+			return f.noteGrant(targets, d.holds), nil
+		default:
+			if refusals++; !d.recount || refusals == maxLocalCounts {
+				return nil, d.refusal
+			}
 		}
-		if !recount || round == maxLocalCounts {
-			return nil, refusal
-		}
-		outage = nil
 	}
+}
+
+// awaitTurn returns the refusal if the request's Wait ends first.
+func (f *fallback) awaitTurn(ctx context.Context, req *Request, t *turn, refusal *Refusal) error {
+	patience, cancel := req.patience(ctx)
+	defer cancel()
+	if flight.Await(patience, t.begun) != nil {
+		return cmp.Or[error](ctx.Err(), refusal)
+	}
+	if f.cfg.Store.Read(ctx, []store.Claim{refusal.Target.claim()}) == nil {
+		return errStoreIsBack
+	}
+	return nil
 }
 
 // noteGrant queues a stale mark for each cap, since the store has not seen the grant.
@@ -147,6 +177,9 @@ func (f *fallback) noteGrant(targets []Target, holds []Hold) []Hold {
 		case t.Rule.Kind.Periodic && !slices.ContainsFunc(holds, func(h Hold) bool { return h.Target == t }):
 			holds = append(holds, EmptyHold(t)) // A budget that was skipped is still charged at the end.
 		}
+	}
+	for i := range holds {
+		holds[i].unseen = true
 	}
 	return holds
 }

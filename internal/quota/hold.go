@@ -15,6 +15,9 @@ type Hold struct {
 	// to in the end: see [Apportion].
 	Amount, Used int64
 
+	// Progress is what the work has reported so far, for the next renewal to store.
+	Progress *int64
+
 	// Usage is the counter just after the grant. Its Max is Unlimited if that is not known.
 	Usage  store.Usage
 	Period store.Period
@@ -22,9 +25,10 @@ type Hold struct {
 	// Block is set by package prefetch, if the amount was drawn from a block.
 	Block uint64
 
-	local *localHold   // if it was granted while the store was down
-	spent *store.State // if it has charged a budget for good
-	slot  *slotLease   // if work must stop without it
+	unseen bool         // the store was down, and has had no say
+	local  *localHold   // if it was granted while the store was down
+	spent  *store.State // if it has charged a budget for good
+	slot   *slotLease   // if work must stop without it
 }
 
 // slotLease says how long the store is sure to hold a concurrent limit's slot.

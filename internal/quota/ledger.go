@@ -20,6 +20,10 @@ type ledger struct {
 	key            string
 	users          int
 	granted, ended int64 // running totals
+	turns          turns
+
+	lingering  int64 // of what has not ended
+	lingerEnds time.Time
 
 	// A count that is already running may miss a create that another process has
 	// just finished, so callers share the next one.
@@ -91,6 +95,9 @@ func (w *countWaiter) reading() Reading {
 	r := Reading{Target: w.Target, Period: w.count.Period, slack: overlap, Usage: store.Usage{
 		Max: w.count.Max, Used: max(0, w.count.Count) + overlap, Reserved: w.ledger.granted - w.ledger.ended,
 	}}
+	if left := time.Until(w.ledger.lingerEnds); left > 0 {
+		r.blocked, r.blockedFor, r.now = w.ledger.lingering, left, time.Duration(time.Now().UnixNano())
+	}
 	if r.Period.End != 0 {
 		r.ResetsIn = max(time.Millisecond, time.Until(time.UnixMilli(r.Period.End)))
 		r.retryIn = r.ResetsIn
@@ -108,35 +115,52 @@ func (l *ledgers) readings(waiters []countWaiter) []Reading {
 	return readings
 }
 
-// take grants on all the counters or on none. If it refuses, recount says
-// whether a new count could change that.
-func (l *ledgers) take(waiters []countWaiter, lease time.Duration) (holds []Hold, refusal *Refusal, recount bool) {
+// localDecision is a grant or a refusal. If awaited is set, the request fits but
+// must wait for that turn, and the refusal is for one that can't.
+type localDecision struct {
+	holds   []Hold
+	refusal *Refusal
+	recount bool // a new count could change the refusal
+	awaited *turn
+}
+
+// take grants on all the counters or on none. turns has the request's, and a grant empties it.
+func (l *ledgers) take(waiters []countWaiter, turns map[*ledger]*turn) (d localDecision) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	recount = true
+	d.recount = true
 	for i := range waiters {
 		r := waiters[i].reading()
+		waiters[i].ledger.turns.setRoom(r.Max - r.Used)
 		if refused := r.refusal(); refused != nil {
-			refusal, recount = harder(refusal, refused), recount && r.fitsWithout(r.slack)
+			d.refusal, d.recount = harder(d.refusal, refused), d.recount && r.fitsWithout(r.slack)
 		}
 	}
-	if refusal != nil {
-		return nil, refusal, recount
+	for i := 0; i < len(waiters) && d.refusal == nil; i++ {
+		w := &waiters[i]
+		if w.Rule.Kind.Counted && !w.Rule.Shadow && w.count.Max != store.Unlimited && !turns[w.ledger].hasCome() {
+			if turns[w.ledger] = w.ledger.turns.join(w.Amount, w.Rule.LingerFor()); !turns[w.ledger].hasCome() {
+				d.awaited, d.refusal = turns[w.ledger], &Refusal{Reading: w.reading(), RetryAfter: retryInFlight, InFlight: true}
+			}
+		}
+	}
+	if d.refusal != nil {
+		return d
 	}
 	for i := range waiters {
 		w := &waiters[i]
 		h := EmptyHold(w.Target)
-		if w.count.Max != store.Unlimited {
+		if h.Period = w.count.Period; w.count.Max != store.Unlimited {
 			w.ledger.users++
 			w.ledger.granted += w.Amount
-			r := w.reading()
-			local := &localHold{ledgers: l, ledger: w.ledger, amount: w.Amount}
-			local.lease = time.AfterFunc(lease, func() { local.end(0) })
-			h.Usage, h.Period, h.local = r.Usage, r.Period, local
+			local := &localHold{ledgers: l, ledger: w.ledger, amount: w.Amount, turn: turns[w.ledger]}
+			delete(turns, w.ledger)
+			local.lease = time.AfterFunc(w.Rule.Lease, func() { local.end(0) })
+			h.Usage, h.local = w.reading().Usage, local
 		}
-		holds = append(holds, h)
+		d.holds = append(d.holds, h)
 	}
-	return holds, nil, false
+	return d
 }
 
 // localHold is a reservation in a ledger. Its fields are guarded by ledgers.mu.
@@ -145,6 +169,20 @@ type localHold struct {
 	ledger  *ledger // nil once it has ended
 	amount  int64
 	lease   *time.Timer
+	turn    *turn // or nil
+	lingers bool
+}
+
+// linger has the requests that lack only this hold wait, for at most d. h may be nil.
+func (h *localHold) linger(d time.Duration) {
+	if h == nil {
+		return
+	}
+	h.ledgers.mu.Lock()
+	defer h.ledgers.mu.Unlock()
+	if book := h.ledger; book != nil {
+		book.lingering, book.lingerEnds, h.lingers = book.lingering+h.amount, time.Now().Add(d), true
+	}
 }
 
 // end is for work that may have run. It counts as its amount, or more if it used more.
@@ -162,7 +200,10 @@ func (h *localHold) close(enter func(*ledger)) {
 	h.ledgers.mu.Lock()
 	defer h.ledgers.mu.Unlock()
 	if h.ledger != nil {
-		enter(h.ledger)
+		if enter(h.ledger); h.lingers {
+			h.ledger.lingering -= h.amount
+		}
+		h.turn.end()
 		h.lease.Stop()
 		h.ledgers.release(h.ledger)
 		h.ledger = nil
@@ -180,6 +221,7 @@ func (h *localHold) renew(lease time.Duration, later *localHold) bool {
 	h.lease.Reset(lease)
 	if later != nil && later.ledger != nil {
 		h.amount += later.amount
+		later.turn.end()
 		later.lease.Stop()
 		h.ledgers.release(later.ledger)
 		later.ledger = nil

@@ -16,9 +16,9 @@ import (
 // recordingStore has only the methods that the outbox calls.
 type recordingStore struct {
 	store.Store
-	mu                          sync.Mutex
-	down                        bool
-	offered, settled, forgotten int
+	mu               sync.Mutex
+	down             bool
+	offered, settled int
 }
 
 func (s *recordingStore) Settle(_ context.Context, endings []store.Ending) ([]store.Receipt, error) {
@@ -31,24 +31,14 @@ func (s *recordingStore) Settle(_ context.Context, endings []store.Ending) ([]st
 	return nil, nil
 }
 
-func (s *recordingStore) Invalidate(context.Context, string, store.Scope) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.down {
-		return store.ErrDown
-	}
-	s.forgotten++
-	return nil
-}
-
 // outboxInOutage returns an outbox that holds n endings on one counter, and whose
 // background retry is pausing.
 func outboxInOutage(kind *store.Kind, lease time.Duration, n int) (*outbox, *recordingStore, []Target) {
 	s := &recordingStore{down: true}
 	o := newOutbox(&Config{Store: s, Lease: lease})
-	t := Target{Rule: &Rule{Rule: store.Rule{Kind: kind}}, Key: "key"}
+	t := Target{Rule: &Rule{Rule: store.Rule{Kind: kind, Lease: lease}}, Key: "key"}
 	for range n {
-		o.retry(&t, store.Ending{Counter: t.counter()})
+		o.retry(&t, store.Ending{Counter: t.counter(), Ticket: store.Ticket{Leased: true}})
 	}
 	synctest.Wait()
 	return o, s, []Target{t}
@@ -69,14 +59,13 @@ func TestAFailedFlushCostsTheSameHoweverMuchIsQueued(t *testing.T) {
 	})
 }
 
-func TestAFlushThatFindsACancelExpiredDropsTheCountBeforeItReturns(t *testing.T) {
+func TestAnEndingIsStillSentAfterItsLease(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		o, s, targets := outboxInOutage(store.Cap, time.Millisecond, 1)
 		time.Sleep(2 * time.Millisecond)
 		s.down = false
 		require.NoError(t, o.flush(t.Context(), targets))
-		assert.Equal(t, 1, s.forgotten)
-		assert.Zero(t, s.settled)
+		assert.Equal(t, 1, s.settled)
 		time.Sleep(time.Second)
 	})
 }

@@ -50,8 +50,9 @@ type Config struct {
 	// repeat, such as "no such tenant".
 	IsAnswer func(error) bool
 
-	// Observer may be nil.
+	// Observer is told of every event if Verbose is set, and otherwise of those with an error.
 	Observer func(context.Context, Event)
+	Verbose  bool
 
 	began time.Time
 }
@@ -87,6 +88,11 @@ func New(config Config) *Limiter {
 	standIn := &fallback{cfg: cfg, callbacks: questions, outbox: writes}
 	reader := &Reader{cfg: cfg, recounter: recounts, fallback: standIn, outbox: writes}
 	settler := &Settler{cfg: cfg, reader: reader, fallback: standIn, outbox: writes}
+	writes.check = func(ctx context.Context, start time.Time, t *Target, s *store.State) {
+		if inDoubt(s) {
+			_ = settler.check(detach(ctx), start, t)
+		}
+	}
 	admitter := &Admitter{
 		cfg: cfg, settler: settler, reader: reader, recounter: recounts, fallback: standIn, outbox: writes,
 		abandon: writes.abandon,

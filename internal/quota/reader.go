@@ -47,7 +47,11 @@ func (r *Reader) Read(ctx context.Context, op Op, targets []Target, q Query) ([]
 
 // read is Read for counters that share a hash tag, from the store alone.
 func (r *Reader) read(ctx context.Context, targets []Target, q Query) (readings []Reading, err error) {
-	attempts, err := r.look(ctx, targets, q)
+	look := r.look
+	if q.patient {
+		look = r.outwaitLingering
+	}
+	attempts, err := look(ctx, targets, q)
 	for i := range attempts {
 		if a := &attempts[i]; !a.waived {
 			readings = append(readings, a.reading())
@@ -72,6 +76,12 @@ func (r *Reader) look(ctx context.Context, targets []Target, q Query) ([]attempt
 		if err := r.cfg.Store.Read(ctx, claims); err != nil {
 			return nil, err
 		}
+		if r.outbox.budgets.seeAll(targets, claims) {
+			if err := r.outbox.flush(ctx, targets); err != nil {
+				return nil, err
+			}
+			continue
+		}
 		for i := range attempts {
 			attempts[i].see(claims[i].State)
 		}
@@ -83,7 +93,7 @@ func (r *Reader) look(ctx context.Context, targets []Target, q Query) ([]attempt
 			return attempts, nil
 		}
 	}
-	return nil, tooManyRounds(attempts)
+	return nil, tooManyRounds(targets, attempts)
 }
 
 // peek returns the refusal that counters would give, without taking anything. It
@@ -94,10 +104,14 @@ func (r *Reader) peek(ctx context.Context, targets []Target, q Query) *Refusal {
 }
 
 // Live returns a counter's likely usage, without a recount, if the store has a
-// limit and a usage to show for it.
-func (r *Reader) Live(ctx context.Context, t *Target) (reading Reading, live bool, err error) {
-	claims := []store.Claim{t.claim()}
-	if err := r.cfg.Store.Read(ctx, claims); err != nil {
+// limit and a usage to show for it. key is where it was found. A former key counts
+// only until the present one is in use.
+func (r *Reader) Live(ctx context.Context, t *Target, key string) (reading Reading, live bool, err error) {
+	claims := []store.Claim{{Counter: store.Counter{Rule: t.Rule.listing, Key: key}}}
+	if key != t.Key {
+		claims = append(claims, store.Claim{Counter: store.Counter{Rule: t.Rule.listing, Key: t.Key}})
+	}
+	if err := r.cfg.Store.Read(ctx, claims); err != nil || key != t.Key && claims[1].State.LastRecount != 0 {
 		return Reading{}, false, err
 	}
 	s, kind := claims[0].State, t.Rule.Kind
@@ -114,6 +128,15 @@ func (r *Reader) Live(ctx context.Context, t *Target) (reading Reading, live boo
 
 // Reset forgets a counter's last recount, and what a window or budget has used.
 func (r *Reader) Reset(ctx context.Context, t *Target) error {
+	if err := r.outbox.flush(ctx, []Target{*t}); err != nil { // What was used before must not come after.
+		return err
+	}
+	if former, ok := t.former(); ok {
+		if err := r.cfg.Store.Invalidate(ctx, former.Key, store.AllUsage); err != nil {
+			return err
+		}
+	}
+	r.outbox.budgets.forget(t)
 	return r.cfg.Store.Invalidate(ctx, t.Key, store.AllUsage)
 }
 

@@ -27,7 +27,7 @@ type Reading struct {
 func readingOf(t *Target, s *store.State) Reading {
 	return Reading{
 		Target: t, Usage: s.Upper(), Period: s.Period,
-		slack: s.Slack(), retryIn: s.RetryIn, blocked: s.Blocked, blockedFor: s.BlockedFor, now: s.Now,
+		slack: s.Slack(), retryIn: s.RetryIn, blocked: s.Blocked + s.Lingering, blockedFor: max(s.BlockedFor, s.LingersFor), now: s.Now,
 	}
 }
 
@@ -47,8 +47,8 @@ type Refusal struct {
 	RetryAfter time.Duration
 	InFlight   bool
 
-	// BlockedFor is set if only prefetched blocks are in the way, and says when
-	// the last of them is overdue.
+	// BlockedFor is set if only prefetched blocks or interrupted creates are in the way, and
+	// says when the last of them is overdue.
 	BlockedFor time.Duration
 
 	// Cause is the context's error, if its deadline cut a wait short.

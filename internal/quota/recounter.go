@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -206,6 +207,9 @@ func (r *recounter) forget(key recountKey, f *failures) {
 // if another process does meanwhile.
 func (r *recounter) recount(ctx context.Context, t *Target, seen *store.State, q Query) (recountResult, Event) {
 	event := Event{Op: OpRecount, Start: r.cfg.Now(), Target: t}
+	if err := r.takeOverFormer(ctx, t); err != nil {
+		return recountResult{storeErr: err}, Event{}
+	}
 	lock, err := takeLock(ctx, r.cfg, t.counter(), store.LockAttempt{
 		Seen: seen.LastRecount, MustCount: q.mustCount, Abandon: func() { r.outbox.markStale(t) },
 	}, q.hurried)
@@ -229,6 +233,7 @@ func (r *recounter) recount(ctx context.Context, t *Target, seen *store.State, q
 		},
 	})
 	stopProlonging()
+	found.From = lock.Period.Start
 	stored, err := r.cfg.Store.FinishRecount(ctx, t.counter(), lock.Serial, found)
 	if err != nil {
 		r.outbox.markStale(t) // So that nobody waits out the lock.
@@ -243,10 +248,33 @@ func (r *recounter) recount(ctx context.Context, t *Target, seen *store.State, q
 	case err != nil || !stored.OK:
 		event.Outcome, event.Err = outcomeDiscarded, err
 	case t.Rule.Kind.Periodic:
-		event.Usage = stored.State.Upper()
-		event.Usage.Max, event.Rise = found.Max, Rise{Known: true, From: stored.State.Peak, To: stored.State.Settled}
+		event.Usage = stored.State.Likely(t.Rule.Kind)
+		event.Usage.Max, event.Rise = found.Max, Rise{Known: true, From: stored.State.Peak, To: event.Usage.Used}
 	}
 	return recountResult{storeErr: err}, event
+}
+
+// takeOverFormer raises a budget to the usage that is stored under its former key,
+// and reserves what is reserved there.
+func (r *recounter) takeOverFormer(ctx context.Context, t *Target) error {
+	former, ok := t.former()
+	if !ok {
+		return nil
+	}
+	claims := []store.Claim{former.claim()}
+	err := r.cfg.Store.Read(ctx, claims)
+	if err == nil && claims[0].State.Reserved() > claims[0].State.Freed {
+		err = cmp.Or(r.cfg.Store.Sweep(ctx, former.counter(), true), r.cfg.Store.Read(ctx, claims))
+	}
+	s := claims[0].State
+	if err != nil || s.Period.End == 0 {
+		return err
+	}
+	_, err = r.cfg.Store.Settle(ctx, []store.Ending{{
+		Counter: t.counter(), Action: store.Restore, Used: s.Settled, Ended: s.Time(), Period: s.Period,
+		Amount: max(0, s.Reserved()-s.Freed), Ticket: store.Ticket{ID: 1, Seat: 'a', Leased: true, At: max(0, s.Due-s.Now)},
+	}})
+	return err
 }
 
 var errBlind = errors.New("rediscaps: scripts cannot read INFO on this server, so a restart or failover that " +

@@ -84,20 +84,23 @@ func IsLost(err error) bool {
 
 func (a *Admitter) renew(ctx context.Context, h, later *Hold) (err error) {
 	var (
-		held   = true
-		local  *localHold
-		ticket *store.Ticket
-		sent   = time.Now()
+		held    = true
+		local   *localHold
+		renewal = store.Renewal{Report: store.NoCount}
+		sent    = time.Now()
 	)
 	if later != nil {
-		local, ticket = later.local, &later.Ticket
+		local, renewal.Later = later.local, &later.Ticket
+	}
+	if h.Progress != nil {
+		renewal.Report = *h.Progress
 	}
 	switch {
 	case h.local != nil:
 		held = h.local.renew(a.cfg.Lease, local)
 	case h.Ticket.Leased:
 		h.Ticket.Renewed = true // Even if the reply is lost.
-		if held, err = a.cfg.Store.Renew(ctx, h.counter(), h.Ticket, ticket); err != nil {
+		if held, err = a.cfg.Store.Renew(ctx, h.counter(), h.Ticket, renewal); err != nil {
 			return err
 		}
 	}

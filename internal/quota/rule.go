@@ -26,6 +26,12 @@ type Rule struct {
 	// Describe names a counter in an error.
 	Describe func(t *Target) string
 
+	// FormerKey, if set, returns where a budget's usage may have been stored before it had its present key.
+	FormerKey func(t *Target) string
+
+	// listing is a copy that takes any recount, for counters that are only shown.
+	listing *store.Rule
+
 	// waived is an unlimited copy of a shadow, for a call that could not count it.
 	waived *store.Rule
 
@@ -50,6 +56,11 @@ func (cfg *Config) Prepare(r *Rule) {
 		r.waived = &waived
 		cfg.Store.Prepare(r.waived)
 	}
+	listing := r.Rule
+	listing.Listing, listing.Added = true, time.Time{}
+	r.listing = &listing
+	cfg.Store.Prepare(r.listing)
+	r.Bypassed = r.Kind.Counted || r.FailOpen && r.CountFunc != nil
 	cfg.Store.Prepare(&r.Rule)
 }
 
@@ -70,7 +81,14 @@ func (t *Target) String() string { return t.Rule.Describe(t) }
 func (t *Target) counter() store.Counter { return store.Counter{Rule: &t.Rule.Rule, Key: t.Key} }
 
 func (t *Target) claim() store.Claim {
-	return store.Claim{Counter: t.counter(), Amount: t.Amount, FreshAfter: store.MaxAmount}
+	return store.Claim{Counter: t.counter(), Amount: t.Amount, FreshAfter: store.MaxAmount, Found: store.Now}
+}
+
+func (t *Target) former() (former Target, ok bool) {
+	if former = *t; t.Rule.FormerKey != nil {
+		former.Key = t.Rule.FormerKey(t)
+	}
+	return former, former.Key != t.Key
 }
 
 // Need is the room that the target needs. An estimate of 0 needs some, since a

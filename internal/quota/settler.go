@@ -22,6 +22,8 @@ type Settler struct {
 	reader   *Reader
 	fallback *fallback
 	outbox   *outbox
+
+	background atomic.Int64 // the endings that their callers have not waited for
 }
 
 // End settles holds whose Used is set, and reports op to the observer unless it is
@@ -45,11 +47,20 @@ func (s *Settler) End(ctx context.Context, op Op, holds []Hold) error {
 
 	var confirmed atomic.Bool
 	confirmed.Store(!slices.ContainsFunc(holds, func(h Hold) bool { return h.needsConfirming() }))
-	err := flight.Finish(ctx, errCommitLate, func(ctx context.Context) error { return s.end(ctx, op, holds, &confirmed) })
+	err := s.finish(ctx, errCommitLate, func(ctx context.Context) error { return s.end(ctx, op, holds, &confirmed) })
 	if errors.Is(err, errCommitLate) && confirmed.Load() {
 		return nil
 	}
 	return err
+}
+
+// finish is [flight.Finish] for work that AwaitEndings waits for.
+func (s *Settler) finish(ctx context.Context, late error, work func(context.Context) error) error {
+	s.background.Add(1)
+	return flight.Finish(ctx, late, func(ctx context.Context) error {
+		defer s.background.Add(-1)
+		return work(ctx)
+	})
 }
 
 // mayOutlast reports whether a call of the store can take longer than the caller has.
@@ -86,7 +97,7 @@ func (s *Settler) end(caller context.Context, op Op, holds []Hold, confirmed *at
 		return nil
 	}
 	// A check can wait for the database, so any deadline of the caller's counts.
-	return flight.Finish(caller, errCommitLate, func(ctx context.Context) error {
+	return s.finish(caller, errCommitLate, func(ctx context.Context) error {
 		overrun := s.checkAll(ctx, start, doubted)
 		if overrun == nil {
 			s.reportEnd(ctx, start, op, holds, outage)
@@ -95,41 +106,61 @@ func (s *Settler) end(caller context.Context, op Op, holds []Hold, confirmed *at
 	})
 }
 
-// settle ends holds that share a hash tag. It returns the caps on which the store
-// may not have seen a create, and the store's error if any.
+// settle ends holds that share a hash tag. It returns the counters on which the
+// store may not have held room for the work, and the store's error if any.
 func (s *Settler) settle(ctx context.Context, start time.Time, holds []Hold) (doubted []*Target, err error) {
-	var few [4]*Hold
+	var (
+		few    [4]*Hold
+		queued error
+		ended  int64 // if a budget is concerned
+	)
 	sent, endings := few[:0], make([]store.Ending, 0, len(holds))
 	for i := range holds {
 		h := &holds[i]
+		if h.Rule.Kind.Periodic {
+			ended = s.outbox.budgets.now()
+		}
 		if h.local != nil {
 			h.local.end(h.Used)
 			doubted = s.doubt(ctx, doubted, h, true)
 		}
-		if e, send := h.ending(store.Commit); send {
+		switch e, send := h.ending(store.Commit); {
+		case !send:
+		case !h.Ticket.Held() && s.outbox.endings.Has(h.Key):
+			queued = cmp.Or(queued, s.outbox.addUsage(ctx, h, e))
+		default:
 			sent, endings = append(sent, h), append(endings, e)
 		}
 	}
 	if len(endings) == 0 {
-		return doubted, nil
+		return doubted, queued
 	}
 
 	receipts, err := s.cfg.Store.Settle(ctx, endings)
 	for i := 0; err != nil && i < len(sent); i++ {
+		endings[i].Ended = ended // Only a retry needs it: the store knows its own time better.
 		s.outbox.retry(sent[i].Target, endings[i])
 		if sent[i].needsConfirming() { // For the others, the outbox finds out.
 			doubted = s.doubt(ctx, doubted, sent[i], false)
 		}
 	}
 	for _, receipt := range receipts {
-		if h := sent[receipt.Index]; receipt.Lost {
+		h := sent[receipt.Index]
+		if receipt.State == nil {
 			doubted = s.doubt(ctx, doubted, h, true)
-		} else {
-			s.cfg.reportSettlement(ctx, start, h.Target, h.Used, receipt.State)
+			continue
+		}
+		s.cfg.reportSettlement(ctx, start, h.Target, h.Used, receipt.State)
+		behind := s.outbox.budgets.see(h.Target, receipt.State)
+		if (receipt.Lost || h.unseen) && h.Used > 0 && !h.Rule.Shadow && (behind || inDoubt(receipt.State)) {
+			doubted = append(doubted, h.Target)
 		}
 	}
-	return doubted, err
+	return doubted, cmp.Or(err, queued)
 }
+
+// inDoubt reports whether a budget may be over its limit.
+func inDoubt(s *store.State) bool { return s.LastRecount == 0 || s.Outdated || s.Bound > s.Max }
 
 // doubt handles a cap's hold that the store did not keep to the end. If something was
 // created, it adds the counter to doubted, for a check. Otherwise it marks the count
@@ -156,14 +187,15 @@ func (s *Settler) checkAll(ctx context.Context, start time.Time, doubted []*Targ
 	return overrun
 }
 
-// check finds out, by a recount that begins now, whether there was room for a
-// create that the store did not see. It returns nil or an ErrOverrun.
+// check finds out, by a recount that begins now, whether there was room for
+// work that the store did not see. It returns nil or an ErrOverrun.
 func (s *Settler) check(ctx context.Context, start time.Time, t *Target) error {
 	var r Reading
 	readings, err := s.reader.read(ctx, []Target{*t}, forCheck)
 	switch {
 	case err == nil:
 		r = readings[0]
+	case t.Rule.Kind.Periodic: // It has been charged, so the store has missed nothing.
 	case !isOutage(err):
 		_ = s.outbox.markStaleNow(ctx, t)
 	default:
@@ -220,7 +252,7 @@ func (s *Settler) Release(ctx context.Context, start time.Time, tenant string, t
 		return e.Err
 	}
 	if s.mayOutlast(ctx) {
-		return flight.Finish(ctx, nil, release)
+		return s.finish(ctx, nil, release)
 	}
 	return release(detach(ctx))
 }
@@ -243,4 +275,15 @@ func (s *Settler) release(ctx context.Context, targets []Target) error {
 }
 
 // Flush delivers every write that the store has missed.
-func (s *Settler) Flush(ctx context.Context) error { return s.outbox.queue.FlushAll(ctx) }
+func (s *Settler) Flush(ctx context.Context) error { return s.outbox.flushAll(ctx) }
+
+// AwaitEndings waits for the endings that go on in the background.
+func (s *Settler) AwaitEndings(ctx context.Context) error {
+	var poll flight.Poller
+	for s.background.Load() > 0 {
+		if err := poll.Wait(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -15,10 +15,12 @@ const (
 	adjustDone = iota
 	adjustLost
 	adjustWithState
+	adjustLostWithState
 )
 
 var adjustActions = [...]string{
 	store.Commit: "report", store.Rollback: "roll_back", store.Revoke: "revoke",
+	store.Linger: "linger", store.EndLinger: "end_linger", store.Restore: "restore",
 }
 
 var adjustCommand = &link.Command[endOp]{
@@ -50,7 +52,7 @@ func writeAdjustments(args *link.Args, ops []*endOp) {
 			input = appendAdjustment(input, e, rules.number(e.Rule))
 		}
 	}
-	args.Add(rules.json(), closeArray(input))
+	args.Add(rules.json(args.Recovered), closeArray(input))
 }
 
 func appendAdjustment(input []byte, e *store.Ending, rule int64) []byte {
@@ -61,10 +63,16 @@ func appendAdjustment(input []byte, e *store.Ending, rule int64) []byte {
 	if e.Ticket.Leased {
 		input = fmt.Appendf(input, `"seat":"%c",`, e.Ticket.Seat)
 	}
+	if e.Ended != 0 {
+		input = fmt.Appendf(input, `"ended":%d,`, e.Ended)
+	}
+	if e.Action == store.Restore {
+		input = fmt.Appendf(input, `"server":%d,"start":%d,"ends":%d,`, e.Server, e.Period.Start, e.Period.End)
+	}
 	step := e.Sent.Load()
 	input = appendSender(append(input, `"sender":`...), step.Sender)
-	return fmt.Appendf(input, `"command":%d,"step":%d,"epoch":%d,"at":%d},`,
-		step.Command, step.Number, e.Ticket.Epoch, e.Ticket.At.Milliseconds())
+	return fmt.Appendf(input, `"command":%d,"step":%d,"epoch":%d,"at":%d,"found":%d},`,
+		step.Command, step.Number, e.Ticket.Epoch, e.Ticket.At.Milliseconds(), e.Ticket.Found)
 }
 
 func readAdjustments(cmd *redis.Cmd, ops []*endOp) error {
@@ -80,12 +88,13 @@ func readReceipts(cmd *redis.Cmd, ops []*endOp) error {
 	for _, op := range ops {
 		for i := range op.endings {
 			receipt := store.Receipt{Index: op.endings[i].index}
-			switch reply.number() {
+			switch code := reply.number(); code {
 			case adjustDone:
 				continue
 			case adjustLost:
 				receipt.Lost = true
-			case adjustWithState:
+			case adjustWithState, adjustLostWithState:
+				receipt.Lost = code == adjustLostWithState
 				receipt.State, _ = reply.state()
 			}
 			op.receipts = append(op.receipts, receipt)

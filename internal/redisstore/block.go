@@ -48,7 +48,7 @@ var blockCommand = &link.Command[blockOp]{
 			input = appendNumber(appendNumber(input, rules.number(op.claim.Rule)), op.claim.Amount)
 			input = appendQuotedID(appendNumber(input, op.longest.Milliseconds()), op.id)
 		}
-		args.Add(rules.json(), closeArray(input))
+		args.Add(rules.json(args.Recovered), closeArray(input))
 	},
 	Read: func(cmd *redis.Cmd, ops []*blockOp) error {
 		reply, err := readReply(cmd)
@@ -106,5 +106,5 @@ func writeGiveBacks(args *link.Args, ops []*endOp) {
 			input = appendNumber(appendNumber(appendNumber(input, e.Used), e.Running), e.Failed)
 		}
 	}
-	args.Add(rules.json(), closeArray(input))
+	args.Add(rules.json(args.Recovered), closeArray(input))
 }

@@ -32,6 +32,9 @@ func (s *Store) Prepare(r *store.Rule) {
 	if r.Observed {
 		text += `,"observed":true`
 	}
+	if r.Listing {
+		text += `,"listing":true`
+	}
 	r.Prepared = text
 }
 
@@ -58,10 +61,15 @@ func (t *ruleTable) number(r *store.Rule) int64 {
 	return int64(len(*t))
 }
 
-func (t ruleTable) json() []byte {
+// json takes the time at which the server's last outage ended, if it has had one.
+func (t ruleTable) json(recovered time.Time) []byte {
 	text := append(make([]byte, 0, 192*len(t)), '[')
 	for _, r := range t {
-		text = append(appendRule(text, r), ',')
+		text = appendRule(text, r)
+		if r.Bypassed && !recovered.IsZero() && time.Since(recovered) < r.Keep {
+			text = fmt.Appendf(text[:len(text)-1], `,"outage":%d}`, time.Since(recovered).Microseconds())
+		}
+		text = append(text, ',')
 	}
 	return closeArray(text)
 }

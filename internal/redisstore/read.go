@@ -19,7 +19,9 @@ type readOp struct {
 // Read implements [store.Store].
 func (s *Store) Read(ctx context.Context, claims []store.Claim) error {
 	op := &readOp{script: s.scripts.read, claims: slices.Clone(claims)}
-	if err := link.Do(ctx, s.link, readCommand, claims[0].Key, op); err != nil {
+	if err := link.Do(ctx, s.link, readCommand, claims[0].Key, op); mustSplit(err, len(claims)) {
+		return oneByOne(claims, func(one []store.Claim) error { return s.Read(ctx, one) })
+	} else if err != nil {
 		return classify(err)
 	}
 	copy(claims, op.claims)
@@ -39,7 +41,7 @@ var readCommand = &link.Command[readOp]{
 				input = appendNumber(appendNumber(input, rules.number(c.Rule)), min(c.Amount, store.MaxAmount))
 			}
 		}
-		args.Add(rules.json(), closeArray(input))
+		args.Add(rules.json(args.Recovered), closeArray(input))
 	},
 	Read: func(cmd *redis.Cmd, ops []*readOp) error {
 		reply, err := readReply(cmd)

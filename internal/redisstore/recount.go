@@ -42,8 +42,8 @@ func (s *Store) SetMax(ctx context.Context, c store.Counter, serial, limit int64
 
 // FinishRecount implements [store.Store].
 func (s *Store) FinishRecount(ctx context.Context, c store.Counter, serial int64, found store.Findings) (store.Stored, error) {
-	findings := fmt.Sprintf(`{"serial":%d,"outcome":%q,"max":%d,"start":%d,"ends":%d,"next_ends":%d`,
-		serial, found.Outcome, maxToScript(found.Max), found.Period.Start, found.Period.End, found.NextEnd)
+	findings := fmt.Sprintf(`{"serial":%d,"outcome":%q,"max":%d,"start":%d,"ends":%d,"next_ends":%d,"from":%d,"nonce":%d`,
+		serial, found.Outcome, maxToScript(found.Max), found.Period.Start, found.Period.End, found.NextEnd, found.From, newNonce())
 	if found.Count != store.NoCount {
 		findings += fmt.Sprintf(`,"count":%d`, found.Count)
 	}

@@ -56,9 +56,9 @@ func New(client redis.UniversalClient, scripts *Scripts, timeout time.Duration) 
 }
 
 // Renew implements [store.Store].
-func (s *Store) Renew(ctx context.Context, c store.Counter, ticket store.Ticket, later *store.Ticket) (bool, error) {
-	args := []any{appendRule(nil, c.Rule), appendID(nil, ticket.ID), []byte{ticket.Seat}}
-	if later != nil {
+func (s *Store) Renew(ctx context.Context, c store.Counter, ticket store.Ticket, renewal store.Renewal) (bool, error) {
+	args := []any{appendRule(nil, c.Rule), appendID(nil, ticket.ID), []byte{ticket.Seat}, renewal.Report, ticket.Found}
+	if later := renewal.Later; later != nil {
 		args = append(args, appendID(nil, later.ID), []byte{later.Seat})
 	}
 	reply, err := s.call(ctx, &scriptCall{script: s.scripts.extend, keys: []string{c.Key}, args: args})
@@ -73,6 +73,9 @@ func (s *Store) Release(ctx context.Context, claims []store.Claim) error {
 		call.keys, call.args = append(call.keys, claims[i].Key), append(call.args, claims[i].Amount)
 	}
 	_, err := s.call(ctx, call)
+	if mustSplit(err, len(claims)) {
+		return oneByOne(claims, func(one []store.Claim) error { return s.Release(ctx, one) })
+	}
 	return err
 }
 

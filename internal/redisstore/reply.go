@@ -58,7 +58,10 @@ func (r *reply) state() (*store.State, store.Ticket) {
 		Blocked: r.number(), BlockedFor: r.duration(),
 		Period: store.Period{Start: r.number(), End: r.number()}, Peak: r.number(),
 	}
-	return state, store.Ticket{Epoch: r.number(), At: r.duration()}
+	ticket := store.Ticket{Epoch: r.number(), At: r.duration()}
+	state.Lingering, state.LingersFor, state.Outdated = r.number(), r.duration(), r.number() == 1
+	state.Found, state.Server = r.number(), r.number()
+	return state, ticket
 }
 
 // brief reads what a kind's brief function writes.

@@ -38,7 +38,9 @@ type reserveOp struct {
 func (s *Store) Reserve(ctx context.Context, claims []store.Claim, options store.ReserveOptions) (bool, error) {
 	op := &reserveOp{store: s, options: options}
 	op.claims = append(op.one[:0], claims...)
-	if err := link.Do(ctx, s.link, reserveCommand, claims[0].Key, op); err != nil {
+	if err := link.Do(ctx, s.link, reserveCommand, claims[0].Key, op); mustSplit(err, len(claims)) {
+		return s.reserveOneByOne(ctx, claims, options)
+	} else if err != nil {
 		return false, classify(err)
 	}
 	copy(claims, op.claims)
@@ -79,7 +81,7 @@ func sameTerms(a, b *reserveOp) bool {
 		return false
 	}
 	for i := range a.claims {
-		if x, y := &a.claims[i], &b.claims[i]; x.Rule != y.Rule || x.Amount != y.Amount || x.FreshAfter != y.FreshAfter {
+		if x, y := &a.claims[i], &b.claims[i]; x.Rule != y.Rule || x.Amount != y.Amount || x.FreshAfter != y.FreshAfter || x.Found != y.Found {
 			return false
 		}
 	}
@@ -127,7 +129,7 @@ func writeReserves(args *link.Args, ops []*reserveOp) {
 		}
 		previous, ops = first, ops[size:]
 	}
-	args.Add(rules.json(), closeArray(input))
+	args.Add(rules.json(args.Recovered), closeArray(input))
 }
 
 func appendTerms(input []byte, op *reserveOp, rules *ruleTable) []byte {
@@ -135,6 +137,7 @@ func appendTerms(input []byte, op *reserveOp, rules *ruleTable) []byte {
 	for i := range op.claims {
 		c := &op.claims[i]
 		input = appendNumber(appendNumber(appendNumber(input, rules.number(c.Rule)), c.Amount), c.FreshAfter)
+		input = appendNumber(input, c.Found)
 	}
 	return append(closeArray(input), ',')
 }
@@ -208,10 +211,10 @@ func leaveOut(c *store.Claim, later int64) {
 		state.Bound = max(0, state.Bound-later)
 		if c.Ticket.Charged {
 			state.Settled = max(0, state.Settled-later)
-			state.Peak = max(state.Peak, state.Settled-c.Amount)
+			state.Peak = max(state.Peak, state.Settled-state.Overlap-c.Amount)
 		}
 		state.Settled = min(state.Settled, state.Bound)
-		c.State = &state
+		c.State, c.Ticket.Found = &state, state.Found
 	case c.Ticket.Charged:
 		c.Usage.Used = max(0, c.Usage.Used-later)
 	default:

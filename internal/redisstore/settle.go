@@ -49,6 +49,9 @@ func (s *Store) Settle(ctx context.Context, endings []store.Ending) ([]store.Rec
 	}
 	for _, command := range [...]*link.Command[endOp]{settleCommand, adjustCommand, giveBackCommand} {
 		more, err := s.end(ctx, command, endings)
+		if mustSplit(err, len(endings)) {
+			more, err = s.endOneByOne(ctx, command, endings)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -61,7 +64,7 @@ func commandFor(e *store.Ending) *link.Command[endOp] {
 	switch {
 	case e.Action == store.Return:
 		return giveBackCommand
-	case !e.Ticket.Leased || e.Action == store.Commit && e.Rule.Kind.Metered:
+	case !e.Ticket.Leased || e.Action == store.Linger || e.Action == store.EndLinger || e.Action == store.Restore || e.Action == store.Commit && e.Rule.Kind.Metered:
 		return adjustCommand // It does more than remove a reservation.
 	}
 	return settleCommand

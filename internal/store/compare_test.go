@@ -44,7 +44,7 @@ func view(s *store.State) string {
 	}
 	v := *s
 	counted, due := v.LastRecount != 0, v.Due <= v.Now && v.Reserved() > 0
-	v.LastRecount, v.Serial, v.Now, v.Due = 0, 0, 0, 0
+	v.LastRecount, v.Serial, v.Now, v.Due, v.Found, v.Server = 0, 0, 0, 0, 0, 0
 	v.Age, v.ResetsIn, v.RetryIn = v.Age.Round(tick), v.ResetsIn.Round(tick), v.RetryIn.Round(tick)
 	if !counted {
 		v.Max, v.RetryIn, v.Peak = 0, 0, 0
@@ -69,7 +69,11 @@ func (w *walk) step() string {
 			return "nothing to renew"
 		}
 		claim.Ticket.Renewed = true
-		held, err := w.Renew(ctx, claim.Counter, claim.Ticket, nil)
+		renewal := store.Renewal{Report: store.NoCount}
+		if claim.Rule.Kind.Periodic {
+			renewal.Report = w.random.Int64N(12) - 1
+		}
+		held, err := w.Renew(ctx, claim.Counter, claim.Ticket, renewal)
 		return fmt.Sprint("renew ", claim.Key, held, err)
 	case n < 80:
 		return w.recountStep(c)

@@ -127,13 +127,13 @@ func TestARenewalKeepsAReservationAndCannotBringOneBack(t *testing.T) {
 		c := r.ready(store.Concurrent, 4)
 		kept, later, dropped := r.grant(c, 1), r.grant(c, 2), r.grant(c, 1)
 		r.advance(lease - tick)
-		held, err := r.Renew(t.Context(), c, kept.Ticket, &later.Ticket)
+		held, err := r.Renew(t.Context(), c, kept.Ticket, store.Renewal{Later: &later.Ticket, Report: store.NoCount})
 		require.NoError(t, err)
 		assert.True(t, held)
 
 		r.advance(tick)
 		require.NoError(t, r.Sweep(t.Context(), c, true))
-		held, err = r.Renew(t.Context(), c, dropped.Ticket, nil)
+		held, err = r.Renew(t.Context(), c, dropped.Ticket, store.Renewal{Report: store.NoCount})
 		require.NoError(t, err)
 		assert.False(t, held)
 		assert.Equal(t, [2]int64{0, 3}, r.taken(c))
@@ -181,9 +181,9 @@ func TestARecountNeverLowersWhatABudgetWasTold(t *testing.T) {
 		receipt := r.end(r.grant(c, 500), store.Commit, 50)
 		assert.Equal(t, []int64{100, 150}, []int64{receipt.State.Peak, receipt.State.Settled})
 
-		for spent, used := range map[int64]int64{0: 150, 150: 150, 400: 400} {
-			r.recount(c, 1000, spent)
-			assert.Equal(t, [2]int64{used, 0}, r.taken(c))
+		for _, step := range []struct{ spent, used int64 }{{0, 150}, {150, 150}, {400, 400}, {0, 400}} {
+			r.recount(c, 1000, step.spent)
+			assert.Equal(t, [2]int64{step.used, 0}, r.taken(c))
 		}
 	})
 }

@@ -15,6 +15,9 @@ type Claim struct {
 	// FreshAfter accepts a recount of any age, if its serial is above this.
 	FreshAfter int64
 
+	// Found is a budget's State.Found at the call's first try, or Now at that try.
+	Found int64
+
 	// Ticket is set after a grant.
 	Ticket Ticket
 
@@ -25,6 +28,9 @@ type Claim struct {
 	// recount is older than RefreshAhead, or the counter is an unlimited cap or a budget.
 	State *State
 }
+
+// Now is the Found of a call that has just begun.
+const Now int64 = -1
 
 // ReserveOptions apply to all claims of a call.
 type ReserveOptions struct {
@@ -53,6 +59,18 @@ type Ticket struct {
 	Charged bool
 	Epoch   int64
 	At      time.Duration
+
+	// Found is a budget's State.Found at the grant. What counts find later may be this call's row.
+	Found int64
+}
+
+// Renewal is what a renewal stores besides the new deadline.
+type Renewal struct {
+	// Later, if set, is a reservation that becomes part of the first.
+	Later *Ticket
+
+	// Report is what a budget's work has used so far, or NoCount. It is charged if the lease runs out.
+	Report int64
 }
 
 // Held reports whether the grant left anything on the counter.
@@ -76,6 +94,17 @@ const (
 	// Return ends the drawing from a block, of which Used was drawn. A cap's
 	// block takes more Returns, with ever less Running, until that is 0.
 	Return
+
+	// Linger says that a cap's create has failed, but may still land. It shortens
+	// the lease to Rule.LingerFor, and has others wait for Amount. EndLinger
+	// follows the create's real ending. Both take the zero Ticket too.
+	Linger
+	EndLinger
+
+	// Restore raises a budget to Used, which it had in Period at the time Ended,
+	// unless it is still on Server or has been reset since. A leased Ticket is made to
+	// hold Amount for the time At.
+	Restore
 )
 
 // Ending is the end of one grant on one counter.
@@ -90,6 +119,13 @@ type Ending struct {
 	// For a cap's block: how much of Used is still running, and how much has
 	// failed since the last Return.
 	Running, Failed int64
+
+	// Ended is when a budget's work ended, in Unix milliseconds, or 0 for now.
+	Ended int64
+
+	// For Restore.
+	Period Period
+	Server int64
 
 	// Sent is set by the store, and shared by all copies of the ending.
 	Sent *atomic.Pointer[Step]

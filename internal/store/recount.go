@@ -33,7 +33,8 @@ type Lock struct {
 	Serial int64         // of the recount that holds the lock
 	Left   time.Duration // of a busy lock's lifetime
 
-	// For a budget: the store's time in Unix milliseconds, and the period under way.
+	// For a budget: the store's time in Unix milliseconds, and the period under way,
+	// with the end that it first had.
 	Now    int64
 	Period Period
 
@@ -62,9 +63,11 @@ type Findings struct {
 	Max     int64
 	Count   int64 // or NoCount
 
-	// For a budget: the period that was counted, and the end of the one after it.
+	// For a budget: the period that was counted, the end of the one after it, and the
+	// start of the Lock's period.
 	Period  Period
 	NextEnd int64
+	From    int64
 }
 
 // Stored is the result of FinishRecount.

@@ -172,7 +172,7 @@ func (r *rig) taken(c store.Counter) [2]int64 {
 func (r *rig) reserve(amount int64, spend bool, counters ...store.Counter) ([]store.Claim, bool) {
 	claims := make([]store.Claim, len(counters))
 	for i, c := range counters {
-		claims[i] = store.Claim{Counter: c, Amount: amount, FreshAfter: store.MaxAmount}
+		claims[i] = store.Claim{Counter: c, Amount: amount, FreshAfter: store.MaxAmount, Found: store.Now}
 	}
 	granted, err := r.Reserve(r.t.Context(), claims, store.ReserveOptions{Spend: spend})
 	require.NoError(r.t, err)

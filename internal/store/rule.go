@@ -55,6 +55,8 @@ type Rule struct {
 	Static   bool // it can decide without a recount
 	Shadow   bool // it never refuses
 	Observed bool // a grant's Usage is wanted
+	Listing  bool // a recount will do even if it was for another Max or another server
+	Bypassed bool // while the store is down, the callbacks may admit without it
 
 	// Added is when the limit came into force, if that was after the limiter
 	// started. Older recounts have missed the creates that it did not see.
@@ -73,6 +75,9 @@ type Rule struct {
 // RefreshAhead is the age at which a counter in use is recounted in the
 // background, so that no caller has to wait at RefreshEvery.
 func (r *Rule) RefreshAhead() time.Duration { return r.RefreshEvery - r.RefreshEvery/6 }
+
+// LingerFor is how long a create that was interrupted keeps its slots.
+func (r *Rule) LingerFor() time.Duration { return r.Lease / 10 }
 
 // BucketEnd returns the end of the bucket for a charge at the given time, on the counter's clock.
 func (r *Rule) BucketEnd(at time.Duration) time.Duration {

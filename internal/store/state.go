@@ -33,6 +33,9 @@ type State struct {
 	Age         time.Duration
 	Serial      int64
 
+	// Outdated says that the last recount began before an outage ended.
+	Outdated bool
+
 	Now time.Duration // on the counter's own clock
 	Due time.Duration // no lease runs out before this
 
@@ -52,11 +55,22 @@ type State struct {
 	Blocked    int64
 	BlockedFor time.Duration
 
+	// Lingering is the part of Bound that interrupted creates keep, for at most LingersFor.
+	Lingering  int64
+	LingersFor time.Duration
+
+	// Found rises by what a budget's counts find beyond its reports. Server changes
+	// when the store may have lost writes, and is 0 if it cannot tell.
+	Found, Server int64
+
 	// Period is a budget's. Peak is the most that it had used of this Max in the
 	// period, before this step.
 	Period Period
 	Peak   int64
 }
+
+// Time is the store's, in Unix milliseconds, if a budget's period is known.
+func (s *State) Time() int64 { return s.Period.End - s.ResetsIn.Milliseconds() }
 
 // Reserved is the amount in flight.
 func (s *State) Reserved() int64 { return s.Bound - s.Settled }
@@ -79,11 +93,13 @@ func (s *State) Upper() Usage {
 	return Usage{Max: s.Max, Used: s.Settled, Reserved: s.Reserved(), ResetsIn: s.ResetsIn}
 }
 
-// Likely is the usage that takes deletes at their word.
+// Likely is the usage that takes deletes at their word, and counts no overlap twice.
 func (s *State) Likely(kind *Kind) Usage {
 	u := s.Upper()
 	if kind.Counted {
 		u.Used = max(0, u.Used-s.Freed-s.Doubled)
+	} else {
+		u.Used -= s.Overlap
 	}
 	return u
 }

@@ -54,9 +54,8 @@ type Store interface {
 	// Read sets each claim's State, and changes nothing.
 	Read(ctx context.Context, claims []Claim) error
 
-	// Renew restarts a reservation's lease. If later is not nil, that reservation
-	// becomes part of the first. A reservation that was dropped stays dropped.
-	Renew(ctx context.Context, c Counter, ticket Ticket, later *Ticket) (held bool, err error)
+	// Renew restarts a reservation's lease. One that was dropped stays dropped.
+	Renew(ctx context.Context, c Counter, ticket Ticket, renewal Renewal) (held bool, err error)
 
 	// Settle ends grants. It returns a receipt for each ending that has news. To
 	// try again after an error, pass the same values: Settle has marked them so

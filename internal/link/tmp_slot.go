@@ -1,0 +1,5 @@
+package link
+
+import "errors"
+
+var ErrSlotMoving = errors.New("x")
