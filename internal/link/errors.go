@@ -21,6 +21,10 @@ var (
 	// queue was full, the reply was slow, or the process was overloaded.
 	ErrBusy = errors.New("the call could not wait for redis")
 
+	// ErrSlotMoving means that a Cluster refused a command for several keys, because
+	// their slot is on its way to another node. The command has not run.
+	ErrSlotMoving = errors.New("redis is moving the slot of these keys")
+
 	errQueueFull = fmt.Errorf("%w: %d calls are already waiting", ErrBusy, MaxQueue)
 	errSlowReply = fmt.Errorf("%w: it answers others, but not this call in %d times the timeout", ErrBusy, slowWait)
 
@@ -132,6 +136,8 @@ func (l *Link) explain(err error) error {
 		return fmt.Errorf("redis is not a cluster, so it needs a Client and not a ClusterClient: %w", err)
 	case l.plainClient && redis.HasErrorPrefix(err, "MOVED"):
 		return fmt.Errorf("redis is a cluster, which needs a ClusterClient: %w", err)
+	case IsSlotMoving(err):
+		return fmt.Errorf("%w: %w", ErrSlotMoving, err)
 	case isReply(err):
 		return fmt.Errorf("redis refused the command: %w", err)
 	}

@@ -1,5 +1,0 @@
-package link
-
-import "errors"
-
-var ErrSlotMoving = errors.New("x")
