@@ -132,7 +132,7 @@ func (l *limiter) finish(ctx context.Context, start time.Time, op Op, tenant str
 
 // observe passes an event of package quota on to the observer.
 func (l *limiter) observe(ctx context.Context, e quota.Event) {
-	if l.observer.notify == nil && e.Err == nil {
+	if l.observer.notify == nil && e.Err == nil && e.Drift == 0 {
 		return
 	}
 	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise}

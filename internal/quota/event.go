@@ -68,7 +68,7 @@ func (cfg *Config) Now() time.Time {
 }
 
 func (cfg *Config) emit(ctx context.Context, e Event) {
-	if cfg.Verbose || e.Err != nil {
+	if cfg.Verbose || e.Err != nil || e.Drift != 0 {
 		cfg.Observer(ctx, e)
 	}
 }

@@ -50,7 +50,7 @@ type Config struct {
 	// repeat, such as "no such tenant".
 	IsAnswer func(error) bool
 
-	// Observer is told of every event if Verbose is set, and otherwise of those with an error.
+	// Observer is told of every event if Verbose is set, and otherwise of those with an error or drift.
 	Observer func(context.Context, Event)
 	Verbose  bool
 
