@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
@@ -49,51 +50,89 @@ func (l *limiter) requestOf(w http.ResponseWriter, r *http.Request, of RequestFu
 
 // Middleware wraps a create handler as [CountLimiter.Do] wraps a function, with
 // a status below 400 as success. The handler's whole database transaction must
-// be over when it returns. So timeout middleware goes outside this one: inside,
-// [http.TimeoutHandler] returns while the handler still runs, which gives back
-// the slot of a create that may yet land.
+// be over when it returns, so timeout middleware goes outside this one. The
+// handler's request has the context that [CountLimiter.Report] needs, and that
+// is cancelled if a concurrent limit's slot cannot be kept.
 //
-// A handler that returns with nothing written after its request's context has
-// ended, as when the client hangs up, counts as failed. That is safe even if it
-// did create something, since only a recount frees the slot.
+// The client has hung up if the handler fails or writes nothing after its
+// request's context has ended, or panics with [http.ErrAbortHandler]. A budget
+// is then charged the report, or else the estimate. A cap keeps its slot for a
+// tenth of the Lease, since the write may still land. It also does so after the
+// statuses that leave a write in doubt: 408, 499, 502, 503 and 504.
 //
-// The handler's request has the context that [CountLimiter.Report] needs, and
-// that is cancelled if a concurrent limit's slot cannot be kept.
+// Under a concurrent limit or a budget, the work of a handler that hijacks its
+// connection lasts until that connection is closed, also after the handler has
+// returned. It is closed for the handler if the slot cannot be kept. Hijack then
+// returns a wrapper, whose method NetConn gives the server's own connection.
 //
 // A request that is refused or cannot be decided goes to the ErrorHandler, and
-// the handler never runs. If windows, sliding limits or budgets apply, a grant
-// has the headers RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, for
-// the one with the least left, also among stacked middlewares. A refusal by such
-// a limit has them too. They never describe a Global limit.
+// the handler never runs. If windows, sliding limits or budgets apply, the final
+// response has RateLimit-Limit, RateLimit-Remaining and RateLimit-Reset, as in
+// draft 06 of the IETF's RateLimit header fields. They come once each, for the
+// limit with the least left, also among stacked middlewares and a proxied
+// upstream. They never describe a Global limit, and are not added to what a
+// handler writes to a hijacked connection.
 //
 // Flush, Hijack, Push, CloseNotify and [http.ResponseController] work as they do
 // without the middleware. [http.MaxBytesReader] cannot reach the server through
 // any wrapper, so the middleware closes an HTTP/1 connection in its place: after
 // a 413, and after any other error status if the body was read only in part.
 func (l *CountLimiter) Middleware(requestOf RequestFunc) func(http.Handler) http.Handler {
-	return l.core.middleware(requestOf, func(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
-		work, err := l.begin(r.Context(), &req)
-		if err != nil {
-			setRefusalHeaders(w.Header(), err)
-			l.core.cfg.ErrorHandler(w, r, err)
-			return
+	return l.core.middleware(requestOf, l.serve)
+}
+
+func (l *CountLimiter) serve(w http.ResponseWriter, r *http.Request, req Request, next http.Handler) {
+	work, err := l.begin(r.Context(), &req)
+	if err != nil {
+		setRefusalHeaders(w.Header(), err)
+		l.core.cfg.ErrorHandler(w, r, err)
+		return
+	}
+	var options httpwatch.Options
+	if window, ok := tightestWindow(work.reservation.holds); ok {
+		options.Header = func(header http.Header) { setRateLimitHeaders(header, &window) }
+	}
+	if slices.ContainsFunc(work.reservation.holds, func(h quota.Hold) bool { return h.Rule.Kind.Slots || h.Rule.Kind.Periodic }) {
+		options.Socket = new(httpwatch.Socket)
+		work.slotsLost = options.Socket.Revoke
+	}
+
+	ctx, failure := work.start(r.Context()), errPanicked
+	defer func() {
+		cause := recover()
+		if err, _ := cause.(error); errors.Is(err, http.ErrAbortHandler) {
+			failure = errHungUp
 		}
-		if window, ok := tightestWindow(work.reservation.holds); ok {
-			setRateLimitHeaders(w.Header(), &window)
+		options.Socket.AfterClose(func() { work.end(failure) })
+		if cause != nil {
+			panic(cause)
 		}
-		_ = work.run(r.Context(), func(ctx context.Context) error {
-			status := httpwatch.Serve(ctx, next, w, r, httpwatch.Options{})
-			if status >= http.StatusBadRequest {
-				return errors.New(http.StatusText(status))
-			} else if status != 0 {
-				return nil
-			}
-			if ctx.Err() != nil && r.Context().Err() == nil { // Or the client would get an empty 200.
-				l.core.cfg.ErrorHandler(w, r, unavailable(ctx, context.Cause(ctx)))
-			}
-			return ctx.Err()
-		})
-	})
+	}()
+	switch status := httpwatch.Serve(ctx, next, w, r, options); {
+	case status != 0:
+		failure = failureOf(status)
+	case r.Context().Err() != nil:
+		failure = errHungUp
+	default:
+		if failure = ctx.Err(); failure != nil { // Or the client would get an empty 200.
+			l.core.cfg.ErrorHandler(w, r, unavailable(ctx, context.Cause(ctx)))
+		}
+	}
+}
+
+var errErrorStatus = errors.New("the handler answered with an error")
+
+// failureOf returns what a create would have returned where a handler wrote status.
+func failureOf(status int) error {
+	switch status {
+	case http.StatusRequestTimeout, statusClientClosedRequest,
+		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return context.DeadlineExceeded // Proxies and http.TimeoutHandler answer so when they stop waiting.
+	}
+	if status >= http.StatusBadRequest {
+		return errErrorStatus
+	}
+	return nil
 }
 
 // fitsRateLimitHeaders reports whether the counter resets with time. It is false
@@ -131,19 +170,22 @@ func setRefusalHeaders(header http.Header, err error) {
 	setRateLimitHeaders(header, &c)
 }
 
-// setRateLimitHeaders keeps those of an outer middleware if its window is tighter.
+// setRateLimitHeaders leaves one value of each: for c, or for a tighter limit that
+// another middleware or an upstream has described in full.
 func setRateLimitHeaders(header http.Header, c *Counter) {
-	if remaining := header.Get("RateLimit-Remaining"); remaining != "" {
-		left, err := strconv.ParseInt(remaining, 10, 64)
-		reset, _ := time.ParseDuration(header.Get("RateLimit-Reset") + "s") // or 0
+	limit, remaining, reset := strconv.FormatInt(c.Max, 10), strconv.FormatInt(c.Available(), 10), wholeSeconds(c.ResetsIn)
+	limits, remainders, resets := header.Values("RateLimit-Limit"), header.Values("RateLimit-Remaining"), header.Values("RateLimit-Reset")
+	for i := range min(len(limits), len(remainders), len(resets)) {
+		left, err := strconv.ParseInt(remainders[i], 10, 64)
+		resetsIn, _ := time.ParseDuration(resets[i] + "s") // or 0
 		// The header was rounded up, which must not decide a tie.
-		if err == nil && tighter(&Counter{Max: left, ResetsIn: reset - time.Second}, c) {
-			return
+		if other := (&Counter{Max: left, ResetsIn: resetsIn - time.Second}); err == nil && left >= 0 && tighter(other, c) {
+			c, limit, remaining, reset = other, limits[i], remainders[i], resets[i]
 		}
 	}
-	header.Set("RateLimit-Limit", strconv.FormatInt(c.Max, 10))
-	header.Set("RateLimit-Remaining", strconv.FormatInt(c.Available(), 10))
-	header.Set("RateLimit-Reset", wholeSeconds(c.ResetsIn))
+	header.Set("RateLimit-Limit", limit)
+	header.Set("RateLimit-Remaining", remaining)
+	header.Set("RateLimit-Reset", reset)
 }
 
 // Middleware limits the size of request bodies.

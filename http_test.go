@@ -1,12 +1,17 @@
 package rediscaps_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"runtime"
 	"strconv"
 	"testing"
 	"time"
@@ -316,4 +321,169 @@ func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
 	for _, name := range []string{"RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"} {
 		assert.Empty(t, refused.header.Get(name))
 	}
+}
+
+// proxyOf puts p's middleware before a ReverseProxy to upstream.
+func proxyOf(p *process, upstream http.HandlerFunc) *site {
+	target, err := url.Parse(newSite(p.shop.t, upstream).URL)
+	require.NoError(p.shop.t, err)
+	proxy := httputil.NewSingleHostReverseProxy(target)
+	proxy.ErrorLog = log.New(io.Discard, "", 0)
+	return siteOf(p, proxy.ServeHTTP)
+}
+
+func budgetOverHTTP(limit int64) rediscaps.Limit {
+	return rediscaps.Limit{Namespace: "shop", Name: "yearly", Max: limit, Period: rediscaps.Year}
+}
+
+func TestRateLimitHeadersComeOnceThroughAProxy(t *testing.T) {
+	t.Parallel()
+	names, ours := []string{"RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"}, []string{"10", "9", "3600"}
+	for name, c := range map[string]struct {
+		upstream [][]string
+		want     []string
+	}{
+		"none":         {nil, ours},
+		"looser":       {[][]string{{"100", "99", "5"}}, ours},
+		"tighter":      {[][]string{{"100", "2", "5"}}, []string{"100", "2", "5"}},
+		"two":          {[][]string{{"100", "4", "5"}, {"7", "3", "60"}}, []string{"7", "3", "60"}},
+		"in part":      {[][]string{{"100", "2"}}, ours},
+		"not a number": {[][]string{{"100", "few", "5"}}, ours},
+	} {
+		for _, hints := range []bool{false, true} {
+			reply := proxyOf(newShop(t, windowOverHTTP(10, time.Hour)).start(), func(w http.ResponseWriter, _ *http.Request) {
+				if hints {
+					w.WriteHeader(http.StatusEarlyHints)
+				}
+				for _, values := range c.upstream {
+					for i, value := range values {
+						w.Header().Add(names[i], value)
+					}
+				}
+			}).post()
+			for i, header := range names {
+				assert.Equal(t, c.want[i:i+1], reply.header.Values(header), "%s, after a 103: %v", name, hints)
+			}
+		}
+	}
+}
+
+func TestRateLimitHeadersOutliveAPanic(t *testing.T) {
+	t.Parallel()
+	response, p := httptest.NewRecorder(), newShop(t, windowOverHTTP(10, time.Hour)).start()
+	handler := p.Middleware(alwaysAcme)(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("boom") }))
+	assert.PanicsWithValue(t, "boom", func() { handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil)) })
+	assert.Equal(t, "9", response.Header().Get("RateLimit-Remaining"))
+}
+
+func TestAClientThatHangsUpOnAProxyIsCharged(t *testing.T) {
+	t.Parallel()
+	for _, midStream := range []bool{false, true} {
+		reached := make(chan struct{}, 10)
+		web := proxyOf(newShop(t, budgetOverHTTP(3)).start(), func(w http.ResponseWriter, r *http.Request) {
+			if midStream {
+				_ = http.NewResponseController(w).Flush()
+			}
+			reached <- struct{}{}
+			<-r.Context().Done()
+		})
+		for range 3 {
+			ctx, hangUp := context.WithCancel(t.Context())
+			answered := background(t, func() error {
+				_, err := web.Client().Do(web.request(nil).WithContext(ctx)) //nolint:bodyclose // hangUp closes it
+				return err
+			})
+			if receive(t, reached); midStream {
+				require.NoError(t, answered())
+			}
+			hangUp()
+			receive(t, web.served)
+		}
+		assert.Equal(t, http.StatusPaymentRequired, web.post().status)
+	}
+}
+
+func TestOnlyAnAbortIsAHangUpWhileTheContextLives(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		handler http.HandlerFunc
+		charged int64
+	}{
+		"an abort": {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, 1},
+		"a panic":  {func(http.ResponseWriter, *http.Request) { panic(errDatabase) }, 0},
+		"a 504":    {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGatewayTimeout) }, 0},
+	} {
+		p := newShop(t, budgetOverHTTP(3)).start()
+		siteOf(p, c.handler).post()
+		assert.Equal(t, byLimit{"yearly": c.charged}, p.taken(acme), name)
+	}
+}
+
+func TestAHandlerThatStoppedWaitingKeepsItsSlotForALateWrite(t *testing.T) {
+	t.Parallel()
+	for _, status := range []int{0, 408, 499, 502, 503, 504} {
+		s := newShop(t, projects(1))
+		p := s.start()
+		siteOf(p, func(w http.ResponseWriter, _ *http.Request) {
+			if status == 0 {
+				panic(http.ErrAbortHandler)
+			}
+			w.WriteHeader(status)
+		}).post()
+		assert.ErrorIs(t, p.create(acme.Wait(time.Millisecond)), rediscaps.ErrLimitExceeded, status)
+	}
+}
+
+// socketsOf serves handlers that hijack their connection, hand it on, and return.
+func socketsOf(p *process) (web *site, sockets chan net.Conn, contexts chan context.Context) {
+	sockets, contexts = make(chan net.Conn, 10), make(chan context.Context, 10)
+	return siteOf(p, func(w http.ResponseWriter, r *http.Request) {
+		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(p.shop.t, err) {
+			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
+			sockets <- conn
+			contexts <- r.Context()
+		}
+	}), sockets, contexts
+}
+
+func openSockets(limit int64) rediscaps.Limit {
+	return rediscaps.Limit{Namespace: "shop", Name: "sockets", Max: limit, Concurrent: true}
+}
+
+func TestAHijackedConnectionIsWorkUntilItIsClosed(t *testing.T) {
+	t.Parallel()
+	p := newShop(t, openSockets(2), budgetOverHTTP(100)).start()
+	web, sockets, contexts := socketsOf(p)
+	for _, want := range []int{204, 204, 429} {
+		require.Equal(t, want, web.post().status)
+	}
+	first := receive(t, sockets)
+	assert.Implements(t, (*interface{ CloseWrite() error })(nil), first)
+	require.NoError(t, p.Report(receive(t, contexts), "yearly", 40))
+	require.NoError(t, first.Close())
+	require.ErrorIs(t, first.Close(), net.ErrClosed)
+	assert.Equal(t, byLimit{"sockets": 1, "yearly": 41}, p.taken(acme))
+	require.NoError(t, receive(t, sockets).Close())
+}
+
+func TestAHijackedConnectionThatIsDroppedGivesItsSlotBack(t *testing.T) {
+	t.Parallel()
+	p := newShop(t, openSockets(1)).start()
+	web, sockets, _ := socketsOf(p)
+	require.Equal(t, http.StatusNoContent, web.post().status)
+	receive(t, sockets)
+	eventually(t, "the slot is free", func() bool {
+		runtime.GC()
+		return p.available(acme) == 1
+	})
+}
+
+func TestAHijackedConnectionIsClosedIfItsSlotIsLost(t *testing.T) {
+	t.Parallel()
+	p := newShop(t, openSockets(1)).start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 2 * time.Second })
+	web, sockets, _ := socketsOf(p)
+	require.Equal(t, http.StatusNoContent, web.post().status)
+	p.setDown(true)
+	conn := receive(t, sockets)
+	eventually(t, "the connection is closed", func() bool { return errors.Is(conn.SetDeadline(time.Time{}), net.ErrClosed) })
 }

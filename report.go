@@ -99,6 +99,7 @@ type work struct {
 	keepalive   quota.Work
 	slotsEnd    *time.Timer // calls cancel; both are nil without a concurrent limit
 	cancel      context.CancelCauseFunc
+	slotsLost   func() // or nil; it is for work that outlives its context
 }
 
 type workKey struct{ limiter *CountLimiter }
@@ -138,7 +139,11 @@ func (w *work) start(ctx context.Context) context.Context {
 	}
 	if slots {
 		w.Context, w.cancel = context.WithCancelCause(ctx)
-		w.slotsEnd = time.AfterFunc(longestDuration, func() { w.cancel(ErrLeaseLost) })
+		w.slotsEnd = time.AfterFunc(longestDuration, func() {
+			if w.cancel(ErrLeaseLost); w.slotsLost != nil {
+				w.slotsLost()
+			}
+		})
 		w.watchSlots()
 	}
 	if leased {

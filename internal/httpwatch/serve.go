@@ -19,15 +19,26 @@ type Options struct {
 	// Replace, if set, is called as the response begins, and reports whether it
 	// has written one of its own. The handler's is then dropped.
 	Replace func() bool
+
+	// Header, if set, has the last word on the header of the final response.
+	Header func(http.Header)
+
+	// Socket, if set, follows the connection if the handler hijacks it.
+	Socket *Socket
 }
 
 // Serve calls next with a copy of r that has the context ctx. It returns the
 // status that next wrote, or 0 if it wrote nothing.
 func Serve(ctx context.Context, next http.Handler, w http.ResponseWriter, r *http.Request, options Options) (status int) {
-	watched := &writer{ResponseWriter: w, request: r, replace: options.Replace}
+	watched := &writer{ResponseWriter: w, request: r, options: options}
 	// A copy, because the server looks at the type of its own request's Body.
 	inner := r.WithContext(ctx)
-	defer copyBack(r, inner)
+	defer func() {
+		copyBack(r, inner)
+		if watched.status == 0 && options.Header != nil { // After a panic, outer middleware may answer.
+			options.Header(w.Header())
+		}
+	}()
 	if options.Body != nil {
 		inner.Body = options.Body
 	}

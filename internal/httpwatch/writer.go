@@ -15,11 +15,10 @@ import (
 // [http.ErrNotSupported].
 type writer struct {
 	http.ResponseWriter
-	request *http.Request
-	body    watchedBody
-	status  int // 0 until the response has begun
-
-	replace  func() bool // or nil
+	request  *http.Request
+	options  Options
+	body     watchedBody
+	status   int // 0 until the response has begun
 	replaced bool
 }
 
@@ -27,7 +26,10 @@ type writer struct {
 func (w *writer) begin(status int) bool {
 	if w.status == 0 {
 		w.status = status
-		w.replaced = w.replace != nil && w.replace()
+		w.replaced = w.options.Replace != nil && w.options.Replace()
+		if w.options.Header != nil {
+			w.options.Header(w.Header())
+		}
 		if w.request.ProtoMajor == 1 && w.gaveUpOnBody() {
 			w.Header().Set("Connection", "close")
 		}
@@ -81,6 +83,9 @@ func (w *writer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
 	if err == nil && w.status == 0 {
 		w.status = http.StatusSwitchingProtocols
+	}
+	if err == nil && w.options.Socket != nil {
+		conn = w.options.Socket.follow(conn)
 	}
 	return conn, buffered, err
 }
