@@ -154,3 +154,18 @@ func TestProcessesThatHammerASlidingLimitPassItInNoSpan(t *testing.T) {
 		require.GreaterOrEqual(t, answered[i].Sub(sent[i-60]), time.Second)
 	}
 }
+
+func TestASlidingRetryAfterIsAtMostABucketLateWithPrefetch(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{slidingHour(1000)}, func(t *testing.T, g *gateway) {
+		p := g.start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = slidingBucket })
+		p.mustCreate(acme, 1)
+		g.advance(slidingBucket / 4)
+		p.mustCreate(acme, 1)
+		if !g.local {
+			eventually(t, "a block", func() bool { return len(p.events.of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
+		}
+		p.mustCreate(acme, 50)
+		assert.LessOrEqual(t, p.mustRefuse(acme.N(1000)).RetryAfter, time.Hour+slidingBucket)
+	})
+}

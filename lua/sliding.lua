@@ -126,8 +126,9 @@ kind_builders.sliding = function()
     return 0
   end
 
+  -- A block ends with its bucket, so that each draw counts in the bucket of its own time.
   function sliding.block_life(counter)
-    return width(counter.rule)
+    return bucket_end(counter.rule, counter.now) - counter.now
   end
 
   return sliding

@@ -65,8 +65,8 @@ func (b *block) draw(ctx context.Context, t *quota.Target, now time.Duration, h 
 //
 // It returns a task if the store's numbers mislead others until that is done, and
 // then the caller should wait: a create has failed and no listed block stands for its
-// amount any more, or a report is more than the block had.
-func (s *shard) endDraw(h *quota.Hold) (settled bool, urgent *task) {
+// amount any more, or a report is more than the block had. excess is how much more.
+func (s *shard) endDraw(h *quota.Hold) (settled bool, urgent *task, excess charge) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	b := s.blocks[h.Block]
@@ -91,11 +91,11 @@ func (s *shard) endDraw(h *quota.Hold) (settled bool, urgent *task) {
 			b.close()
 		}
 		if b.left() < 0 && !h.Rule.Shadow {
-			urgent = b.returning
+			urgent, excess = b.returning, b.counter.charge(-b.left())
 		}
 	}
 	b.forgetIfDone()
-	return settled, urgent
+	return settled, urgent, excess
 }
 
 // renewDraw keeps a slow create's part of a closed block reserved. An open block

@@ -182,22 +182,6 @@ func TestBlockEndsWithItsWindow(t *testing.T) {
 	other.mustRefuse(acme)
 }
 
-func TestSlidingBlockLastsOneBucketAndIsChargedWhereItEnds(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t, sliding)
-	p, other := w.start(), w.start(noPrefetch)
-	other.mustCreate(acme, 1)
-	w.advance(2 * tick)
-	p.takeBlock(acme)
-	w.advance(2 * tick) // That is the second bucket.
-	p.mustDraw(acme.N(5), 1)
-	w.advance(2 * tick)
-	assert.Zero(t, p.control.Held())
-
-	w.advance(span - 2*tick - tick/4) // The first bucket has left, and the draw is not a window old.
-	assert.Equal(t, []int64{5}, other.taken(acme))
-}
-
 func TestBlockEndsWhenItsRecountIsTooOld(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, projects)

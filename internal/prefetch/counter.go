@@ -35,10 +35,14 @@ type counter struct {
 	liveBlocks int      // the open ones, and those with draws running
 	fetching   *task    // that is getting the next one, if any
 	lastAmount int64    // of the last one, or 0 unless it came in time to be of use
-	room       int64    // that the store had left when it last gave something
 	lastDraw   time.Duration
 	paused     time.Duration // no block is asked for before this
 	drained    time.Duration // a block asked for before this goes straight back
+
+	// room is what a window had left besides its blocks when the last one came, less
+	// what this process has charged since. charged sums those charges, and told sums
+	// the ones that the store has answered.
+	room, charged, told int64
 
 	tasks   []*task
 	changed time.Duration // when this process last settled or freed something
@@ -51,7 +55,8 @@ type counter struct {
 // as a refusal from before it could be remembered.
 func (c *counter) idle(now time.Duration) bool {
 	life := c.shard.limiter.life
-	return c.liveBlocks == 0 && len(c.tasks) == 0 && now >= c.refusalEnds && now-c.spanBegan >= 2*life && now-c.changed >= life
+	return c.liveBlocks == 0 && len(c.tasks) == 0 && c.told == c.charged &&
+		now >= c.refusalEnds && now-c.spanBegan >= 2*life && now-c.changed >= life
 }
 
 // noteDemand returns the demand before this amount.
@@ -94,8 +99,7 @@ func (l *Limiter) noteGrant(ctx context.Context, h *quota.Hold) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c, now := s.counter(h.Target), l.now()
-	c.room = h.Usage.Available()
-	if c.noteDemand(h.Target, now) > 0 && (h.Rule.Shadow || c.room/leastRoom >= h.Need()) {
+	if c.noteDemand(h.Target, now) > 0 && (h.Rule.Shadow || h.Usage.Available()/leastRoom >= h.Need()) {
 		c.fetch(ctx, h.Target, now)
 	}
 }
@@ -137,31 +141,37 @@ func (c *counter) fetch(ctx context.Context, t *quota.Target, now time.Duration)
 		wanted.Amount = max(wanted.Amount, leastRequests*t.Need())
 	}
 	wanted.Amount = min(wanted.Amount, store.MaxAmount)
-	l := c.shard.limiter
+	l, told := c.shard.limiter, c.told
 	ctx = context.WithoutCancel(ctx)
 	c.fetching = c.inBackground(func() (report func()) {
 		start := l.quota.Now()
 		hold, life := l.quota.TakeBlock(ctx, l.store, &wanted, l.life)
-		if !c.receive(ctx, hold, now, life) && hold.Amount > 0 {
+		if !c.receive(ctx, &wanted, hold, now, life, told) && hold.Amount > 0 {
 			l.quota.ReturnBlock(ctx, &hold, quota.Drawn{})
 		}
 		return func() { l.quota.ReportBlock(ctx, start, &hold) }
 	})
 }
 
-// receive opens a block that was asked for at the given time, if it is still of
-// use. It takes the lock.
-func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time.Duration) bool {
+// receive opens a block, if it is still of use. asked and told are from when it was
+// asked for. It takes the lock.
+func (c *counter) receive(ctx context.Context, t *quota.Target, hold quota.Hold, asked, life time.Duration, told int64) bool {
 	s := c.shard
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.limiter.now()
 	c.fetching = nil
+	if hold.Amount > 0 && canOverspend(t) {
+		// The store may have given the block before it heard of the latest charges.
+		if c.room = hold.Usage.Available() - (c.charged - told); c.room < 0 {
+			c.drain()
+		}
+	}
 	if hold.Amount == 0 || asked <= c.drained || now >= asked+life {
-		c.lastAmount, c.paused = 0, max(c.paused, now+s.limiter.life/10)
+		c.lastAmount, c.paused = 0, max(c.paused, now+s.limiter.longestLife(t.Rule)/10)
 		return false
 	}
-	c.lastAmount, c.room = hold.Amount, hold.Usage.Available()
+	c.lastAmount = hold.Amount
 	s.lastBlock += blockNumberStep
 	b := &block{number: s.lastBlock, counter: c, ctx: ctx, hold: hold, asked: asked, ends: asked + life}
 	// The next block should be here before this one ends.
@@ -174,6 +184,14 @@ func (c *counter) receive(ctx context.Context, hold quota.Hold, asked, life time
 	s.blocks[b.number], c.open = b, append(c.open, b)
 	c.liveBlocks++
 	return true
+}
+
+// longestLife is the longest that a block lasts under the rule.
+func (l *Limiter) longestLife(rule *quota.Rule) time.Duration {
+	if rule.Kind.Buckets {
+		return min(l.life, rule.BucketEnd(0))
+	}
+	return l.life
 }
 
 // noteChange forgets a refusal that may no longer hold.

@@ -84,21 +84,6 @@ func (l *Limiter) giveBack(ctx context.Context, refusal *quota.Refusal, asked ti
 	return awaitStore(ctx, tasks) == nil && (changed || len(tasks) > 0)
 }
 
-// drainOverspent drains each window on which a report has taken all the room that was
-// left, so that this process admits no more from the blocks that it fetched before.
-func (l *Limiter) drainOverspent(holds []quota.Hold) {
-	for i := range holds {
-		if h := &holds[i]; h.Used > h.Amount && h.Rule.Kind.Blocks && !h.Rule.Shadow {
-			s := l.shardOf(h.Target)
-			s.mu.Lock()
-			if c := s.counters[h.Key]; c != nil && h.Used-h.Amount > c.room {
-				c.drain()
-			}
-			s.mu.Unlock()
-		}
-	}
-}
-
 // drainBypassed drains each cap on which Counter has granted a hold in an outage, or
 // its blocks would hand out the same room again. It reports whether something was
 // drawn after the request was sent, which the count may have missed.

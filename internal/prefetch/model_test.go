@@ -172,7 +172,7 @@ func (m *model) usage() (least, most int64) {
 		}
 	}
 	for _, g := range m.grants {
-		counts, mayCount := m.now < g.at+span, m.now < g.at+span+2*bucket
+		counts, mayCount := m.now < g.at+span, m.now < g.at+span+bucket
 		if !m.limits[0].Sliding {
 			counts = g.at >= m.opened && m.now < m.opened+span
 			mayCount = counts

@@ -165,6 +165,9 @@ func (l *Limiter) ask(ctx context.Context, req quota.Request, holds []quota.Hold
 	if refusal := quota.AsRefusal(err); refusal != nil && req.Remembered {
 		l.remember(refusal, asked)
 	}
+	if err == nil {
+		l.chargeGrants(granted[len(holds):])
+	}
 	for i := len(holds); err == nil && req.Draw && i < len(granted); i++ {
 		l.noteGrant(ctx, &granted[i])
 	}
@@ -188,22 +191,29 @@ func (l *Limiter) End(ctx context.Context, op quota.Op, holds []quota.Hold) erro
 	if op != "" {
 		start = l.quota.Now()
 	}
-	var urgent []*task
+	var (
+		urgent  []*task
+		charges []charge
+	)
 	drawn := 0
 	for i := range holds {
 		if h := &holds[i]; h.Block != 0 {
-			settled, t := l.shardOfBlock(h.Block).endDraw(h)
+			settled, t, excess := l.shardOfBlock(h.Block).endDraw(h)
 			if settled {
 				drawn++
 			}
 			if t != nil {
 				urgent = append(urgent, t)
 			}
+			if excess.amount > 0 {
+				charges = append(charges, excess)
+			}
 		}
 	}
-	if len(urgent) > 0 {
+	if len(charges) > 0 {
+		awaitCharges(ctx, urgent, charges)
+	} else {
 		_ = awaitStore(ctx, urgent) // They go on without the caller.
-		l.drainOverspent(holds)
 	}
 	if drawn < len(holds) {
 		return l.endRest(ctx, op, holds)
@@ -247,8 +257,8 @@ func (l *Limiter) endRest(ctx context.Context, op quota.Op, holds []quota.Hold) 
 
 // EndNow is [quota.Settler.End] for holds that were not drawn.
 func (l *Limiter) EndNow(ctx context.Context, op quota.Op, holds []quota.Hold) error {
+	defer markTold(l.chargeReports(holds))
 	err := l.quota.End(ctx, op, holds)
-	l.drainOverspent(holds)
 	for i := range holds {
 		if h := &holds[i]; h.Used < h.Amount && !h.Rule.Kind.Slots {
 			l.Freed(h.Target)
