@@ -140,12 +140,8 @@ func (l *CountLimiter) admit(
 		holds, err = core.prefetch.Admit(ctx, how, holds)
 	} else {
 		how.Deadline = time.Now().Add(req.wait)
-		err = l.running.queues.Wait(ctx, how.Targets, req.wait, func() error {
-			granted, err := core.prefetch.Admit(ctx, how, holds)
-			if err == nil {
-				holds = granted
-			}
-			return err
+		holds, err = l.running.queues.Wait(ctx, how.Targets, how.Deadline, func() ([]quota.Hold, error) {
+			return core.prefetch.Admit(ctx, how, holds)
 		})
 	}
 	if err == nil {

@@ -55,8 +55,10 @@ func (r Request) With(attr, value string) Request {
 // Wait lets the request wait up to d for room, while it holds nothing. It is
 // refused at once if waiting cannot help in that time, and otherwise after d.
 //
-// Requests that wait for one counter go in order within a process, where only the
-// first asks Redis, and in no order across processes. If the context's deadline
+// Requests that wait for one counter go in order within a process, and in no order
+// across processes. While the counter is full only the first asks Redis, and then
+// all that fit ask together. One that another counter holds up, as by a slow
+// Counter, is passed by those that don't need that counter. If the context's deadline
 // comes first, the error matches both the refusal and [context.DeadlineExceeded].
 func (r Request) Wait(d time.Duration) Request {
 	r.wait = min(max(d, 0), longestDuration)

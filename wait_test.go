@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -239,4 +242,151 @@ func TestSpendsThatWaitArePacedByTheLimit(t *testing.T) {
 		assert.Equal(t, 6, granted(t, together(9, func(int) error { return p.Spend(t.Context(), acme.Wait(3*time.Hour)) })))
 		assert.Equal(t, 2*(time.Hour+slidingBucket), g.now().Sub(midJanuary), "the rest are refused once waiting cannot help")
 	})
+}
+
+func TestWaitersShareRoundTripsOnceThereIsRoom(t *testing.T) {
+	t.Parallel()
+	const waiters = 200
+	for _, limit := range fiveKinds(waiters) {
+		t.Run(limit.Name, func(t *testing.T) {
+			g := newGateway(t, limit)
+			p := g.start(unobserved)
+			full := p.mustReserve(acme.NFor(limit.Name, waiters))
+			p.once("reserve", func(send func() error) error { return send() })
+			secondAsk := p.holdBefore("reserve")
+			var results []func() error
+			for i := range waiters {
+				results = append(results, startWaiter(t.Context(), p, acme.NFor(limit.Name, 1).Wait(2*time.Hour), func() {}))
+				if i == 0 {
+					secondAsk.await()
+					p.client.AddHook(aroundTrips(func(_ []redis.Cmder, send func() error) error {
+						time.Sleep(10 * time.Millisecond) // Redis is this far away.
+						return send()
+					}))
+				}
+			}
+
+			secondAsk.open()
+			trips := p.during(func() {
+				if !limit.Concurrent {
+					require.NoError(t, full.Report(limit.Name, 0))
+				}
+				require.NoError(t, full.Cancel(t.Context()))
+				for _, result := range results {
+					require.NoError(t, result())
+				}
+			})
+			assert.Less(t, len(slices.DeleteFunc(trips, func(steps []string) bool { return !slices.Contains(steps, "reserve") })), waiters/2)
+		})
+	}
+}
+
+func TestAWaiterIsNotHeldUpByTheSlowCounterOfAnother(t *testing.T) {
+	t.Parallel()
+	for name, tc := range map[string]struct {
+		limits      []rediscaps.Limit
+		slow, quick rediscaps.Request
+	}{
+		"tenant": {[]rediscaps.Limit{projects(99), asGlobal(jobsAtOnce(1))}, rediscaps.For("globex"), acme},
+		"user":   {[]rediscaps.Limit{splitBy(projects(99), "user"), jobsAtOnce(1)}, acme.With("user", "bo"), acme.With("user", "ann")},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onLocalStore(t, tc.limits, func(t *testing.T, g *gateway) {
+				p := g.start()
+				running := p.mustReserve(tc.quick)
+				wait := func(req rediscaps.Request) func() error {
+					defer synctest.Wait()
+					return background(t, func() error { return p.create(req.Wait(time.Hour)) })
+				}
+				results := []func() error{wait(tc.quick)}
+				for range 50 {
+					results = append(results, wait(tc.slow))
+				}
+				count := g.holdCount()
+				time.AfterFunc(3*time.Second, count.open)
+				last := wait(tc.quick)
+
+				require.NoError(t, running.Commit(t.Context()))
+				require.NoError(t, last())
+				assert.Less(t, g.now().Sub(midJanuary), 100*time.Millisecond)
+				count.await()
+				for _, result := range results {
+					require.NoError(t, result())
+				}
+			})
+		})
+	}
+}
+
+func TestWaitersBehindASlowCounterKeepTheirOrder(t *testing.T) {
+	t.Parallel()
+	onLocalStore(t, []rediscaps.Limit{projects(99), asGlobal(jobsAtOnce(1))}, func(t *testing.T, g *gateway) {
+		p, globex := g.start(), rediscaps.For("globex")
+		running := p.mustReserve(acme)
+		order := make(chan int, 20)
+		for i := range cap(order) {
+			req := globex
+			if i == 0 {
+				req = acme
+			}
+			go func() {
+				assert.NoError(t, p.Do(t.Context(), req.Wait(time.Hour), func(context.Context) error {
+					order <- i
+					time.Sleep(time.Millisecond)
+					return nil
+				}))
+			}()
+			synctest.Wait()
+		}
+		time.AfterFunc(3*time.Second, g.holdCount().open)
+		require.NoError(t, running.Commit(t.Context()))
+		for i := range cap(order) {
+			assert.Equal(t, i, <-order)
+		}
+		g.advance(time.Second)
+	})
+}
+
+// Whatever is in the way lasts for minutes, which is longer than the test's patience.
+func TestAWaitBoundsEveryWaitForRoom(t *testing.T) {
+	t.Parallel()
+	behindBlock := func(g *gateway) (*process, rediscaps.Request) {
+		holder := g.start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = 2 * time.Minute })
+		holder.mustCreate(acme, 2)
+		eventually(g.t, "a block", func() bool { return len(holder.events.of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
+		return g.start(), acme.N(998)
+	}
+	for name, tc := range map[string]struct {
+		limit  rediscaps.Limit
+		hinder func(*gateway) (*process, rediscaps.Request)
+	}{
+		"a cap's block":    {projects(1000), behindBlock},
+		"a window's block": {hourly(1000), behindBlock},
+		"an interrupted create": {projects(1), func(g *gateway) (*process, rediscaps.Request) {
+			err := g.start().Do(g.t.Context(), acme, func(context.Context) error { return context.DeadlineExceeded })
+			require.ErrorIs(g.t, err, context.DeadlineExceeded)
+			return g.start(), acme
+		}},
+		"the turns of an outage": {projects(16), func(g *gateway) (*process, rediscaps.Request) {
+			p := g.start()
+			p.setDown(true)
+			p.mustReserve(acme)
+			return p, acme
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p, req := tc.hinder(newGateway(t, tc.limit))
+			const wait = 50 * time.Millisecond
+			start := time.Now()
+			err := background(t, func() error { return p.create(req.Wait(wait)) })()
+			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+			assert.GreaterOrEqual(t, time.Since(start), wait)
+
+			ctx, cancel := context.WithTimeout(t.Context(), 10*wait)
+			defer cancel()
+			err = p.Do(ctx, req.Wait(time.Hour), p.shop.table.Create(req))
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+		})
+	}
 }

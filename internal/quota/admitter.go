@@ -1,7 +1,6 @@
 package quota
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -35,6 +34,14 @@ func (r *Request) patience(ctx context.Context) (context.Context, context.Cancel
 	return context.WithDeadline(ctx, r.Deadline)
 }
 
+// gaveUp is the error for a wait for room whose patience has ended.
+func (r *Request) gaveUp(ctx context.Context, last *Refusal) error {
+	if ctx.Err() != nil && r.Deadline.IsZero() {
+		return ctx.Err()
+	}
+	return interrupted(ctx, last)
+}
+
 // Admitter takes requests' amounts, and renews them.
 type Admitter struct {
 	cfg       *Config
@@ -53,11 +60,15 @@ func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold
 	var (
 		poll  flight.Poller
 		waits = map[string]blockWait{}
+		last  *Refusal
 	)
 	for {
 		granted, err := a.AdmitNow(ctx, req, holds)
 		refusal := AsRefusal(err)
-		if refusal == nil || refusal.BlockedFor == 0 {
+		if last != nil && refusal == nil && err != nil && ctx.Err() != nil && !req.Deadline.IsZero() {
+			return nil, interrupted(ctx, last)
+		}
+		if last = refusal; refusal == nil || refusal.BlockedFor == 0 {
 			return granted, err
 		}
 		wait := waits[refusal.Target.Key]
@@ -65,10 +76,11 @@ func (a *Admitter) Admit(ctx context.Context, req Request, holds []Hold) ([]Hold
 			return nil, refusal
 		}
 		waits[refusal.Target.Key] = wait
+		refusal.Target.noteDelay()
 		patience, cancel := req.patience(ctx)
 		err = poll.Wait(patience)
 		if cancel(); err != nil {
-			return nil, cmp.Or[error](ctx.Err(), refusal)
+			return nil, req.gaveUp(ctx, refusal)
 		}
 	}
 }
@@ -164,6 +176,9 @@ func (a *Admitter) takeInStore(ctx context.Context, spend bool, targets, global 
 	claims, slots := make([]store.Claim, len(targets)), false
 	for i := range targets {
 		claims[i], slots = targets[i].claim(), slots || targets[i].Rule.Kind.Slots
+		if t := &targets[i]; t.waiter != nil && !t.Rule.Observed && t.Rule.Kind.Counted {
+			claims[i].Rule = t.Rule.observed()
+		}
 	}
 
 	var attempts []attempt

@@ -1,7 +1,6 @@
 package quota
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -107,6 +106,7 @@ func (f *fallback) await(ctx context.Context, w *countWaiter) (err error) {
 		ctx, cancel = flight.Briefly(ctx, f.cfg.Timeout)
 		defer cancel()
 	}
+	w.noteDelay()
 	if w.count, err = w.run.Wait(ctx); err != nil {
 		return err
 	}
@@ -157,10 +157,11 @@ func (f *fallback) take(ctx context.Context, req *Request, targets []Target, out
 
 // awaitTurn returns the refusal if the request's Wait ends first.
 func (f *fallback) awaitTurn(ctx context.Context, req *Request, t *turn, refusal *Refusal) error {
+	refusal.Target.noteDelay()
 	patience, cancel := req.patience(ctx)
 	defer cancel()
 	if flight.Await(patience, t.begun) != nil {
-		return cmp.Or[error](ctx.Err(), refusal)
+		return req.gaveUp(ctx, refusal)
 	}
 	if f.cfg.Store.Read(ctx, []store.Claim{refusal.Target.claim()}) == nil {
 		return errStoreIsBack

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,60 +12,96 @@ import (
 	"github.com/rediscaps/rediscaps/internal/flight"
 )
 
-// longestSleep bounds the pause of a request that waits for time to pass. Room
-// can come sooner, from a report, a Reset or a new plan.
-const longestSleep = time.Second
+const (
+	// longestSleep bounds the pause of a request that waits for time to pass. Room
+	// can come sooner, from a report, a Reset or a new plan.
+	longestSleep = time.Second
 
-// Queues lets requests wait for room. Each counter that has refused has a queue,
-// in which only the first request asks the store. The zero Queues is ready to use.
+	// longestHoldUp is how long a waiter keeps its turn while it waits for another counter.
+	longestHoldUp = 50 * time.Millisecond
+
+	// maxCalled bounds the waiters of one queue that ask the store at once.
+	maxCalled = 1024
+)
+
+// Queues lets requests wait for room. Each counter that has refused has a queue.
+// While the counter is full, only the first waiter asks the store. When a grant shows
+// that there is room, all those at the front that fit ask together. The zero Queues
+// is ready to use.
 type Queues struct {
 	size  atomic.Int32 // of byKey
-	mu    sync.Mutex
+	mu    sync.Mutex   // also for the queues and their waiters
 	byKey map[string]*queue
 }
 
 type queue struct {
 	key     string
-	waiters list.List     // of *waiter
-	wake    chan struct{} // tells the first that room may have come
+	waiters list.List // of *waiter
 
 	refusal   *Refusal // the latest
 	refusedAt time.Time
+
+	room    int64 // that the counter is thought to have
+	granted int64 // the sum for all the waiters that have left
+
+	// misses counts the turns in a row that have told nothing of the room. That many
+	// waiters may ask at once, so that errors and refusals also empty a queue quickly.
+	misses int
 }
 
+// waiter is a request with a Wait.
 type waiter struct {
-	queue   *queue
+	queues  *Queues
+	targets []Target
+	turn    chan struct{} // tells it to ask
+
+	queue   *queue // or nil
 	place   *list.Element
-	first   chan struct{} // closed when it is the first in its queue
-	refusal *Refusal      // its own latest, or else the one that it expects
+	need    int64    // of the queue's counter
+	refusal *Refusal // its own latest, or else the one that it expects
+
+	called        bool     // it has been given a turn
+	grantedBefore int64    // the queue's granted at that time
+	refusals      int      // so far
+	slow          []string // the keys of the counters that hold up its ask
 }
 
 // Wait calls try until it returns anything but a refusal, or waiting cannot help
-// within d. try asks for the given targets, and holds nothing after a refusal.
-func (qs *Queues) Wait(ctx context.Context, targets []Target, d time.Duration, try func() error) error {
-	deadline := time.Now().Add(d)
-	w := qs.joinExisting(targets, deadline)
-	defer func() { qs.leave(w) }()
+// before the deadline. try asks for the given targets, and holds nothing after a refusal.
+func (qs *Queues) Wait(ctx context.Context, targets []Target, deadline time.Time, try func() ([]Hold, error)) (holds []Hold, err error) {
+	w := &waiter{queues: qs, targets: targets, turn: make(chan struct{}, 1)}
+	for i := range targets {
+		targets[i].waiter = w
+	}
+	w.joinExisting(deadline)
+	defer func() {
+		if err != nil {
+			holds = nil
+		}
+		w.leave(holds, AsRefusal(err))
+	}()
 	var poll flight.Poller
-	for asked := false; ; asked = true {
-		if w != nil {
-			if err := w.await(ctx, deadline, asked, &poll); err != nil {
-				return err
-			}
+	for pause := time.Until(deadline); ; {
+		if w.queue != nil && !w.await(ctx, pause) {
+			return nil, interrupted(ctx, w.refusal)
 		}
-		err := try()
+		holds, err = try()
 		refusal := AsRefusal(err)
-		if w != nil && refusal == nil && err != nil && ctx.Err() != nil {
-			return w.interrupted(ctx)
+		if w.queue != nil && refusal == nil && err != nil && ctx.Err() != nil {
+			return nil, interrupted(ctx, w.refusal)
 		}
-		if refusal == nil || !refusal.mayPassWithin(time.Until(deadline)) {
-			return err
+		if pause = time.Until(deadline); refusal == nil || refusal.Cause != nil || !refusal.mayPassWithin(pause) {
+			return holds, err
 		}
-		if w != nil && w.queue.key != refusal.Target.Key {
-			qs.leave(w)
-			w = nil
+		if w.queue != nil && w.queue.key != refusal.Target.Key {
+			w.leave(nil, refusal)
 		}
-		w = qs.refused(w, refusal)
+		switch first := w.refused(refusal); {
+		case first && refusal.InFlight:
+			pause = min(pause, poll.Pause())
+		case first:
+			pause = min(pause, refusal.RetryAfter, longestSleep)
+		}
 	}
 }
 
@@ -72,116 +109,179 @@ func (r *Refusal) mayPassWithin(d time.Duration) bool {
 	return d > 0 && r.RetryAfter > 0 && (r.InFlight || r.RetryAfter <= d)
 }
 
-// await returns nil when it is time to ask: at the waiter's turn, or at its deadline.
-func (w *waiter) await(ctx context.Context, deadline time.Time, asked bool, poll *flight.Poller) error {
-	pause, ready := time.Until(deadline), w.first
-	select {
-	case <-w.first:
-		switch ready = w.queue.wake; {
-		case !asked:
-			return nil
-		case w.refusal.InFlight:
-			pause = min(pause, poll.Pause())
-		default:
-			pause = min(pause, w.refusal.RetryAfter, longestSleep)
-		}
-	default:
-	}
+// await waits for a turn, or at most for the pause. It returns false if ctx ends first.
+func (w *waiter) await(ctx context.Context, pause time.Duration) bool {
 	timer := time.NewTimer(pause)
 	defer timer.Stop()
 	select {
-	case <-ready:
+	case <-w.turn:
 	case <-timer.C:
 	case <-ctx.Done():
-		return w.interrupted(ctx)
+		return false
 	}
-	return nil
+	return true
 }
 
 // interrupted is the error for a wait that its context has ended. A deadline is no
 // failure of the limiter's, so it is reported with the refusal.
-func (w *waiter) interrupted(ctx context.Context) error {
+func interrupted(ctx context.Context, last *Refusal) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
-	refusal := *w.refusal
+	refusal := *last
 	refusal.Cause = ctx.Err()
 	return &refusal
 }
 
-// joinExisting joins the queue of one of the targets. It returns nil if there is
-// none, or if the request should ask at once since it is bound to be refused.
-func (qs *Queues) joinExisting(targets []Target, deadline time.Time) *waiter {
+// joinExisting joins the queue of one of the targets, unless the request should ask
+// at once since it is bound to be refused.
+func (w *waiter) joinExisting(deadline time.Time) {
+	qs := w.queues
 	if qs.size.Load() == 0 {
-		return nil
+		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	for i := range targets {
-		t := &targets[i]
+	for i := range w.targets {
+		t := &w.targets[i]
 		q := qs.byKey[t.Key]
 		if q == nil {
 			continue
 		}
 		expected := *q.refusal
 		expected.Target = t
-		tooLate := t.Amount >= q.refusal.Target.Amount && !expected.mayPassWithin(deadline.Sub(q.refusedAt))
-		if t.Need() > expected.Max || tooLate {
-			return nil
+		tooLate := q.room == 0 && t.Amount >= q.refusal.Target.Amount && !expected.mayPassWithin(deadline.Sub(q.refusedAt))
+		if t.Need() <= expected.Max && !tooLate {
+			w.queue, w.place, w.need, w.refusal = q, q.waiters.PushBack(w), t.Need(), &expected
+			q.callNext()
 		}
-		return q.add(&expected)
+		return
 	}
-	return nil
 }
 
-func (q *queue) add(refusal *Refusal) *waiter {
-	w := &waiter{queue: q, first: make(chan struct{}), refusal: refusal}
-	if w.place = q.waiters.PushBack(w); q.waiters.Len() == 1 {
-		close(w.first)
-	}
-	return w
-}
-
-// refused notes a refusal, and returns w, or if that is nil a new place in the
-// queue of the counter that refused.
-func (qs *Queues) refused(w *waiter, refusal *Refusal) *waiter {
+// refused keeps or puts w in the queue of the counter that refused. It reports whether
+// w is the first, and so must ask again by itself.
+func (w *waiter) refused(refusal *Refusal) (first bool) {
+	qs, key := w.queues, refusal.Target.Key
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	key := refusal.Target.Key
 	q := qs.byKey[key]
 	if q == nil {
 		if qs.byKey == nil {
 			qs.byKey = make(map[string]*queue)
 		}
-		q = &queue{key: key, wake: make(chan struct{}, 1)}
+		q = &queue{key: key}
 		qs.byKey[key] = q
 		qs.size.Add(1)
 	}
-	q.refusal, q.refusedAt = refusal, time.Now()
-	if w == nil {
-		return q.add(refusal)
+	if w.queue == nil {
+		w.queue, w.place, w.need = q, q.waiters.PushBack(w), refusal.Target.Need()
 	}
-	w.refusal = refusal
-	return w
+	q.refusal, q.refusedAt, q.room, q.misses = refusal, time.Now(), 0, 0
+	w.refusal, w.refusals, w.slow, w.grantedBefore = refusal, w.refusals+1, nil, q.granted
+	if w.called = q.first() == w; !w.called {
+		select {
+		case <-w.turn: // It was given when w stood first.
+		default:
+		}
+	}
+	q.callNext()
+	return w.called
 }
 
-func (qs *Queues) leave(w *waiter) {
-	if w == nil {
+// leave takes w out of its queue, if it has one. The holds or the refusal are its last answer.
+func (w *waiter) leave(holds []Hold, refusal *Refusal) {
+	qs, q := w.queues, w.queue
+	if q == nil {
 		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	q := w.queue
-	wasFirst := q.waiters.Front() == w.place
+	if i := slices.IndexFunc(holds, func(h Hold) bool { return h.waiter == w && h.Key == q.key }); i >= 0 {
+		// Answers come in any order, so this one may not know of the grants since w was called.
+		room := holds[i].Usage.Available()
+		q.room = min(room, max(0, q.room-w.need, room-(q.granted-w.grantedBefore)))
+		q.granted, q.misses = q.granted+w.need, 0
+	} else if w.called {
+		if q.misses++; refusal != nil && refusal.Target.Key == q.key {
+			q.room = 0
+		}
+	}
 	q.waiters.Remove(w.place)
-	if next := q.waiters.Front(); next == nil {
+	w.queue, w.called = nil, false
+	if q.callNext(); q.waiters.Len() == 0 {
 		delete(qs.byKey, q.key)
 		if qs.size.Add(-1) == 0 {
 			qs.byKey = nil // A map never shrinks.
 		}
-	} else if wasFirst {
-		close(next.Value.(*waiter).first) //nolint:forcetypeassert // the list has nothing else
 	}
+}
+
+// inLine yields the waiters in order of arrival. It passes over one that a counter holds
+// up, and those behind it that need the same counter.
+func (q *queue) inLine(yield func(*waiter) bool) {
+	var slow []string
+	isSlow := func(t Target) bool { return slices.Contains(slow, t.Key) }
+	for place := q.waiters.Front(); place != nil; place = place.Next() {
+		w := place.Value.(*waiter) //nolint:forcetypeassert // the list has nothing else
+		if slow = append(slow, w.slow...); !slices.ContainsFunc(w.targets, isSlow) && !yield(w) {
+			return
+		}
+	}
+}
+
+// first returns nil if all the waiters are held up.
+func (q *queue) first() *waiter {
+	for w := range q.inLine {
+		return w
+	}
+	return nil
+}
+
+// callNext gives a turn to the first waiter, and to those behind it that there is room for.
+func (q *queue) callNext() {
+	room, n := q.room, 0
+	for w := range q.inLine {
+		if room, n = max(-1, room-w.need), n+1; n > maxCalled || room < 0 && n > max(1, q.misses) {
+			return
+		}
+		if !w.called {
+			w.called, w.grantedBefore = true, q.granted
+			w.wake()
+		}
+	}
+}
+
+func (w *waiter) wake() {
+	select {
+	case w.turn <- struct{}{}:
+	default:
+	}
+}
+
+// noteDelay says that t's request is about to wait for t's callbacks, blocks or turns. If
+// that lasts, the waiters behind it that don't need t go first.
+func (t *Target) noteDelay() {
+	w := t.waiter
+	if w == nil {
+		return
+	}
+	w.queues.mu.Lock()
+	q, refusals := w.queue, w.refusals
+	w.queues.mu.Unlock()
+	if q == nil || q.key == t.Key {
+		return
+	}
+	time.AfterFunc(longestHoldUp, func() {
+		w.queues.mu.Lock()
+		defer w.queues.mu.Unlock()
+		if w.queue == q && w.refusals == refusals && !slices.Contains(w.slow, t.Key) {
+			if w.slow = append(w.slow, t.Key); w.called {
+				q.misses++
+			}
+			q.callNext()
+		}
+	})
 }
 
 // Wake has the first request that waits for the counter ask again now.
@@ -192,9 +292,8 @@ func (qs *Queues) Wake(key string) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	if q := qs.byKey[key]; q != nil {
-		select {
-		case q.wake <- struct{}{}:
-		default:
+		if w := q.first(); w != nil {
+			w.wake()
 		}
 	}
 }

@@ -125,6 +125,7 @@ func (r *recounter) await(ctx context.Context, a *attempt, recount awaited, q Qu
 	}
 	defer cancel()
 
+	a.noteDelay()
 	result, err := recount.run.Wait(limited)
 	switch {
 	case err != nil && ctx.Err() != nil:

@@ -3,6 +3,7 @@ package quota
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -35,6 +36,9 @@ type Rule struct {
 	// waived is an unlimited copy of a shadow, for a call that could not count it.
 	waived *store.Rule
 
+	// observed returns a copy whose grants tell the usage, from which a queue learns the room.
+	observed func() *store.Rule
+
 	// refusing says that this Global limit refused the last request that it saw.
 	refusing atomic.Bool
 }
@@ -61,6 +65,12 @@ func (cfg *Config) Prepare(r *Rule) {
 	r.listing = &listing
 	cfg.Store.Prepare(r.listing)
 	r.Bypassed = r.Kind.Counted || r.FailOpen && r.CountFunc != nil
+	r.observed = sync.OnceValue(func() *store.Rule { // Added is not set yet.
+		observed := r.Rule
+		observed.Observed = true
+		cfg.Store.Prepare(&observed)
+		return &observed
+	})
 	cfg.Store.Prepare(&r.Rule)
 }
 
@@ -74,6 +84,8 @@ type Target struct {
 	Tenant string // empty for a Global limit
 	Values string // of the limit's variables, encoded
 	Amount int64
+
+	waiter *waiter // if its request has a Wait
 }
 
 func (t *Target) String() string { return t.Rule.Describe(t) }
