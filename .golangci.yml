@@ -101,6 +101,7 @@ linters:
             - "**/internal/flight/*.go"
             - "**/internal/keys/*.go"
             - "**/internal/script/*.go"
+            - "**/internal/codec/*.go"
             - "**/internal/strictjson/*.go"
             - "**/internal/yamljson/*.go"
             - "**/internal/httpwatch/*.go"
