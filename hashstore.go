@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/rediscaps/rediscaps/internal/cache"
+	"github.com/rediscaps/rediscaps/internal/codec"
 )
 
 const (
@@ -48,9 +50,10 @@ type HashConfig struct {
 	MaxLoads int
 
 	// Codec encodes the values. The default is encoding/json, which stores a
-	// []byte as base64 and replaces invalid UTF-8 in a string. A value must
-	// survive the codec: in JSON a NaN or a field of an interface type with
-	// methods is an error, and a large integer in a map[string]any loses digits.
+	// []byte as base64. A value must survive the codec: in JSON a NaN or a field
+	// of an interface type with methods is an error. JSON would change text that is
+	// not UTF-8, and an integer past 2^53 in an interface. Set refuses such a value,
+	// and GetOrLoad returns it uncached.
 	Codec Codec
 
 	// MaxValueSize is the most bytes that an encoded value may have. The default
@@ -78,7 +81,10 @@ type HashConfig struct {
 // An entry can be stale until its TTL only:
 //
 //   - after Sets that race, or that the network delays;
-//   - after a write that Redis lost in a failover;
+//   - after a write that Redis lost in a restart or failover, unless its process
+//     makes up for it. Where scripts may read INFO, a store remembers the last
+//     10,000 entries that it set, deleted or cleared. Within 2 s of its next use
+//     of a server that has been replaced, it deletes those that the old one took;
 //   - after a failed write that its process did not live, or have room, to retry;
 //   - on a client that reads from replicas or a client-side cache, or a Ring whose
 //     shards come and go.
@@ -87,6 +93,7 @@ type HashConfig struct {
 // and keeps no goroutine while it is idle and Redis is well.
 type HashStore[T any] struct {
 	cfg   *HashConfig // with its defaults; a pointer keeps the type comparable
+	shape *codec.Shape
 	cache *cache.Cache
 }
 
@@ -119,12 +126,14 @@ func NewHashStore[T any](client redis.UniversalClient, cfg HashConfig) (*HashSto
 	if cfg.Codec == nil {
 		cfg.Codec = jsonCodec{}
 	}
-	return &HashStore[T]{cfg: &cfg, cache: cache.New(client, cfg.internal())}, nil
+	shape := codec.ShapeOf(reflect.TypeFor[T](), cfg.usesJSON())
+	return &HashStore[T]{cfg: &cfg, shape: shape, cache: cache.New(client, cfg.internal())}, nil
 }
 
 func (cfg HashConfig) internal() cache.Config {
 	key := func(tenant string) Key { return Key{Namespace: cfg.Namespace, Limit: cfg.Name, Tenant: tenant} }
-	internal := cache.Config{
+	o := observer{store: StoreHash, notify: cfg.Observer}
+	return cache.Config{
 		Namespace: string(cfg.Namespace), Name: cfg.Name, TTL: cfg.TTL, NotFoundTTL: cfg.NotFoundTTL,
 		Timeout: cfg.Timeout, LoadTimeout: cfg.CallbackTimeout, MaxValueSize: cfg.MaxValueSize,
 		RefreshAfter: cfg.RefreshAfter, MaxLoads: cfg.MaxLoads, Lua: luaFiles,
@@ -134,21 +143,19 @@ func (cfg HashConfig) internal() cache.Config {
 				return &SizeError{Key: key(tenant), Max: int64(cfg.MaxValueSize), Size: int64(size)}
 			},
 		},
-	}
-	if cfg.Observer != nil {
-		o := observer{store: StoreHash, notify: cfg.Observer}
-		internal.Observe = func(ctx context.Context, e cache.Event) {
+		ErrorsOnly: cfg.Observer == nil,
+		Observe: func(ctx context.Context, e cache.Event) {
 			o.emit(ctx, e.Start, &Event{
 				Op: Op(e.Op), Outcome: Outcome(e.Outcome), Counter: Counter{Key: key(e.Tenant)}, Amount: int64(e.Entries), Err: e.Err,
 			})
-		}
+		},
 	}
-	return internal
 }
 
 // Get returns a cached value. If there is none the error is [ErrMiss], and it
 // also matches [ErrNotFound] if that answer is cached. An entry that does not
-// decode is no miss, but an [ErrDecode].
+// decode is no miss, but an [ErrDecode]. A field that the entry's writer lacked is
+// zero, as it is in GetMany: only GetOrLoad and GetOrLoadMany can load it.
 func (s *HashStore[T]) Get(ctx context.Context, tenant, id string) (value T, err error) {
 	if err := checkIDs(tenant, id); err != nil {
 		return value, s.cache.Reject(ctx, cache.OpGet, tenant, 1, err)
@@ -160,7 +167,7 @@ func (s *HashStore[T]) Get(ctx context.Context, tenant, id string) (value T, err
 			return nil //nolint:nilerr // a cached "not found" is no failure
 		}
 		missing = nil
-		value, err = s.decode(id, r.Body)
+		value, err = decodeOne(id, r, s.decode)
 		return err
 	})
 	return value, cmp.Or(err, missing)
@@ -177,7 +184,7 @@ func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string
 	if err := checkIDs(tenant, ids...); err != nil {
 		return nil, s.cache.Reject(ctx, cache.OpGet, tenant, len(ids), err)
 	}
-	page := s.newPage(ids)
+	page := newPage(ids, s.decode)
 	err := s.cache.Get(ctx, tenant, ids, page.add)
 	if err != nil && !errors.Is(err, ErrDecode) {
 		return nil, err
@@ -186,10 +193,14 @@ func (s *HashStore[T]) GetMany(ctx context.Context, tenant string, ids ...string
 }
 
 // GetOrLoad returns the cached value, or else the one that load returns, which
-// it caches. An entry that does not decode is loaded again, and a value over
-// MaxValueSize is returned but not cached. load's error is returned as it is, and
-// an [ErrNotFound] is cached for NotFoundTTL. A cached one comes back as the bare
-// ErrNotFound, without the text or status that load wrapped it in.
+// it caches. load's error is returned as it is, and an [ErrNotFound] is cached for
+// NotFoundTTL. A cached one comes back as the bare ErrNotFound, without the text or
+// status that load wrapped it in.
+//
+// An entry is loaded again if it does not decode, or if its writer lacked a field
+// of T or of a struct inside T, as after a deploy. A value over MaxValueSize is
+// returned but not cached. So is one that the default Codec would change, which
+// each caller loads for itself.
 //
 // Callers in all processes who miss together cause one load, and each gets its
 // own copy of the value, by way of the Codec. So load gets the first caller's
@@ -226,7 +237,7 @@ func (s *HashStore[T]) GetOrLoad(ctx context.Context, tenant, id string, load fu
 	var notFound error
 	err = s.cache.GetOrLoad(ctx, tenant, []string{id}, loader, func(_ int, r cache.Result) (err error) {
 		if notFound = r.Err; notFound == nil {
-			value, err = s.decode(id, r.Body)
+			value, err = decodeOne(id, r, s.decodeWhole)
 		}
 		return err
 	})
@@ -268,7 +279,7 @@ func (s *HashStore[T]) GetOrLoadMany(
 		}
 		return results, nil
 	}
-	page := s.newPage(ids)
+	page := newPage(ids, s.decodeWhole)
 	err := s.cache.GetOrLoad(ctx, tenant, ids, loader, page.add)
 	if err != nil {
 		return nil, err

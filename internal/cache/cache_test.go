@@ -40,6 +40,7 @@ func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 	for i := range ids {
 		ids[i] = strconv.Itoa(i)
 	}
+	p.mustDelete("0") // Redis learns the scripts.
 	p.mustSet("0", "first")
 
 	assert.Equal(t, [][]string{{"set"}}, p.during(func() { p.mustSet("3899", "last") }))
@@ -73,6 +74,7 @@ func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
 	otherStore.mustSet("a", "team")
 	otherNamespace.mustSet("a", "author")
 	require.NoError(t, p.Set(ctx, "acme2", "a", "neighbour"))
+	p.mustDelete("nobody") // Redis learns the script.
 	before := len(s.keys())
 
 	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { require.NoError(t, p.Clear(ctx, "acme")) }))
@@ -199,6 +201,7 @@ func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
 	p := startCache(s, cacheVerbatim)
 	most := strings.Repeat("x", 1<<20)
 
+	p.mustDelete("nobody") // Redis learns the script.
 	var refusal *rediscaps.SizeError
 	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { require.ErrorAs(t, p.Set(t.Context(), "acme", "ann", most+"x"), &refusal) }))
 	assert.Equal(t, [2]int64{1 << 20, 1<<20 + 1}, [2]int64{refusal.Max, refusal.Size})

@@ -13,34 +13,52 @@ import (
 	"github.com/rediscaps/rediscaps/internal/link"
 )
 
-// keysOp is one caller's part of an MGET or an UNLINK.
-type keysOp struct {
+// readOp is one caller's part of an MGET.
+type readOp struct {
 	keys    []string
-	entries []entry // for keys[1:], after an MGET
+	entries []entry // for keys[1:]
+	err     error   // from a proxy, in place of one of the values
 }
 
-func newKeysCommand(name string, read func(*redis.Cmd, []*keysOp) error) *link.Command[keysOp] {
-	return &link.Command[keysOp]{
-		Name:   name,
-		Weight: func(op *keysOp) int { return (len(op.keys) + 3) / 4 }, // They cost far less than a script's.
-		Write: func(args *link.Args, ops []*keysOp) {
-			for _, op := range ops {
-				for _, key := range op.keys {
-					args.Key(key)
-				}
+// keysWeight is what keys weigh in a merged command. They cost far less than a
+// counter's script.
+func keysWeight(keys []string) int { return (len(keys) + 3) / 4 }
+
+var mgetCommand = &link.Command[readOp]{
+	Name:   "mget",
+	Weight: func(op *readOp) int { return keysWeight(op.keys) },
+	Write: func(args *link.Args, ops []*readOp) {
+		for _, op := range ops {
+			for _, key := range op.keys {
+				args.Key(key)
 			}
-		},
-		Read: read,
-	}
+		}
+	},
+	Read: readEntries,
 }
 
-var (
-	unlinkCommand = newKeysCommand("unlink", func(*redis.Cmd, []*keysOp) error { return nil })
-	mgetCommand   = newKeysCommand("mget", readEntries)
-)
+// unlinkCommand runs lua/unlink.lua for many callers at once.
+var unlinkCommand = &link.Command[scriptCall]{
+	Script: func(call *scriptCall) *link.Script { return call.script },
+	Weight: func(call *scriptCall) int { return keysWeight(call.keys) },
+	Write: func(args *link.Args, calls []*scriptCall) {
+		for _, call := range calls {
+			for _, key := range call.keys {
+				args.Key(key)
+			}
+		}
+	},
+	Read: func(cmd *redis.Cmd, calls []*scriptCall) error {
+		reply, err := cmd.StringSlice()
+		for _, call := range calls {
+			call.reply = reply
+		}
+		return err
+	},
+}
 
 // readEntries takes each op's first key for the generation of the others.
-func readEntries(cmd *redis.Cmd, ops []*keysOp) error {
+func readEntries(cmd *redis.Cmd, ops []*readOp) error {
 	values, err := cmd.Slice()
 	if err != nil {
 		return err
@@ -51,9 +69,9 @@ func readEntries(cmd *redis.Cmd, ops []*keysOp) error {
 		if n > len(values) {
 			return fmt.Errorf("MGET returned %d values too few", n-len(values))
 		}
-		generation, _ := values[0].(string) // A missing key is nil.
+		generation := op.text(values[0])
 		for i, value := range values[1:n] {
-			if stored, _ := value.(string); len(generation) == tokenSize && strings.HasPrefix(stored, generation) {
+			if stored := op.text(value); len(generation) == tokenSize && strings.HasPrefix(stored, generation) {
 				entries[i] = entry(stored)
 			}
 		}
@@ -62,7 +80,29 @@ func readEntries(cmd *redis.Cmd, ops []*keysOp) error {
 	return nil
 }
 
-// keysPerCommand keeps an MGET or an UNLINK under the 3,999 arguments that some
+// outageReplies begin the errors by which Envoy says that it has lost a key's
+// server, and by which that server says that it cannot be read now.
+var outageReplies = []string{"upstream failure", "no upstream host", "LOADING", "MASTERDOWN", "CLUSTERDOWN", "BUSY"}
+
+// text returns one value of the reply, or "" if it has none. Envoy's proxy sends a
+// GET for each key, and puts each one's error in the place of its value.
+func (op *readOp) text(value any) string {
+	text, ok := value.(string)
+	if ok || value == nil || op.err != nil {
+		return text
+	}
+	failure, _ := value.(error)
+	switch {
+	case failure == nil, redis.HasErrorPrefix(failure, "WRONGTYPE"): // Redis's own MGET takes that for a missing key.
+	case slices.ContainsFunc(outageReplies, func(reply string) bool { return redis.HasErrorPrefix(failure, reply) }):
+		op.err = fmt.Errorf("%w: %w", link.ErrDown, failure)
+	default:
+		op.err = fmt.Errorf("redis refused to read a key: %w", failure)
+	}
+	return ""
+}
+
+// keysPerCommand keeps a read or a delete under the 3,999 arguments that some
 // managed services allow.
 const keysPerCommand = 3900
 
@@ -84,11 +124,11 @@ func inChunks(n, size int, send func(from, to int) error) error {
 // fetch reads entries, given their generation's key and then theirs.
 func fetch(ctx context.Context, l *link.Link, keys []string) ([]entry, error) {
 	if len(keys) <= 1+keysPerCommand {
-		op := &keysOp{keys: keys}
+		op := &readOp{keys: keys}
 		if err := link.Do(ctx, l, mgetCommand, keys[0], op); err != nil {
 			return nil, err
 		}
-		return op.entries, nil
+		return op.entries, op.err
 	}
 	entries := make([]entry, len(keys)-1)
 	return entries, inChunks(len(entries), keysPerCommand, func(from, to int) error {
@@ -98,8 +138,25 @@ func fetch(ctx context.Context, l *link.Link, keys []string) ([]entry, error) {
 	})
 }
 
-func unlink(ctx context.Context, l *link.Link, keys []string) error {
-	return inChunks(len(keys), keysPerCommand, func(from, to int) error {
-		return link.Do(ctx, l, unlinkCommand, keys[0], &keysOp{keys: keys[from:to]})
+// unlink deletes one tenant's keys. Even with an error it returns, for each key,
+// the server that has deleted it, if any.
+func (c *Cache) unlink(ctx context.Context, keys []string) ([]serverID, error) {
+	servers := make([]serverID, len(keys))
+	send := func(command *link.Command[scriptCall], from, to int) error {
+		call := &scriptCall{script: c.scripts.unlink, keys: keys[from:to]}
+		if err := link.Do(ctx, c.link, command, keys[from], call); err != nil {
+			return err
+		}
+		for i := from; i < to; i++ {
+			servers[i] = call.server()
+		}
+		return nil
+	}
+	return servers, inChunks(len(keys), keysPerCommand, func(from, to int) error {
+		if err := send(unlinkCommand, from, to); !link.IsSlotMoving(err) {
+			return err
+		}
+		// While a slot moves, only a script with one key is sure to run.
+		return inChunks(to-from, 1, func(i, _ int) error { return send(beginCommand, from+i, from+i+1) })
 	})
 }

@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/alicebob/miniredis/v2"
+	miniserver "github.com/alicebob/miniredis/v2/server"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -106,4 +108,61 @@ func TestALargePageIsOneLoadAndKeepsUnder3999Arguments(t *testing.T) {
 	}
 	assert.Equal(t, [][]string{ids}, db.queries)
 	assert.False(t, p.hasSent("refresh_begin"), "each entry got its marker")
+}
+
+// behindEnvoy returns a process whose every MGET gets the given error in place of
+// one key's value, as from Envoy's proxy.
+func behindEnvoy(t *testing.T, position int, failure string) *cacheProcess {
+	mini := miniredis.RunT(t)
+	mini.Server().SetPreHook(func(peer *miniserver.Peer, command string, keys ...string) bool {
+		if command != "MGET" {
+			return false
+		}
+		peer.WriteLen(len(keys))
+		for i := range keys {
+			if i == position {
+				peer.WriteError(failure)
+			} else {
+				peer.WriteNull()
+			}
+		}
+		return true
+	})
+	return startCache(&server{t: t, addrs: []string{mini.Addr()}, mini: mini})
+}
+
+func TestAnOutageInTheElementsOfAReplyIsNoMiss(t *testing.T) {
+	t.Parallel()
+	for _, failure := range []string{"upstream failure", "no upstream host", "LOADING Redis is loading the dataset in memory"} {
+		for position := range 2 { // the generation, the entry
+			p := behindEnvoy(t, position, failure)
+			_, err := p.Get(t.Context(), "acme", "ann")
+			assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+			assert.ErrorContains(t, err, failure)
+			_, err = p.GetMany(t.Context(), "acme", "ann", "bob")
+			assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+
+			assert.Equal(t, "Ann", p.through("ann", "Ann"))
+			assert.Len(t, p.events.of(rediscaps.OpGet, rediscaps.OutcomeFallback), 1)
+			assert.Empty(t, p.events.of(rediscaps.OpGet, rediscaps.OutcomeMiss))
+			assert.Empty(t, p.server.mini.Keys())
+		}
+	}
+}
+
+func TestOtherErrorsInTheElementsOfAReplyAreNoOutage(t *testing.T) {
+	t.Parallel()
+	err := behindEnvoy(t, 1, "NOPERM no access to this key").ask(t.Context(), "ann", cacheLoads("Ann")).wait()
+	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
+	assert.ErrorContains(t, err, "NOPERM")
+
+	damaged := behindEnvoy(t, 1, "WRONGTYPE Operation against a key holding the wrong kind of value")
+	assert.Empty(t, damaged.cached("ann"))
+}
+
+func TestAValueThatReadsLikeAProxysErrorIsAValue(t *testing.T) {
+	t.Parallel()
+	p := startCache(newServer(t), cacheVerbatim)
+	p.mustSet("ann", "upstream failure")
+	assert.Equal(t, "upstream failure", p.cached("ann"))
 }

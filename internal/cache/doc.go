@@ -35,4 +35,11 @@
 // them within the process only (registry.go). A write that fails is remembered as
 // a delete, which is sent in the background and before any other use of its key
 // (pending.go).
+//
+// # Lost writes
+//
+// A server that restarts from a snapshot, or a replica that takes over, can bring
+// back what was deleted or overwritten. So each write returns the id of its server,
+// and the process remembers its last writes. While it uses Redis it checks those
+// ids, and deletes again what a server that is gone had taken (journal.go).
 package cache

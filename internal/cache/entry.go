@@ -23,6 +23,7 @@ type kind string
 
 const (
 	kindValue    kind = "v"
+	kindShaped   kind = "s" // a value after its shape and a space
 	kindNotFound kind = "n"
 	kindLease    kind = "l"
 	kindFresh    kind = "f" // only in a marker

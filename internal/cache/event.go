@@ -26,6 +26,7 @@ const (
 	OpSet    Op = "set"
 	OpDelete Op = "delete"
 	OpClear  Op = "clear"
+	OpNotice Op = "notice"
 )
 
 // Outcome has the values of rediscaps.Outcome.
@@ -41,9 +42,9 @@ const (
 	Discarded Outcome = "discarded"
 )
 
-// now returns the time to measure from. It reads the clock only for an observer.
+// now returns the time to measure from. It reads the clock only if someone measures.
 func (c *Cache) now() time.Time {
-	if c.cfg.Observe == nil {
+	if c.cfg.ErrorsOnly {
 		return time.Time{}
 	}
 	return time.Now()
@@ -51,7 +52,7 @@ func (c *Cache) now() time.Time {
 
 // emit tells the observer about some entries, if there are any.
 func (c *Cache) emit(ctx context.Context, start time.Time, op Op, outcome Outcome, tenant string, entries int, err error) {
-	if entries > 0 && c.cfg.Observe != nil {
+	if entries > 0 && (err != nil || !c.cfg.ErrorsOnly) {
 		c.cfg.Observe(ctx, Event{Start: start, Op: op, Outcome: outcome, Tenant: tenant, Entries: entries, Err: err})
 	}
 }

@@ -1,13 +1,17 @@
 package cache_test
 
 import (
+	"context"
 	"fmt"
+	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/cache"
 )
 
 func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
@@ -34,4 +38,28 @@ func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
 		"get miss 1", "load ok 1", "fill ok 1", "set ok 1", "get hit 2", "get miss 1", "delete ok 2", "clear ok 1",
 		"clear failed 1", "get fallback 1", "load ok 1",
 	}, steps)
+}
+
+func TestWithNoObserverOnlyTheEventsThatCarryAnErrorGoOut(t *testing.T) {
+	t.Parallel()
+	w, ctx := newServer(t).connect(), t.Context()
+	var steps []string
+	c := cache.New(w.client, cache.Config{
+		Namespace: "shop", Name: "users", TTL: time.Hour, Timeout: patience, MaxValueSize: 3, Lua: os.DirFS("../.."),
+		Errors:     cache.Errors{Unavailable: func(_ context.Context, cause error) error { return cause }},
+		ErrorsOnly: true,
+		Observe: func(_ context.Context, e cache.Event) {
+			assert.Zero(t, e.Start)
+			assert.ErrorIs(t, e.Err, errSwitchedOff)
+			steps = append(steps, fmt.Sprint(e.Op, " ", e.Outcome))
+		},
+	})
+	get := func() error {
+		return c.Get(ctx, "acme", []string{"ann", "bob"}, func(int, cache.Result) error { return nil })
+	}
+	require.NoError(t, c.Set(ctx, "acme", "ann", cache.Result{Body: "Ann"}, time.Hour))
+	require.NoError(t, get())
+	w.setDown(true)
+	require.Error(t, get())
+	assert.Equal(t, []string{"get failed"}, steps)
 }

@@ -25,6 +25,7 @@ type miss struct {
 	done    bool
 
 	unleased bool   // it is to be loaded without a lease, and so not stored
+	alone    bool   // it must not share a load at all
 	recheck  bool   // seen is out of date
 	after    uint64 // it must not share a load whose number is from 1 to this
 
@@ -311,6 +312,8 @@ func (look *lookup) collect(ctx context.Context, accept Accept) error {
 			// That does not say which id of another caller's batch is missing.
 		case look.failed(l, it):
 			return cmp.Or(l.err, it.result.Err)
+		case it.result.Lossy != nil && !m.own:
+			m.unleased, m.alone = true, true
 		default:
 			if err := accept(m.index, it.result); err != nil {
 				return err

@@ -99,17 +99,17 @@ type replacement struct {
 }
 
 // replacementFor returns what to store for a loaded item. The error says that its
-// value is too large to store.
+// value cannot be stored.
 func (c *Cache) replacementFor(l *load, it *item) (replacement, error) {
 	switch {
 	case c.failed(l, it) && l.refresh:
 		return replacement{string(kindFresh), c.refreshRetry()}, nil
 	case c.failed(l, it):
 	case it.result.Err == nil:
-		if err := c.checkSize(l.tenant, it.result.Body); err != nil {
+		if err := c.checkStorable(l.tenant, it.result); err != nil {
 			return replacement{}, err
 		}
-		return replacement{string(kindValue) + it.result.Body, c.cfg.TTL}, nil
+		return replacement{it.result.stored(), c.cfg.TTL}, nil
 	case c.cfg.NotFoundTTL > 0:
 		return replacement{string(kindNotFound), c.cfg.NotFoundTTL}, nil
 	}
@@ -121,9 +121,9 @@ func (c *Cache) storeResults(ctx context.Context, l *load, script *link.Script) 
 	start := c.now()
 	replacements := make([]replacement, len(l.items))
 	for i := range l.items {
-		var tooLarge error
-		if replacements[i], tooLarge = c.replacementFor(l, &l.items[i]); tooLarge != nil {
-			c.emit(ctx, start, OpFill, Discarded, l.tenant, 1, tooLarge)
+		var unstorable error
+		if replacements[i], unstorable = c.replacementFor(l, &l.items[i]); unstorable != nil {
+			c.emit(ctx, start, OpFill, Discarded, l.tenant, 1, unstorable)
 		}
 	}
 	stood, err := c.fill(ctx, l, script, replacements)

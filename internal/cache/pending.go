@@ -10,7 +10,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/rediscaps/rediscaps/internal/link"
 	"github.com/rediscaps/rediscaps/internal/pending"
 )
 
@@ -28,25 +27,25 @@ var errTooManyPending = fmt.Errorf(
 // pendingDeletes are the keys, of entries and of generations, that a failed write
 // should have changed. They are deleted once Redis answers again.
 type pendingDeletes struct {
-	adding sync.Mutex // makes the check of the bound and the add one step
-	queue  pending.Queue[struct{}]
+	adding sync.Mutex            // makes the check of the bound and the add one step
+	queue  pending.Queue[string] // of each key's tenant
 }
 
-func newPendingDeletes(l *link.Link) *pendingDeletes {
-	return &pendingDeletes{queue: pending.Queue[struct{}]{
-		Send:  func(ctx context.Context, key string, _ struct{}) error { return unlink(ctx, l, []string{key}) },
-		Merge: func(_, newer struct{}) struct{} { return newer },
-		Retry: func(write struct{}, err error) (struct{}, bool) { return write, !errors.Is(err, redis.ErrClosed) },
+func newPendingDeletes(send func(ctx context.Context, tenant string, keys []string) error) *pendingDeletes {
+	return &pendingDeletes{queue: pending.Queue[string]{
+		Send:  func(ctx context.Context, key, tenant string) error { return send(ctx, tenant, []string{key}) },
+		Merge: func(_, tenant string) string { return tenant },
+		Retry: func(tenant string, err error) (string, bool) { return tenant, !errors.Is(err, redis.ErrClosed) },
 	}}
 }
 
 func (p *pendingDeletes) has(key string) bool {
-	return p.queue.Any(key, func(struct{}) bool { return true })
+	return p.queue.Any(key, func(string) bool { return true })
 }
 
-// add remembers to delete keys of the tenant that has the given generation key.
+// add remembers to delete keys of a tenant, which has the given generation key.
 // It reports whether there was room.
-func (p *pendingDeletes) add(generation string, keys []string) bool {
+func (p *pendingDeletes) add(tenant, generation string, keys []string) bool {
 	p.adding.Lock()
 	defer p.adding.Unlock()
 	// A key that is queued is added again, since its delete may be on its way
@@ -61,8 +60,9 @@ func (p *pendingDeletes) add(generation string, keys []string) bool {
 	default:
 		return false
 	}
+	tenant = strings.Clone(tenant) // It may be a slice of a long text, as may the keys.
 	for _, key := range keys {
-		p.queue.Add(strings.Clone(key), struct{}{}) // It may be a slice of a long text.
+		p.queue.Add(strings.Clone(key), tenant)
 	}
 	return true
 }

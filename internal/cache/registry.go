@@ -48,7 +48,7 @@ func (r *registry) share(misses []*miss, mine *load) (rest []*miss) {
 		r.byKey = make(map[string]*load)
 	}
 	for _, m := range misses {
-		if l := r.byKey[m.key]; l != nil {
+		if l := r.byKey[m.key]; l != nil && !m.alone {
 			if number := l.number.Load(); number == 0 || number > m.after {
 				m.load = l
 				continue

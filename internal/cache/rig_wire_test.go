@@ -27,7 +27,7 @@ var errDatabase = errors.New("the database failed")
 // scriptNames tells the scripts apart on the wire, by SHA.
 var scriptNames = func() map[string]string {
 	names := make(map[string]string)
-	for _, name := range []string{"set", "lease", "fill", "refresh_begin", "refresh_finish"} {
+	for _, name := range []string{"set", "unlink", "identify", "lease", "fill", "refresh_begin", "refresh_finish"} {
 		names[link.NewScript(script.Source(os.DirFS("../.."), name)).SHA()] = name
 	}
 	return names
@@ -93,13 +93,6 @@ func (w *wire) once(step string, act func(send func() error) error) {
 	w.traps = append(w.traps, &trap{step: step, act: act})
 }
 
-// disarm removes the traps that have not sprung.
-func (w *wire) disarm() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.traps = nil
-}
-
 func (w *wire) hasSent(step string) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -162,7 +155,9 @@ func (w *wire) carry(cmds []redis.Cmder, send func() error) error {
 		w.mu.Unlock()
 		return send()
 	}
-	w.trips = append(w.trips, steps)
+	if steps[0] != "identify" { // A timer sends that, and no call waits for it.
+		w.trips = append(w.trips, steps)
+	}
 	down := w.down
 	var sprung *trap
 	if i := slices.IndexFunc(w.traps, func(t *trap) bool { return slices.Contains(steps, t.step) }); i >= 0 && !down {

@@ -21,12 +21,12 @@ const (
 	entriesPerTrip = 10 * entriesPerScript
 )
 
-type scripts struct{ set, lease, fill, beginRefresh, finishRefresh *link.Script }
+type scripts struct{ set, unlink, identify, lease, fill, beginRefresh, finishRefresh *link.Script }
 
 func loadScripts(files fs.FS) scripts {
 	load := func(name string) *link.Script { return link.NewScript(script.Source(files, name)) }
 	return scripts{
-		set: load("set"), lease: load("lease"), fill: load("fill"),
+		set: load("set"), unlink: load("unlink"), identify: load("identify"), lease: load("lease"), fill: load("fill"),
 		beginRefresh: load("refresh_begin"), finishRefresh: load("refresh_finish"),
 	}
 }
@@ -47,6 +47,14 @@ func (c *Cache) newCall(script *link.Script, tenant string, args ...any) *script
 // add adds one entry and its own arguments.
 func (call *scriptCall) add(key string, args ...any) {
 	call.keys, call.args = append(call.keys, key), append(call.args, args...)
+}
+
+// server returns the reply of a script that names its server.
+func (call *scriptCall) server() serverID {
+	if len(call.reply) == 0 {
+		return noServerID
+	}
+	return serverID(call.reply[0])
 }
 
 var (
