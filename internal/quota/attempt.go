@@ -70,9 +70,10 @@ func (a *attempt) fresh() bool { return a.state.LastRecount > a.baseline }
 // uncounted reports whether the counter has no numbers to decide by.
 func (a *attempt) uncounted() bool { return !a.Rule.Static && a.state.LastRecount == 0 }
 
-// freshAfter is the serial above which the call accepts a recount of any age.
+// freshAfter is the serial above which the call accepts a recount of any age. After a
+// failed recount an old one will do, unless it is from before an outage.
 func (a *attempt) freshAfter() int64 {
-	if a.failure != nil {
+	if a.failure != nil && !a.state.Outdated {
 		return 0
 	}
 	return a.baseline
