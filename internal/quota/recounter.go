@@ -271,8 +271,9 @@ func (r *recounter) takeOverFormer(ctx context.Context, t *Target) error {
 	if err != nil || s.Period.End == 0 {
 		return err
 	}
+	// The usage is dated by its key's last recount, so that a Reset since then stands.
 	_, err = r.cfg.Store.Settle(ctx, []store.Ending{{
-		Counter: t.counter(), Action: store.Restore, Used: s.Settled, Ended: s.Time(), Period: s.Period,
+		Counter: t.counter(), Action: store.Restore, Used: s.Settled, Ended: time.UnixMicro(s.Serial).UnixMilli(), Period: s.Period,
 		Amount: max(0, s.Reserved()-s.Freed), Ticket: store.Ticket{ID: 1, Seat: 'a', Leased: true, At: max(0, s.Due-s.Now)},
 	}})
 	return err
