@@ -33,9 +33,10 @@ type sighting struct {
 // now returns the store's time in Unix milliseconds, also while it is down.
 func (m *budgetMemory) now() int64 { return time.Now().UnixMilli() + m.skew.Load() }
 
-// see takes any state from the store. It reports whether that lacks usage which this
-// process has seen, and then the restore is in the outbox.
-func (m *budgetMemory) see(t *Target, s *store.State) (behind bool) {
+// see takes any state from the store, and what the step that gave it has charged. It
+// reports whether the state lacks usage which this process has seen, and then the
+// restore is in the outbox.
+func (m *budgetMemory) see(t *Target, s *store.State, charged int64) (behind bool) {
 	if s == nil || !t.Rule.Kind.Periodic {
 		return false
 	}
@@ -54,6 +55,11 @@ func (m *budgetMemory) see(t *Target, s *store.State) (behind bool) {
 	if !known {
 		last, known = m.older[t.Key]
 	}
+	if known && last.server != s.Server && last.period == s.Period && charged > 0 {
+		// The charge went on top of an older snapshot, and a restore only raises that.
+		last.used = min(last.used+charged, store.MaxAmount)
+		m.recent[t.Key] = last
+	}
 	switch {
 	case known && last.server != s.Server && last.used > s.Settled && last.period.End > m.now():
 		m.restore(last)
@@ -68,7 +74,7 @@ func (m *budgetMemory) see(t *Target, s *store.State) (behind bool) {
 // seeAll is see for the claims of one call.
 func (m *budgetMemory) seeAll(targets []Target, claims []store.Claim) (behind bool) {
 	for i := range claims {
-		behind = m.see(&targets[i], claims[i].State) || behind
+		behind = m.see(&targets[i], claims[i].State, 0) || behind
 	}
 	return behind
 }

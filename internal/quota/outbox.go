@@ -216,7 +216,7 @@ func (o *outbox) sendEndings(ctx context.Context, queued backlog) error {
 		case e.Action == store.Restore:
 			o.budgets.restored(e.target, receipt.State)
 		case receipt.State != nil:
-			o.budgets.see(e.target, receipt.State)
+			o.budgets.see(e.target, receipt.State, e.Used)
 			// The observer may call the limiter, which would wait for this send.
 			o.endings.AfterSend(e.Key, func() { o.reportLateUsage(ctx, start, e, receipt) })
 		case e.Rule.Kind.Counted:

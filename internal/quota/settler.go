@@ -151,7 +151,7 @@ func (s *Settler) settle(ctx context.Context, start time.Time, holds []Hold) (do
 			continue
 		}
 		s.cfg.reportSettlement(ctx, start, h.Target, h.Used, receipt.State)
-		behind := s.outbox.budgets.see(h.Target, receipt.State)
+		behind := s.outbox.budgets.see(h.Target, receipt.State, h.Used)
 		if (receipt.Lost || h.unseen) && h.Used > 0 && !h.Rule.Shadow && (behind || inDoubt(receipt.State)) {
 			doubted = append(doubted, h.Target)
 		}
