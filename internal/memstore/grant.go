@@ -142,7 +142,7 @@ func (s *Store) Settle(_ context.Context, endings []store.Ending) (receipts []st
 		switch {
 		case e.Rule.Kind.Periodic && e.Action == store.Commit && c.expires != 0:
 			receipts = append(receipts, store.Receipt{Index: i, Lost: lost, State: c.state(st, e.Rule, 0)})
-		case lost && !e.Rule.Kind.Metered:
+		case lost && (!e.Rule.Kind.Metered || e.Action == store.Rollback):
 			receipts = append(receipts, store.Receipt{Index: i, Lost: true})
 		}
 	}
