@@ -2,8 +2,10 @@ package rediscaps_test
 
 import (
 	"context"
+	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
@@ -73,4 +75,49 @@ func (p *process) refusedBy(req rediscaps.Request) string {
 func (p *process) mustSetLimits(limits ...rediscaps.Limit) {
 	p.shop.t.Helper()
 	require.NoError(p.shop.t, p.SetLimits(limits))
+}
+
+// eachBudget is eachStore for a budget alone, a Global one, and one among other limits.
+func eachBudget(t *testing.T, limit int64, test func(*testing.T, *gateway)) {
+	t.Helper()
+	daily := tokenBudget(1e6)
+	daily.Name, daily.Period = "daily", rediscaps.Day
+	for name, limits := range map[string][]rediscaps.Limit{
+		"alone":        {tokenBudget(limit)},
+		"Global":       {inTokens(hourly(1e6)), asGlobal(tokenBudget(limit))},
+		"among others": {inTokens(slidingHour(1e6)), daily, tokenBudget(limit)},
+	} {
+		t.Run(name, func(t *testing.T) { eachStore(t, limits, test) })
+	}
+}
+
+func (p *process) mustSpend(tokens int64) {
+	p.shop.t.Helper()
+	require.NoError(p.shop.t, p.Spend(context.Background(), acmeTokens(tokens)))
+}
+
+func (p *process) assertBudget(used, reserved int64) {
+	p.shop.t.Helper()
+	c := p.budget()
+	assert.Equal(p.shop.t, [2]int64{used, reserved}, [2]int64{c.Used, c.Reserved}, "used and reserved")
+}
+
+// resetBudget does not read the counter first.
+func (p *process) resetBudget() {
+	p.shop.t.Helper()
+	key := shopKey("budget", "acme")
+	for _, limit := range p.Limits() {
+		if limit.Name == key.Limit && limit.Global {
+			key.Tenant = ""
+		}
+	}
+	require.NoError(p.shop.t, p.Reset(context.Background(), key))
+}
+
+func (p *process) overruns() []rediscaps.Event {
+	return p.events.of(rediscaps.OpCommit, rediscaps.OutcomeOverrun)
+}
+
+func leaseOf(d time.Duration) func(*rediscaps.CountConfig) {
+	return func(cfg *rediscaps.CountConfig) { cfg.Lease = d }
 }
