@@ -74,14 +74,6 @@ func contenderNamed(name string) (contender, error) {
 	return contenders[i], nil
 }
 
-func (opts options) printMethod() {
-	observer := "a counting Observer"
-	if opts.noObserver {
-		observer = "no Observer"
-	}
-	fmt.Printf("Medians of %s of %v, with pools of %d connections. Ours have %s.\n", plural(opts.rounds, "run"), opts.duration, opts.pool, observer)
-}
-
 // compare runs the chosen contenders under the chosen loads, and prints the tables.
 func compare(ctx context.Context, server *redisproc.Server, opts options) error {
 	ctx, closeLinks := context.WithCancel(ctx)
@@ -97,7 +89,7 @@ func compare(ctx context.Context, server *redisproc.Server, opts options) error 
 		}
 		defer db.Stop()
 	}
-	opts.printMethod()
+	fmt.Printf("Medians of %s of %v, with pools of %d connections.\n", plural(opts.rounds, "run"), opts.duration, opts.pool)
 
 	all := make(map[load]results)
 	var a arena
@@ -113,6 +105,9 @@ func compare(ctx context.Context, server *redisproc.Server, opts options) error 
 		printResults(c.load, c.contenders, all[c.load])
 	}
 	printTargets(all, opts.targets)
+	if opts.targets != nil && opts.targets.MatchString(idleTarget) {
+		return printIdleMemory(ctx, server)
+	}
 	return nil
 }
 
@@ -147,7 +142,10 @@ func (a arena) run(ctx context.Context, game contest, opts options) (results, er
 	r := make(results)
 	for range opts.rounds {
 		for i, c := range game.contenders {
-			e := opts.newEnv(a.redisAddr, tenants)
+			e := &env{addr: a.redisAddr, pool: opts.pool, tenants: tenants}
+			if c.observed {
+				e.events = new(eventCounter)
+			}
 			if c.onPostgres {
 				e.addr = a.postgresAddr
 			}
@@ -163,14 +161,6 @@ func (a arena) run(ctx context.Context, game contest, opts options) (results, er
 		}
 	}
 	return r, nil
-}
-
-func (opts options) newEnv(addr string, tenants []string) *env {
-	e := &env{addr: addr, pool: opts.pool, tenants: tenants}
-	if !opts.noObserver {
-		e.events = new(eventCounter)
-	}
-	return e
 }
 
 func (l load) String() string {

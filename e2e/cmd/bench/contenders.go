@@ -34,40 +34,77 @@ type contender struct {
 	open       func(context.Context, *env) (operation, error)
 	warmUp     time.Duration // if it needs longer than most to reach a steady state
 	onPostgres bool
-	inRelease  bool // it is ours, and the released commit can run it
+	observed   bool // it is ours, and has an Observer
 }
 
 const (
-	nameDo           = "Do"
-	nameDoWindow     = "Do window"
-	nameDoRefused    = "Do refused"
-	nameUluleRefused = "ulule refused"
-	nameTimeRate     = "x/time/rate"
-	nameNothing      = "empty loop"
-	nameRedisRate    = "redis_rate"
-	nameUlule        = "ulule"
-	nameRueidis      = "rueidis script"
-	nameGetOrLoad    = "GetOrLoad"
-	nameCacheGet     = "go-redis/cache Get"
-	nameCacheOnce    = "go-redis/cache Once"
+	nameDo              = "Do"
+	nameDoBudget        = "Do budget with Report"
+	nameDoWindow        = "Do window"
+	nameDoSliding       = "Do sliding"
+	nameDoRefused       = "Do refused"
+	nameSpend           = "Spend"
+	nameSpendSliding    = "Spend sliding"
+	namePrefetch        = "Do Prefetch"
+	namePrefetchWindow  = "Do Prefetch window"
+	namePrefetchRefused = "Do Prefetch refused"
+	nameLocal           = "Do local"
+	nameLocalWindow     = "Do local window"
+	nameUluleRefused    = "ulule refused"
+	nameTimeRate        = "x/time/rate"
+	nameNothing         = "empty loop"
+	nameRedisRate       = "redis_rate"
+	nameUlule           = "ulule"
+	nameRueidis         = "rueidis script"
+	nameGetOrLoad       = "GetOrLoad"
+	nameCacheGet        = "go-redis/cache Get"
+	nameCacheOnce       = "go-redis/cache Once"
 )
 
-var contenders = []contender{
-	{name: nameDo, open: ours{limit: capLimit}.open, inRelease: true},
-	{name: nameDoWindow, open: ours{limit: windowLimit}.open, inRelease: true},
+var contenders = slices.Concat(withAndWithoutObserver(ourContenders), rivals)
+
+var ourContenders = []contender{
+	{name: nameDo, open: ours{limit: capLimit}.open},
+	{name: nameDoBudget, open: ours{limit: budgetLimit, call: doAndReport}.open},
+	{name: nameDoWindow, open: ours{limit: windowLimit}.open},
+	{name: nameDoSliding, open: ours{limit: slidingLimit}.open},
+	{name: nameDoRefused, open: flooded(ours{limit: smallWindow}.open)},
+	{name: nameSpend, open: ours{limit: windowLimit, call: (*rediscaps.CountLimiter).Spend}.open},
+	{name: nameSpendSliding, open: ours{limit: slidingLimit, call: (*rediscaps.CountLimiter).Spend}.open},
+	{name: namePrefetch, open: ours{limit: capLimit, build: prefetching}.open, warmUp: prefetchWarmUp},
+	{name: namePrefetchWindow, open: ours{limit: windowLimit, build: prefetching}.open, warmUp: prefetchWarmUp},
+	{name: namePrefetchRefused, open: flooded(ours{limit: smallWindow, build: prefetching}.open), warmUp: prefetchWarmUp},
+	{name: nameLocal, open: ours{limit: capLimit, build: inProcess}.open},
+	{name: nameLocalWindow, open: ours{limit: windowLimit, build: inProcess}.open},
+	{name: nameGetOrLoad, open: openGetOrLoad},
+	{name: namePage, open: openPage},
+}
+
+var rivals = []contender{
 	{name: nameRedisRate, rivalOf: nameDo, open: plain(openRedisRate)},
 	{name: nameRedisRate + " AutoPipeline", rivalOf: nameDo, open: autoPipelined(openRedisRate)},
 	{name: nameUlule, rivalOf: nameDo, open: plain(ululeOf(roomy))},
 	{name: nameUlule + " AutoPipeline", rivalOf: nameDo, open: autoPipelined(ululeOf(roomy))},
 	{name: nameRueidis, rivalOf: nameDo, open: openRueidis},
 	{name: "PostgreSQL lock and count", rivalOf: nameDo, open: openPostgres, onPostgres: true},
-	{name: nameDoRefused, open: flooded(ours{limit: smallWindow}.open), inRelease: true},
 	{name: nameUluleRefused, rivalOf: nameDoRefused, open: flooded(plain(ululeOf(smallMax)))},
 	{name: nameTimeRate, open: openTimeRate},
 	{name: nameNothing, open: openNothing},
-	{name: nameGetOrLoad, open: openGetOrLoad, inRelease: true},
 	{name: nameCacheGet, rivalOf: nameGetOrLoad, open: openCacheGet},
 	{name: nameCacheOnce, rivalOf: nameGetOrLoad, open: openCacheOnce},
+	{name: nameMGet, rivalOf: namePage, open: openMGet},
+}
+
+// observed names the twin of one of our contenders that has an Observer.
+func observed(name string) string { return name + ", observed" }
+
+func withAndWithoutObserver(ours []contender) (both []contender) {
+	for _, c := range ours {
+		twin := c
+		twin.name, twin.observed = observed(c.name), true
+		both = append(both, c, twin)
+	}
+	return both
 }
 
 // env is what a contender gets for one run.

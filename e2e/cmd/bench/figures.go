@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"regexp"
-	"runtime"
 	"slices"
 	"strconv"
 	"time"
@@ -37,12 +36,12 @@ func printFigures(ctx context.Context, server *redisproc.Server) error {
 	l := lab{server: server, env: &env{addr: server.Addr, pool: targetCallers, events: new(eventCounter)}}
 	defer l.env.close()
 	l.admin = l.env.goRedis()
-	for _, figure := range []func(context.Context) error{l.printReserveCost, l.printLongestScript, l.printIdleMemory} {
+	for _, figure := range []func(context.Context) error{l.printReserveCost, l.printLongestScript} {
 		if err := figure(ctx); err != nil {
 			return err
 		}
 	}
-	return nil
+	return printIdleMemory(ctx, server)
 }
 
 // population is a state of Redis: each tenant has a warm counter with some reservations in flight.
@@ -222,28 +221,4 @@ func (l lab) slowScripts(ctx context.Context, work func() error) (calls []time.D
 	slices.Sort(calls)
 	// The log would count as memory in the next figure.
 	return calls, errors.Join(err, l.admin.ConfigSet(ctx, "slowlog-log-slower-than", "-1").Err(), l.admin.SlowLogReset(ctx).Err())
-}
-
-func (l lab) printIdleMemory(ctx context.Context) error {
-	e := &env{addr: l.server.Addr, pool: targetCallers}
-	limits, err := e.countLimiter(rediscaps.CountConfig{}, roomy)
-	if err := errors.Join(err, l.admin.FlushAll(ctx).Err()); err != nil {
-		return err
-	}
-	redisBefore, beforeErr := infoSum(l.server, "used_memory")
-	heapBefore := rig.LiveHeap()
-	warmErr := warmCounters(ctx, limits, mostTenants)
-	e.close() // the connections' buffers are no part of a counter
-	heapAfter := rig.LiveHeap()
-	redisAfter, afterErr := infoSum(l.server, "used_memory")
-	runtime.KeepAlive(limits)
-	if err := errors.Join(beforeErr, warmErr, afterErr); err != nil {
-		return err
-	}
-	if keys, err := l.admin.DBSize(ctx).Result(); keys != mostTenants {
-		return errors.Join(fmt.Errorf("%d keys are in Redis for %d counters", keys, mostTenants), err)
-	}
-	markdown.Heading("Bytes per idle counter, over 100,000", "in Redis", "in the process")
-	markdown.Row(fmt.Sprintf("%.0f", (redisAfter-redisBefore)/mostTenants), fmt.Sprintf("%.1f", float64(heapAfter-heapBefore)/mostTenants))
-	return nil
 }

@@ -1,16 +1,13 @@
 // Bench compares rediscaps with other limiters and caches, on servers that it starts on loopback.
 //
 //	go run ./cmd/bench                     # every contender under every load
-//	go run ./cmd/bench -targets .          # only what the targets need; -list names them
-//	go run ./cmd/bench -targets '^do-hot$' -rounds 1 -cpuprofile cpu.out
+//	go run ./cmd/bench -targets main       # the ratios that have a target, and the idle heap
+//	go run ./cmd/bench -targets .          # all the ratios; -list names them
+//	go run ./cmd/bench -targets main-hot -rounds 1 -cpuprofile cpu.out
 //	go run ./cmd/bench -contenders '^Do$' -callers 64 -tenants 1 -links loopback
-//	go run ./cmd/bench -released -callers 64 -links loopback # against the released commit
 //	go run ./cmd/bench -regions            # one limit in three regions
 //	go run ./cmd/bench -figures            # cost at scale, longest script, memory
 //	go run ./cmd/bench -purge              # RefreshTenant and PurgeTenant among a million keys
-//
-// -released builds this command against the released commit too. So a file that
-// needs newer API begins with "//go:build !released", and adds its rows in init.
 package main
 
 import (
@@ -35,11 +32,7 @@ type options struct {
 	rounds, pool     int
 	duration         time.Duration
 	cpuProfile       string
-	noObserver       bool
 }
-
-// purgeFigure is set by a file that the released commit can't build.
-var purgeFigure func(context.Context, *redisproc.Server) error
 
 func main() {
 	opts := options{
@@ -61,13 +54,10 @@ func main() {
 	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one run")
 	flag.StringVar(&opts.cpuProfile, "cpuprofile", "", "write the CPU profile of the first contender's last timed run to this `file`")
 	figures := flag.Bool("figures", false, "measure cost at scale, the longest script call and memory instead")
-	flag.BoolVar(&opts.noObserver, "no-observer", false, "set no Observer in our contenders")
-	released := flag.Bool("released", false, "compare our contenders with themselves at the commit in .ci/released instead")
 	regions := flag.Bool("regions", false, "share one limit among three regions instead")
 	purge := flag.Bool("purge", false, "measure RefreshTenant and PurgeTenant among a million keys instead")
 	list := flag.Bool("list", false, "name the targets and contenders instead")
 	proxyTo := flag.String(proxyFlag, "", "internal: serve as the proxy of the first link to this `address`")
-	sampleOf := flag.String(sampleFlag, "", "internal: print one sample of this `contender` under the first load")
 	flag.Parse()
 
 	rig.Main(func(ctx context.Context) error {
@@ -88,9 +78,6 @@ func main() {
 			return err
 		}
 		defer server.Stop()
-		if *sampleOf != "" {
-			return printSample(ctx, server, *sampleOf, opts)
-		}
 		setting, err := rig.Setting(server)
 		if err != nil {
 			return err
@@ -100,11 +87,9 @@ func main() {
 		case *figures:
 			return printFigures(ctx, server)
 		case *purge:
-			return purgeFigure(ctx, server)
+			return printPurge(ctx, server)
 		case *regions:
 			return printRegions(ctx, server, opts)
-		case *released:
-			return compareWithReleased(ctx, opts)
 		}
 		return compare(ctx, server, opts)
 	})

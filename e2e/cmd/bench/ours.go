@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"sync/atomic"
 	"time"
 
@@ -12,13 +13,22 @@ import (
 	"github.com/rediscaps/rediscaps"
 )
 
-// smallMax is the limit that a flood of refusals runs into.
-const smallMax = 3
+const (
+	// smallMax is the limit that a flood of refusals runs into.
+	smallMax = 3
+
+	prefetch = time.Second
+
+	// Blocks grow with the demand seen, so the first ones must have ended before the timing.
+	prefetchWarmUp = 2 * prefetch
+)
 
 var (
-	capLimit    = rediscaps.Limit{Namespace: "shop", Name: "projects", Max: roomy}
-	windowLimit = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour}
-	smallWindow = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: smallMax, Window: time.Hour}
+	capLimit     = rediscaps.Limit{Namespace: "shop", Name: "projects", Max: roomy}
+	windowLimit  = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour}
+	slidingLimit = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour, Sliding: true}
+	budgetLimit  = rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: rediscaps.MaxAmount, Period: rediscaps.Month, Unit: "tokens"}
+	smallWindow  = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: smallMax, Window: time.Hour}
 )
 
 // ours is a contender made of a CountLimiter with one limit.
@@ -32,6 +42,27 @@ type limiterBuilder func(*env, rediscaps.CountConfig) (*rediscaps.CountLimiter, 
 
 func onRedis(e *env, cfg rediscaps.CountConfig) (*rediscaps.CountLimiter, error) {
 	return rediscaps.NewCountLimiter(e.goRedis(), cfg)
+}
+
+func inProcess(_ *env, cfg rediscaps.CountConfig) (*rediscaps.CountLimiter, error) {
+	return rediscaps.NewLocalCountLimiter(cfg)
+}
+
+func prefetching(e *env, cfg rediscaps.CountConfig) (*rediscaps.CountLimiter, error) {
+	cfg.Prefetch = prefetch
+	limits, err := onRedis(e, cfg)
+	if err != nil {
+		return nil, err
+	}
+	// Otherwise the blocks would be given back during the next contender's run.
+	e.closers = append(e.closers, func() {
+		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+		defer cancel()
+		if err := limits.Drain(ctx); err != nil {
+			log.Println("after the run:", err)
+		}
+	})
+	return limits, nil
 }
 
 func (o ours) open(_ context.Context, e *env) (operation, error) {
@@ -52,15 +83,26 @@ func doNothing(limits *rediscaps.CountLimiter, ctx context.Context, req rediscap
 	return limits.Do(ctx, req, createNothing)
 }
 
+// doAndReport is what a gateway runs: it reserves an estimate, and pays for less.
+func doAndReport(limits *rediscaps.CountLimiter, ctx context.Context, req rediscaps.Request) error { //nolint:revive // as doNothing
+	return limits.Do(ctx, req.NFor(budgetLimit.Unit, 4000), func(ctx context.Context) error {
+		return limits.Report(ctx, budgetLimit.Unit, 1500)
+	})
+}
+
 func createNothing(context.Context) error { return nil }
 
-// complete gives cfg the limit, the Observer, and a Counter that is true of createNothing.
+// complete gives cfg the limit, the Observer, and callbacks that are true of work that writes nothing.
 func (e *env) complete(cfg rediscaps.CountConfig, limit rediscaps.Limit) rediscaps.CountConfig {
 	cfg.Limits = []rediscaps.Limit{limit}
 	cfg.Observer = e.events.observer()
 	cfg.Counter = func(context.Context, rediscaps.Key) (int64, error) {
 		e.sourceReads.Add(1)
 		return 0, nil
+	}
+	if limit.Period != "" {
+		// Its calls do not void a run: a budget may recount for the calls that were under way at its first count.
+		cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return 0, nil }
 	}
 	return cfg
 }

@@ -1,5 +1,3 @@
-//go:build !released
-
 package main
 
 import (
@@ -21,15 +19,6 @@ const (
 	// take far longer than the run.
 	pageTenants = 1000
 )
-
-func init() {
-	contenders = append(contenders,
-		contender{name: namePage, open: openPage},
-		contender{name: nameMGet, rivalOf: namePage, open: openMGet})
-	for _, l := range []load{loneCaller, hotTenant, {loopback, targetCallers, pageTenants}} {
-		targets = append(targets, target{"cache-page", l, namePage, []string{nameMGet}, 0.9, 1})
-	}
-}
 
 var pageIDs = func() (ids []string) {
 	for i := range 50 {

@@ -1,5 +1,3 @@
-//go:build !released
-
 package main
 
 import (
@@ -17,8 +15,6 @@ import (
 	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
 )
-
-func init() { purgeFigure = printPurge }
 
 const (
 	allKeys   = 1_000_000

@@ -35,7 +35,7 @@ type regionSetup struct {
 	build limiterBuilder
 }
 
-var regionSetups = []regionSetup{{nameDo, onRedis}}
+var regionSetups = []regionSetup{{nameDo, onRedis}, {namePrefetch, prefetching}}
 
 // world is one Redis, and the address at which each region reaches it.
 type world struct {
@@ -103,7 +103,7 @@ func (w world) deploy(ctx context.Context, d *deployment, build limiterBuilder, 
 	if err := w.server.Do("FLUSHALL").Err(); err != nil {
 		return err
 	}
-	e := w.opts.newEnv("", nil)
+	e := &env{pool: w.opts.pool, events: new(eventCounter)}
 	defer e.close()
 	cfg := e.complete(rediscaps.CountConfig{RequireRedis: true}, limit)
 	cfg.Counter = func(context.Context, rediscaps.Key) (int64, error) { return d.rows.Load(), nil }

@@ -4,19 +4,23 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strings"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
 )
 
-// target is a ratio of throughputs to reach. Without atLeast it is only reported.
+// target is a ratio of throughputs to reach. Without reach it is only reported.
 type target struct {
-	name         string // Targets that belong together share one.
-	load         load
-	ours         string
-	against      []string // the fastest of them counts
-	atLeast, aim float64
+	name          string // Targets that belong together share one.
+	load          load
+	ours, against string
+	reach         float64
+	observerCost  float64 // the share of reach that an Observer may cost
 }
+
+const (
+	costOnRedis  = 1.0 / 10
+	costInMemory = 1.0 / 3
+)
 
 var (
 	loneCaller = load{loopback, 1, 1}
@@ -25,17 +29,42 @@ var (
 )
 
 var targets = []target{
-	{"do-hot", hotTenant, nameDo, []string{nameRedisRate, nameUlule}, 2, 3},
-	{"do-hot", hotTenant, nameDo, []string{nameRueidis}, 1, 1.5},
-	{"do-wide", wideLoad, nameDo, []string{nameRedisRate, nameUlule}, 1, 2},
-	{"do-lone", loneCaller, nameDo, []string{nameUlule}, 0, 0},
-	{"do-lone", loneCaller, nameDoWindow, []string{nameUlule}, 0, 0},
-	{"do-refused", hotTenant, nameDoRefused, []string{nameUluleRefused}, 0, 0},
-	{"cache-hot", hotTenant, nameGetOrLoad, []string{nameCacheGet}, 2, 3},
-	{"cache-wide", wideLoad, nameGetOrLoad, []string{nameCacheGet}, 2, 3},
+	{"main-hot", hotTenant, nameDo, nameUlule, 2.4, costOnRedis},
+	{"main-wide", wideLoad, nameDo, nameUlule, 1.2, costOnRedis},
+	{"main-lone", loneCaller, nameDo, nameUlule, 0.25, costOnRedis},
+	{"main-block", loneCaller, namePrefetch, nameTimeRate, 0.45, costInMemory},
+	{"main-local", wideLoad, nameLocal, nameTimeRate, 0.35, costInMemory},
+	reported("budget", hotTenant, nameDoBudget, nameUlule),
+	reported("budget", wideLoad, nameDoBudget, nameUlule),
+	reported("budget", loneCaller, nameDoBudget, nameUlule),
+
+	reported("do-hot", hotTenant, nameDo, nameRueidis),
+	reported("do-window", loneCaller, nameDoWindow, nameUlule),
+	reported("do-refused", hotTenant, nameDoRefused, nameUluleRefused),
+	reported("spend", loneCaller, nameSpend, nameUlule),
+	reported("spend", hotTenant, nameSpend, nameUlule),
+	reported("spend", wideLoad, nameSpend, nameUlule),
+	reported("sliding", hotTenant, nameSpendSliding, nameSpend),
+	reported("sliding", wideLoad, nameSpendSliding, nameSpend),
+	reported("prefetch-hot", hotTenant, namePrefetch, nameRueidis),
+	reported("prefetch-lone", loneCaller, namePrefetch, nameUlule),
+	reported("prefetch-1000", load{loopback, targetCallers, 1000}, namePrefetch, nameUlule),
+	reported("prefetch-wide", wideLoad, namePrefetch, nameUlule),
+	reported("prefetch-window", hotTenant, namePrefetchWindow, nameRueidis),
+	reported("prefetch-refused", hotTenant, namePrefetchRefused, nameUluleRefused),
+	reported("local-lone", loneCaller, nameLocal, nameTimeRate),
+	reported("local-lone", loneCaller, nameLocalWindow, nameTimeRate),
+	reported("cache-hot", hotTenant, nameGetOrLoad, nameCacheGet),
+	reported("cache-wide", wideLoad, nameGetOrLoad, nameCacheGet),
+	reported("cache-page", loneCaller, namePage, nameMGet),
+	reported("cache-page", load{loopback, targetCallers, pageTenants}, namePage, nameMGet),
 }
 
-func (t target) contenders() []string { return append([]string{t.ours}, t.against...) }
+func reported(name string, l load, ours, against string) target {
+	return target{name: name, load: l, ours: ours, against: against}
+}
+
+func (t target) contenders() []string { return []string{t.ours, observed(t.ours), t.against} }
 
 // planTargets returns the contests that the matching targets need, with only the matching contenders.
 func planTargets(wanted, wantedContenders *regexp.Regexp) (plan []contest, err error) {
@@ -56,7 +85,7 @@ func planTargets(wanted, wantedContenders *regexp.Regexp) (plan []contest, err e
 			}
 		}
 	}
-	if len(plan) == 0 {
+	if len(plan) == 0 && !wanted.MatchString(idleTarget) {
 		return nil, fmt.Errorf("no target matches %q with a contender that matches %q: see -list", wanted, wantedContenders)
 	}
 	return plan, nil
@@ -70,47 +99,41 @@ func printTargets(all map[load]results, wanted *regexp.Regexp) {
 		if wanted != nil && !wanted.MatchString(t.name) || slices.ContainsFunc(t.contenders(), func(name string) bool { return r[name] == nil }) {
 			continue
 		}
-		var fastest float64
-		for _, name := range t.against {
-			fastest = max(fastest, r.speed(name))
-		}
-		ratio := r.speed(t.ours) / fastest
-		rows = append(rows, []string{
-			t.ours, t.load.String(), strings.Join(t.against, " or "), fmt.Sprintf("%.2fx", ratio), times(t.atLeast), times(t.aim), t.verdict(ratio),
-		})
+		rows = append(rows, t.row(r))
 	}
 	if len(rows) > 0 {
-		markdown.Heading("Targets", "ours", "load", "against the faster of", "ratio", "at least", "aim", "verdict")
+		markdown.Heading("Targets", "ours", "load", "against", "ratio", "target", "with an Observer", "target")
 	}
 	for _, row := range rows {
 		markdown.Row(row...)
 	}
 }
 
-func (t target) verdict(ratio float64) string {
-	switch {
-	case t.atLeast == 0:
-		return ""
-	case ratio < t.atLeast:
-		return "missed"
-	case t.aim > 0 && ratio >= t.aim:
-		return "aim met"
+func (t target) row(r results) []string {
+	plain, withObserver := r.speed(t.ours)/r.speed(t.against), r.speed(observed(t.ours))/r.speed(t.against)
+	return []string{
+		t.ours, t.load.String(), t.against,
+		fmt.Sprintf("%.3fx", plain), verdict(plain, t.reach),
+		fmt.Sprintf("%.3fx", withObserver), verdict(withObserver, t.reach*(1-t.observerCost)),
 	}
-	return "met"
 }
 
-func times(ratio float64) string {
-	if ratio == 0 {
+func verdict(ratio, reach float64) string {
+	switch {
+	case reach == 0:
 		return ""
+	case ratio < reach:
+		return fmt.Sprintf("%.3gx, missed", reach)
 	}
-	return fmt.Sprintf("%.3gx", ratio)
+	return fmt.Sprintf("%.3gx, met", reach)
 }
 
 func printNames() {
 	markdown.Heading("For -targets", "name", "ours", "load", "against")
 	for _, t := range targets {
-		markdown.Row(t.name, t.ours, t.load.String(), strings.Join(t.against, " or "))
+		markdown.Row(t.name, t.ours, t.load.String(), t.against)
 	}
+	markdown.Row(idleTarget, "the memory of an idle tenant", "", "")
 	markdown.Heading("For -contenders", "name")
 	for _, c := range contenders {
 		markdown.Row(c.name)

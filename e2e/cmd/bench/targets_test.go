@@ -19,7 +19,7 @@ func TestEveryTargetNamesContendersThatExist(t *testing.T) {
 }
 
 func TestATargetRunsEachOfItsContendersOnceAndOursFirst(t *testing.T) {
-	plan, err := planTargets(regexp.MustCompile("^do-hot$"), everything)
+	plan, err := planTargets(regexp.MustCompile("^main-hot$|^do-hot$"), everything)
 	require.NoError(t, err)
 	require.Len(t, plan, 1)
 	assert.Equal(t, hotTenant, plan[0].load)
@@ -27,19 +27,16 @@ func TestATargetRunsEachOfItsContendersOnceAndOursFirst(t *testing.T) {
 	for _, c := range plan[0].contenders {
 		names = append(names, c.name)
 	}
-	assert.Equal(t, []string{nameDo, nameRedisRate, nameUlule, nameRueidis}, names)
+	assert.Equal(t, []string{nameDo, observed(nameDo), nameUlule, nameRueidis}, names)
 
 	_, err = planTargets(regexp.MustCompile("none such"), everything)
 	assert.ErrorContains(t, err, "no target matches")
 }
 
-func TestVerdicts(t *testing.T) {
-	both := target{atLeast: 2, aim: 3}
-	assert.Equal(t, "missed", both.verdict(1.99))
-	assert.Equal(t, "met", both.verdict(2))
-	assert.Equal(t, "aim met", both.verdict(3))
-	assert.Equal(t, "met", target{atLeast: 2}.verdict(9))
-	assert.Empty(t, target{}.verdict(9))
+func TestARatioIsJudgedWithAndWithoutAnObserver(t *testing.T) {
+	r := results{nameDo: {{perSecond: 199}}, observed(nameDo): {{perSecond: 180}}, nameUlule: {{perSecond: 100}}}
+	assert.Equal(t, []string{"1.990x", "2x, missed", "1.800x", "1.8x, met"}, target{"", hotTenant, nameDo, nameUlule, 2, costOnRedis}.row(r)[3:])
+	assert.Equal(t, []string{"1.990x", "", "1.800x", ""}, reported("", hotTenant, nameDo, nameUlule).row(r)[3:])
 }
 
 func TestAFloodIsVoidIfARequestIsGranted(t *testing.T) {
