@@ -5,12 +5,14 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
@@ -86,6 +88,71 @@ func TestAFrozenShardIsAnOutageOnlyForItsOwnKeys(t *testing.T) {
 	})
 }
 
+// moveOneKey begins to move the only slot in use, and stops after the key that matches.
+func moveOneKey(t *testing.T, cluster *redisproc.Cluster, pattern string) {
+	from, to := cluster.Servers[0], cluster.Servers[1]
+	if from.Do("DBSIZE").Val() == int64(0) {
+		from, to = to, from
+	}
+	keys, err := from.Do("KEYS", pattern).StringSlice()
+	require.NoError(t, err)
+	require.Len(t, keys, 1)
+	slot := link.SlotOf(keys[0])
+	require.EqualValues(t, from.Do("CLUSTER", "KEYSLOT", keys[0]).Val(), slot)
+	require.NoError(t, to.Do("CLUSTER", "SETSLOT", slot, "IMPORTING", from.Do("CLUSTER", "MYID").Val()).Err())
+	require.NoError(t, from.Do("CLUSTER", "SETSLOT", slot, "MIGRATING", to.Do("CLUSTER", "MYID").Val()).Err())
+	require.NoError(t, from.Do("MIGRATE", "127.0.0.1", to.Port(), keys[0], 0, patience.Milliseconds()).Err())
+}
+
+func TestSeveralLimitsHoldWhileTheirSlotMoves(t *testing.T) {
+	cluster, ctx := startCluster(t, 2), t.Context()
+	var rows atomic.Int64
+	limiter, err := rediscaps.NewCountLimiter(newClusterClient(t, redis.ClusterOptions{Addrs: cluster.Addrs()}), rediscaps.CountConfig{
+		Limits: []rediscaps.Limit{
+			{Namespace: "app", Name: "calls", Max: 100, Window: time.Hour},
+			{Namespace: "app", Name: "rows", Max: 100},
+			{Namespace: "app", Name: "tight", Max: 4, Window: time.Hour},
+			{Namespace: "app", Name: "workers", Max: 100, Concurrent: true},
+		},
+		Counter: func(context.Context, rediscaps.Key) (int64, error) { return rows.Load(), nil },
+		Timeout: patience,
+	})
+	require.NoError(t, err)
+	acme := rediscaps.For("acme")
+	create := func() error {
+		return limiter.Do(ctx, acme, func(context.Context) error {
+			rows.Add(1)
+			return nil
+		})
+	}
+	require.NoError(t, create())
+	moveOneKey(t, cluster, "*rows*")
+
+	var calls sync.WaitGroup
+	for range 8 {
+		calls.Go(func() {
+			if err := create(); err != nil {
+				assert.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+			}
+		})
+	}
+	calls.Wait()
+	assert.EqualValues(t, 4, rows.Load())
+	refusal, refused := errors.AsType[*rediscaps.LimitError](create())
+	require.True(t, refused)
+	assert.Equal(t, "tight", refusal.Counter.Key.Limit)
+
+	rows.Add(-1)
+	require.NoError(t, limiter.Release(ctx, acme))
+	counters, err := limiter.Counters(ctx, acme)
+	require.NoError(t, err)
+	taken := make(map[string]int64)
+	for _, c := range counters {
+		taken[c.Key.Limit] = c.Used + c.Reserved
+	}
+	assert.Equal(t, map[string]int64{"calls": 4, "rows": 3, "tight": 4, "workers": 0}, taken, "the refused took nothing")
+}
+
 func TestACacheWorksWhileItsSlotMoves(t *testing.T) {
 	eachClusterClient(t, func(t *testing.T, cluster *redisproc.Cluster, client redis.UniversalClient) {
 		ctx, cache := t.Context(), newCache(t, client, patience)
@@ -93,18 +160,7 @@ func TestACacheWorksWhileItsSlotMoves(t *testing.T) {
 			require.NoError(t, cache.Set(ctx, "acme", id, "old"))
 		}
 
-		from, to := cluster.Servers[0], cluster.Servers[1]
-		if from.Do("DBSIZE").Val() == int64(0) {
-			from, to = to, from
-		}
-		keys, err := from.Do("KEYS", "*moved*").StringSlice()
-		require.NoError(t, err)
-		require.Len(t, keys, 1)
-		slot := link.SlotOf(keys[0])
-		require.EqualValues(t, from.Do("CLUSTER", "KEYSLOT", keys[0]).Val(), slot)
-		require.NoError(t, to.Do("CLUSTER", "SETSLOT", slot, "IMPORTING", from.Do("CLUSTER", "MYID").Val()).Err())
-		require.NoError(t, from.Do("CLUSTER", "SETSLOT", slot, "MIGRATING", to.Do("CLUSTER", "MYID").Val()).Err())
-		require.NoError(t, from.Do("MIGRATE", "127.0.0.1", to.Port(), keys[0], 0, patience.Milliseconds()).Err())
+		moveOneKey(t, cluster, "*moved*")
 
 		value, err := cache.Get(ctx, "acme", "moved")
 		require.NoError(t, err)

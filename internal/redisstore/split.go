@@ -42,13 +42,27 @@ func (s *Store) reserveOneByOne(ctx context.Context, claims []store.Claim, optio
 				}
 			}
 		}
-		if refused := claims[i].State; err == nil {
-			err = s.Read(ctx, claims)
-			claims[i].State = refused
+		if err != nil {
+			return false, err
 		}
-		return false, err
+		return false, s.describeRefusal(ctx, claims, i)
 	}
 	return true, nil
+}
+
+// describeRefusal gives the claims the results that one script would have, had it refused them together.
+func (s *Store) describeRefusal(ctx context.Context, claims []store.Claim, refused int) error {
+	for i := range claims {
+		if i == refused {
+			continue
+		}
+		if err := s.Read(ctx, claims[i:i+1]); err != nil {
+			return err
+		}
+		c := &claims[i]
+		c.Ticket, c.Usage = store.Ticket{}, c.State.Likely(c.Rule.Kind)
+	}
+	return nil
 }
 
 func (s *Store) endOneByOne(ctx context.Context, command *link.Command[endOp], endings []store.Ending) (receipts []store.Receipt, _ error) {
