@@ -57,7 +57,13 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	if client == nil {
 		settings.Store = memstore.New()
 	} else {
-		settings.Store, settings.LongestCall = redisstore.New(client, limiterScripts(), cfg.Timeout), link.LongestWait(cfg.Timeout)
+		onRedis := redisstore.New(client, limiterScripts(), cfg.Timeout)
+		if kind != StoreSize { // An evicted size limit is only read again.
+			onRedis.OnEviction(func(err error) {
+				l.observe(context.Background(), quota.Event{Op: quota.OpNotice, Start: l.quota.Now(), Err: err})
+			})
+		}
+		settings.Store, settings.LongestCall = onRedis, link.LongestWait(cfg.Timeout)
 	}
 	l.quota = quota.New(settings)
 	l.prefetch = prefetch.Over(l.quota, cfg.Prefetch)

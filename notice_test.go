@@ -55,3 +55,19 @@ func TestThereIsNoNoticeOnMiniredisOrWhereInfoWorks(t *testing.T) {
 	require.NoError(t, p.Refresh(t.Context(), acme))
 	assert.Empty(t, p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK))
 }
+
+func TestALimiterSaysOnceThatTheServerMayEvictCounters(t *testing.T) {
+	t.Parallel()
+	server := ownServer(t)
+	require.NoError(t, server.admin.ConfigSet(t.Context(), "maxmemory", "1gb").Err())
+	require.NoError(t, server.admin.ConfigSet(t.Context(), "maxmemory-policy", "volatile-lru").Err())
+	p := shopOn(server, hourly(100)).start()
+	p.mustCreate(acme, 1)
+	eventually(t, "the notice", func() bool { return len(p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)) > 0 })
+	p.mustCreate(acme, 20)
+
+	notices := p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)
+	require.Len(t, notices, 1)
+	require.ErrorContains(t, notices[0].Err, "volatile-lru")
+	assert.Equal(t, rediscaps.StoreCount, notices[0].Store)
+}

@@ -10,6 +10,9 @@ import (
 // maxWrappers bounds the search through wrappers, which could form a cycle.
 const maxWrappers = 8
 
+// failoverAddr is the Addr of a failover client, whose Dialer asks the Sentinels first.
+const failoverAddr = "FailoverClient"
+
 // The clients are known by a method, so that no particular go-redis is needed.
 var (
 	multiDBClient = reflect.TypeFor[interface{ ActiveDatabaseID() int }]()
@@ -31,15 +34,23 @@ func MovesKeys(client redis.UniversalClient) bool {
 // optionsOf returns the options of the *redis.Client that client is or embeds,
 // or nil.
 func optionsOf(client redis.UniversalClient) *redis.Options {
+	if single := layerOf[*redis.Client](client); single != nil {
+		return single.Options()
+	}
+	return nil
+}
+
+// layerOf returns the T that client is or embeds, or the zero T.
+func layerOf[T any](client redis.UniversalClient) (none T) {
 	for layer := range layers(client) {
 		if !layer.CanInterface() {
 			break
 		}
-		if single, ok := reflect.TypeAssert[*redis.Client](layer); ok && single != nil {
-			return single.Options()
+		if found, ok := reflect.TypeAssert[T](layer); ok {
+			return found
 		}
 	}
-	return nil
+	return none
 }
 
 // layers yields client, then the client that it wraps, and so on.

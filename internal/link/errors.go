@@ -28,6 +28,13 @@ var (
 	errQueueFull = fmt.Errorf("%w: %d calls are already waiting", ErrBusy, MaxQueue)
 	errSlowReply = fmt.Errorf("%w: it answers others, but not this call in %d times the timeout", ErrBusy, slowWait)
 
+	// Mistakes in the setup that look like an outage to the client.
+	errServerLacksTLS = errors.New("the client has a TLSConfig, but redis does not use TLS on this port")
+	errClientLacksTLS = errors.New("redis uses TLS on this port, but the client has no TLSConfig")
+
+	// errHandshakeCut is all that a server at maxclients can tell a client over TLS.
+	errHandshakeCut = errors.New("the connection was closed during its handshake")
+
 	// errSendAlone tells Do to send its call again, in a batch of its own.
 	errSendAlone = errors.New("the call must be sent alone")
 )
@@ -57,11 +64,14 @@ const (
 	faultTimeout
 )
 
+// hiddenCause is how Envoy's reply to an UNLINK begins, whatever went wrong upstream.
+const hiddenCause = "finished with "
+
 var (
-	// refusals are how the replies of an outage begin. The last two are Envoy's.
+	// refusals are how the replies of an outage begin. The last three are Envoy's.
 	refusals = []string{
 		"LOADING ", "READONLY ", "CLUSTERDOWN ", "NOREPLICAS ", "MASTERDOWN ", "OOM ", "MISCONF ", "BUSY ",
-		"upstream failure", "no upstream host",
+		"upstream failure", "no upstream host", hiddenCause,
 	}
 
 	// lastingRefusals are those that a probe gets too, so a breaker can tell
@@ -79,7 +89,7 @@ var (
 	// localDialErrors are failures to connect whose cause is on this machine.
 	localDialErrors = []error{
 		syscall.EMFILE, syscall.ENFILE, syscall.ENOBUFS, syscall.ENOMEM, syscall.EADDRNOTAVAIL, syscall.EADDRINUSE,
-		syscall.EACCES, syscall.EPERM, syscall.EAGAIN,
+		syscall.EACCES, syscall.EAGAIN,
 	}
 
 	brokenConnection = []error{io.EOF, io.ErrUnexpectedEOF, io.ErrClosedPipe, net.ErrClosed, syscall.ECONNRESET, syscall.EPIPE}
@@ -99,6 +109,8 @@ func (l *Link) faultOf(err error) fault {
 	switch {
 	case repliesWith(err, refusals):
 		return faultRefusal
+	case isOp && op.Op == "dial" && is(syscall.EAGAIN) && !strings.HasPrefix(op.Net, "tcp"):
+		return faultUnreachable // The backlog of a Unix socket is full.
 	case isReply(err), badAddr, slices.ContainsFunc(localDialErrors, is):
 		return faultOther
 	case isTimeout(err), slices.ContainsFunc(ranOutOfTime, is):
@@ -144,6 +156,15 @@ func (l *Link) explain(err error) error {
 	return fmt.Errorf("the redis client failed: %w", err)
 }
 
+// ElementError turns an error among a reply's elements, where Envoy reports a lost
+// upstream to an MGET, into one for a caller. It matches [ErrDown] for an outage.
+func ElementError(element error) error {
+	if repliesWith(element, refusals) {
+		return down(element)
+	}
+	return fmt.Errorf("redis refused the command: %w", element)
+}
+
 func down(cause error) error { return fmt.Errorf("%w: %w", ErrDown, cause) }
 
 func knownToHaveFailed(err error) bool {
@@ -164,7 +185,7 @@ func isReply(err error) bool {
 // outcomeUnknown reports whether a command that failed with err may have run.
 // Envoy also says "upstream failure" when it has stopped waiting for the reply.
 func outcomeUnknown(err error) bool {
-	return !isReply(err) || repliesWith(err, []string{"upstream failure"})
+	return !isReply(err) || repliesWith(err, []string{"upstream failure", hiddenCause})
 }
 
 // repliesWith reports whether err is a reply that begins with one of the codes.
@@ -174,11 +195,25 @@ func repliesWith(err error, codes []string) bool {
 		return false
 	}
 	text := strings.TrimPrefix(reply.Error(), "ERR ")
-	if strings.HasPrefix(text, "Error running script") {
+	if strings.Contains(text, "command while the cluster is down") {
+		// Under cluster-allow-reads-when-down a script starts, and fails with no code.
+		text = "CLUSTERDOWN"
+	} else if strings.HasPrefix(text, "Error running script") {
 		// Redis 6.2 puts the script's name and line before the error of a command.
 		_, text, _ = strings.Cut(text, ": -")
 	}
 	return slices.ContainsFunc(codes, func(code string) bool { return strings.HasPrefix(text+" ", code) })
+}
+
+// turnsAway reports whether err is how a server that works refuses a new connection.
+func turnsAway(err error) bool {
+	return repliesWith(err, rejections) || isTLSAlert(err) || errors.Is(err, errServerLacksTLS) || errors.Is(err, errClientLacksTLS)
+}
+
+// isTLSAlert reports whether the server has said why it ends a TLS connection.
+func isTLSAlert(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && op.Op == "remote error"
 }
 
 // isRedirect reports whether err is a Cluster's reply for keys that have moved,

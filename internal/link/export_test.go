@@ -24,6 +24,12 @@ func (l *Link) Hold() (release func()) {
 	}
 }
 
+// AssumeSingleServer spares a stub the check, which it could not pass.
+func (l *Link) AssumeSingleServer() {
+	l.single.proved.Store(true)
+	l.single.check.putOff(never)
+}
+
 // SetBacklog makes each pass through the scheduler take d, as in a busy process.
 // If overloaded is set, each pass also leaves many goroutines waiting.
 func (l *Link) SetBacklog(d time.Duration, overloaded bool) {
@@ -52,3 +58,6 @@ func (l *Link) Shards() (lanes, detours int) {
 
 // SlotOf returns key's Cluster slot.
 var SlotOf = slotOf
+
+// EvictionPolicy returns the policy in a reply to INFO, if that may evict keys.
+var EvictionPolicy = evictionPolicy

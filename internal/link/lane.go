@@ -45,6 +45,8 @@ type lane struct {
 	breaker  breaker
 	recovery recovery
 
+	evictionCheck schedule
+
 	// detour is a promoted replica that the cluster client has not heard of.
 	detour atomic.Pointer[redis.Client]
 
@@ -63,8 +65,9 @@ type lane struct {
 func newLane(l *Link, node *redis.Client) *lane {
 	ln := &lane{link: l, node: node}
 	ln.watchdog = watchdog{link: l, probe: ln.probe}
-	if node != nil || l.options != nil {
+	if options := ln.options(); options != nil {
 		ln.watchdog.probeDirectly = ln.probeDirectly
+		ln.watchdog.seesHandshake = options.Addr != failoverAddr
 	}
 	ln.breaker = breaker{timeout: l.timeout, recovered: ln.recovered, onTrip: ln.abandonAll}
 	return ln

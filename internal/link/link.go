@@ -8,7 +8,8 @@
 // senders, that send them. Concurrent calls of one [Command] join the same batch,
 // which is one round trip. Calls that can share a Redis command are merged into
 // a part, so a batch is one command or a pipeline of parts. On a Cluster the
-// router picks the lane by key, so a slow shard delays no other.
+// router picks the lane by key, so a slow shard delays no other. Keys with different
+// hash tags share a command only once the server has proved to be a single one.
 //
 // # Waiting
 //
@@ -16,7 +17,8 @@
 // holds. A batch that is not answered in a quarter of the timeout goes to the
 // lane's watchdog, which probes the server and gives the batch up:
 //
-//   - after one timeout, if the client gets no reply at all;
+//   - after one timeout, if the client gets no reply at all. A distant server also
+//     gets the time that a new connection to it takes;
 //   - after 4, if the server answers others. The reply to a plain command can be
 //     large, so its callers each send theirs again alone, and go on waiting;
 //   - after 20 in any case. Until then, time for which the process was too busy
@@ -42,6 +44,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -65,15 +68,20 @@ type Link struct {
 	// reached says that some server has answered at least once.
 	reached atomic.Bool
 
-	// oneSlot says that a command may mix keys with different hash tags.
-	oneSlot atomic.Bool
+	single singleServer
+	ring   *downRing // nil unless the client is a Ring
+
+	onEviction    func(error) // or nil
+	evictionFound atomic.Bool
 }
 
 // New returns a link that borrows client. It does no I/O.
 func New(client redis.UniversalClient, timeout time.Duration) *Link {
 	l := &Link{client: client, timeout: timeout, yield: yield, options: optionsOf(client)}
 	_, l.plainClient = client.(*redis.Client)
-	l.oneSlot.Store(l.plainClient)
+	if ring := layerOf[*redis.Ring](client); ring != nil {
+		l.ring = newDownRing(l, ring.Options())
+	}
 	l.router = newRouter(l)
 	return l
 }
@@ -104,7 +112,15 @@ var calls = sync.Pool{New: func() any { return new(call) }}
 // After an error op may still be in use, so the caller must not touch it again.
 // The error is ctx's, or matches [ErrDown] or [ErrBusy], or names another cause,
 // such as a wrong password.
-func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T) (err error) {
+func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T) error {
+	err := l.do(ctx, cmd, cmd.Essential, key, op)
+	if l.ring != nil && knownToHaveFailed(err) {
+		return cmp.Or(l.ring.mistake(ctx), err)
+	}
+	return err
+}
+
+func (l *Link) do(ctx context.Context, cmd command, essential bool, key string, op any) (err error) {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -115,7 +131,7 @@ func Do[T any](ctx context.Context, l *Link, cmd *Command[T], key string, op *T)
 	wasDown := lane.recovery.down.Load()
 	defer func() { lane.recovery.note(wasDown, err) }()
 	c := newCall(ctx, cmd, key, op)
-	b, err := lane.enqueue(c, cmd.Essential)
+	b, err := lane.enqueue(c, essential)
 	if err != nil {
 		c.recycle()
 		return err

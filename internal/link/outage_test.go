@@ -166,6 +166,9 @@ func TestWhichRepliesAreAnOutage(t *testing.T) {
 		"ERR Error running script (call to f_1): @user_script:1: -OOM": true,
 		"upstream failure": true,
 		"no upstream host": true,
+		"ERR Script attempted to execute a write command while the cluster is down and readonly script: 1f, on @user_script:1.":                                           true,
+		"ERR Script attempted to execute a command while the cluster is down":                                                                                             true,
+		"ERR Error running script (call to f_1): @user_script:1: @user_script: 1: Lua script attempted to execute a write command while the cluster is down and readonly": true,
 
 		"ERR user_script:1: attempt to index a nil value":        false,
 		"ERR unknown command 'evalsha'":                          false,
@@ -222,12 +225,7 @@ func TestAClientThatCannotWorkIsNoOutage(t *testing.T) {
 			return newClusterClient(t, redis.ClusterOptions{Addrs: []string{startServer(t).Addr}})
 		}},
 		"a master that the sentinels do not know": {"MasterName", func(t *testing.T) redis.UniversalClient {
-			deployment, err := redisproc.StartSentinel(redisBinary(t), 1)
-			require.NoError(t, err)
-			t.Cleanup(deployment.Stop)
-			client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: "typo", SentinelAddrs: deployment.Addrs()})
-			t.Cleanup(func() { _ = client.Close() })
-			return client
+			return newFailoverClient(t, redis.FailoverOptions{MasterName: "typo"})
 		}},
 		"a disabled command": {"unknown command", func(t *testing.T) redis.UniversalClient {
 			return newClient(t, redis.Options{Addr: startServer(t, "--rename-command", "EVALSHA", "hidden").Addr})

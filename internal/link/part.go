@@ -30,9 +30,9 @@ type part struct {
 	pieces     []*redis.Cmd // those commands
 }
 
-// merge puts calls that can share a command into the same part.
-func (l *Link) merge(calls []*call) []*part {
-	oneSlot := l.oneSlot.Load()
+// merge puts calls that can share a command into the same part. Unless oneSlot is
+// set, a part has one hash tag.
+func merge(calls []*call, oneSlot bool) []*part {
 	if !oneSlot {
 		slices.SortFunc(calls, func(a, b *call) int { return strings.Compare(hashTag(a.key), hashTag(b.key)) })
 	}

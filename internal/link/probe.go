@@ -2,87 +2,29 @@ package link
 
 import (
 	"context"
-	"errors"
-	"net"
-	"strings"
-	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/rediscaps/rediscaps/internal/flight"
 )
+
+// callScript runs the command in ARGV on the server of KEYS[1].
+const callScript = "return redis.call(unpack(ARGV))"
 
 // tryWrite removes a key beside key that never exists. A ping would not do: a
 // replica, a paused primary or a proxy with no server answers that too.
 func tryWrite(ctx context.Context, server redis.Cmdable, key string) error {
-	return server.Unlink(ctx, key+":probe").Err()
-}
-
-// tryWriteDirectly is tryWrite on a new connection to the server of a client with
-// those options, past its pool and its hooks.
-func tryWriteDirectly(ctx context.Context, options *redis.Options, key string) error {
-	dialed, err := options.Dialer(ctx, options.Network, options.Addr)
-	if err != nil {
-		return err
-	}
-	conn := &probeConn{Conn: dialed}
-	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })() // Nothing else ends a read.
-
-	client := redis.NewClient(&redis.Options{
-		Addr:   options.Addr,
-		Dialer: func(context.Context, string, string) (net.Conn, error) { return conn, nil },
-
-		Username:                     options.Username,
-		Password:                     options.Password,
-		CredentialsProvider:          options.CredentialsProvider,
-		CredentialsProviderContext:   options.CredentialsProviderContext,
-		StreamingCredentialsProvider: options.StreamingCredentialsProvider,
-		OnConnect:                    options.OnConnect,
-		DB:                           options.DB,
-
-		Protocol: 2, DisableIdentity: true, PoolSize: 1, MaxRetries: -1, ReadTimeout: -1, WriteTimeout: -1,
-	})
-	defer func() { _ = client.Close() }()
-	err = tryWrite(ctx, client, key)
-	if rejection := conn.rejection(); rejection != nil {
-		return rejection
+	err := server.Unlink(ctx, key+":probe").Err()
+	if repliesWith(err, []string{hiddenCause}) {
+		return tryWriteByScript(ctx, server, key)
 	}
 	return err
 }
 
-// probeConn keeps the start of what the server sends. A server that turns a
-// connection away says why and closes it. go-redis takes that for the reply of a
-// server without HELLO, goes on, and reports only the broken connection.
-type probeConn struct {
-	net.Conn
-	start atomic.Pointer[string]
+// tryWriteByScript is tryWrite in a form whose error Envoy passes on as it is.
+func tryWriteByScript(ctx context.Context, server redis.Cmdable, key string) error {
+	return server.Eval(ctx, callScript, []string{key + ":probe"}, "UNLINK", key+":probe").Err()
 }
-
-func (c *probeConn) Read(data []byte) (int, error) {
-	n, err := c.Conn.Read(data)
-	if n > 0 && c.start.Load() == nil {
-		c.start.Store(new(string(data[:n])))
-	}
-	return n, err
-}
-
-// rejection returns the reply by which the server turned the connection away, or nil.
-func (c *probeConn) rejection() error {
-	start := c.start.Load()
-	if start == nil {
-		return nil
-	}
-	line, _, _ := strings.Cut(*start, "\r\n")
-	if reply := errorReply(strings.TrimPrefix(line, "-")); repliesWith(reply, rejections) {
-		return reply
-	}
-	return nil
-}
-
-// errorReply is a [redis.Error].
-type errorReply string
-
-func (e errorReply) Error() string { return string(e) }
-func (errorReply) RedisError()     {}
 
 func (ln *lane) probeKey() string {
 	ln.mu.Lock()
@@ -116,14 +58,30 @@ func (ln *lane) probe(ctx context.Context) error {
 // probeDirectly tries the lane's server on a new connection, or where the client
 // hides its options, as probe does.
 func (ln *lane) probeDirectly(ctx context.Context) error {
-	options := ln.link.options
-	if server := ln.server(); server != nil {
-		options = server.Options()
-	}
+	options := ln.options()
 	if options == nil {
 		return ln.probe(ctx)
 	}
-	return tryWriteDirectly(ctx, options, ln.probeKey())
+	checkTLS := ln.watchdog.lastReply.Load() == nil || ln.recovery.down.Load()
+	return ln.watchdog.direct(options, checkTLS).run(ctx, func(ctx context.Context, server redis.Cmdable) error {
+		return tryWrite(ctx, server, ln.probeKey())
+	})
+}
+
+// options returns those of the client for the lane's server, or nil if they are hidden.
+func (ln *lane) options() *redis.Options {
+	if server := ln.server(); server != nil {
+		return server.Options()
+	}
+	return ln.link.options
+}
+
+// hasConnections reports whether the client has any open to the lane's server.
+func (ln *lane) hasConnections() bool {
+	if server := ln.server(); server != nil {
+		return server.PoolStats().TotalConns > 0
+	}
+	return ln.link.client.PoolStats().TotalConns > 0
 }
 
 // recovered reports whether the lane has a server to talk to again.
@@ -167,9 +125,20 @@ func (l *Link) probeWithTimeout(ctx context.Context, probe func(context.Context)
 			}
 		}
 	}()
-	err := probe(ctx)
-	if errors.Is(err, net.ErrClosed) && ctx.Err() != nil {
-		return ctx.Err()
+	return probe(ctx)
+}
+
+// withGrace returns a context that ends some timeouts after ctx. A probe that is no
+// longer needed runs to its end, since go-redis would count one that is cut short
+// among the errors in the application's metrics.
+func (l *Link) withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
+	lasting, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		_ = flight.Sleep(lasting, slowWait*l.timeout)
+		cancel()
+	})
+	return lasting, func() {
+		stop()
+		cancel()
 	}
-	return err
 }

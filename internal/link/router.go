@@ -1,7 +1,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -58,6 +57,7 @@ type router struct {
 	laneLife time.Duration
 
 	// A cluster client blocks until it has first learned the cluster's layout.
+	seeds       *redis.ClusterOptions // nil if they are hidden, or name no node
 	discovered  atomic.Bool
 	discoveries flight.Group[struct{}, error]
 	discovery   breaker
@@ -67,6 +67,10 @@ type router struct {
 func newRouter(l *Link) *router {
 	r := &router{link: l, laneLife: laneLife}
 	r.watchdog = watchdog{link: l, probe: r.discover}
+	if client := layerOf[*redis.ClusterClient](l.client); client != nil && len(client.Options().Addrs) > 0 {
+		r.seeds = client.Options()
+		r.watchdog.probeDirectly, r.watchdog.seesHandshake = r.probeSeed, true
+	}
 	r.discovery = breaker{timeout: l.timeout, recovered: func(ctx context.Context) bool {
 		return l.rulesOutOutage(l.probeWithTimeout(ctx, r.discover))
 	}}
@@ -184,29 +188,29 @@ func (r *router) discover(ctx context.Context) (err error) {
 	if err == nil {
 		r.link.reached.Store(true)
 		r.discovered.Store(true)
-	} else if r.link.faultOf(err) == faultBroken {
-		err = cmp.Or(r.seedRejection(ctx), err)
+	} else if r.link.faultOf(err) == faultBroken && r.seeds != nil {
+		if rejection := r.probeSeed(ctx); turnsAway(rejection) {
+			return rejection
+		}
 	}
 	return err
 }
 
-// seedRejection returns the reply of a node that turns new connections away, or nil.
-// It asks one of the nodes that the cluster client was given.
-func (r *router) seedRejection(ctx context.Context) error {
-	client, ok := r.link.client.(interface{ Options() *redis.ClusterOptions })
-	if !ok || len(client.Options().Addrs) == 0 {
-		return nil
-	}
-	options := client.Options()
+// probeSeed asks one of the nodes that the cluster client was given, on a new connection.
+func (r *router) probeSeed(ctx context.Context) error {
+	o := r.seeds
 	seed := redis.NewClient(&redis.Options{ // It only fills in the defaults.
-		Addr:   options.Addrs[rand.IntN(len(options.Addrs))], //nolint:gosec // any node will do
-		Dialer: options.Dialer, TLSConfig: options.TLSConfig,
+		Addr:   o.Addrs[rand.IntN(len(o.Addrs))], //nolint:gosec // any node will do
+		Dialer: o.Dialer, TLSConfig: o.TLSConfig, OnConnect: o.OnConnect, Username: o.Username, Password: o.Password,
+
+		CredentialsProvider:          o.CredentialsProvider,
+		CredentialsProviderContext:   o.CredentialsProviderContext,
+		StreamingCredentialsProvider: o.StreamingCredentialsProvider,
 	})
 	defer func() { _ = seed.Close() }()
-	if err := tryWriteDirectly(ctx, seed.Options(), "any key"); repliesWith(err, rejections) {
-		return err
-	}
-	return nil
+	return r.watchdog.direct(seed.Options(), true).run(ctx, func(ctx context.Context, node redis.Cmdable) error {
+		return node.ClusterSlots(ctx).Err()
+	})
 }
 
 // reload has the layout learned again, in the background. Left alone, a cluster

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -26,6 +27,7 @@ type sending struct {
 	via       *redis.Client // the detour that it took, or nil
 	pause     bool          // the next one should wait a moment
 	probed    bool          // a connection broke, and a new one was tried
+	crowded   bool          // the server closes new connections, but the client has others
 	outage    error         // what trips the breaker, once every reply is handled
 	rejection error         // why the server turned the new connection away, if it did
 }
@@ -47,7 +49,7 @@ func (ln *lane) send(b *batch) {
 	}
 
 	s := sending{lane: ln, batch: b}
-	for parts := ln.link.merge(calls); len(parts) > 0; {
+	for parts := merge(calls, ln.mayMixTags(ctx, calls)); len(parts) > 0; {
 		s.roundTrip(ctx, parts)
 		var again []*part
 		for _, p := range parts {
@@ -65,7 +67,7 @@ func (ln *lane) send(b *batch) {
 }
 
 func (s *sending) roundTrip(ctx context.Context, parts []*part) {
-	s.via, s.pause, s.probed, s.outage, s.rejection = s.detour.Load(), false, false, nil, nil
+	*s = sending{lane: s.lane, batch: s.batch, via: s.detour.Load()}
 	client := s.link.client
 	if s.via != nil {
 		client = s.via
@@ -100,6 +102,9 @@ func (s *sending) roundTrip(ctx context.Context, parts []*part) {
 	if s.link.answered(parts[0].cmd.Err()) {
 		s.watchdog.noteReply()
 	}
+	if err == nil {
+		s.checkEviction()
+	}
 }
 
 // handleReply finishes p's calls, or returns the parts to send in its place.
@@ -109,8 +114,15 @@ func (s *sending) handleReply(ctx context.Context, p *part) []*part {
 		return p.finish(s.batch.read(p))
 	}
 
-	fault := s.link.faultOf(err)
 	p.mayHaveRun = p.mayHaveRun || outcomeUnknown(err)
+	if repliesWith(err, []string{hiddenCause}) {
+		// It is an outage, unless the server answers and refuses the command.
+		if cause := tryWriteByScript(ctx, s.link.client, p.calls[0].key); cause != nil && s.link.answered(cause) {
+			err = cause
+			p.cmd.SetErr(cause)
+		}
+	}
+	fault := s.link.faultOf(err)
 	switch {
 	case s.batch.ended.Load():
 		<-s.batch.done
@@ -150,9 +162,12 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 	if !s.probed {
 		s.probed = true
 		err := s.probeDirectly(ctx)
-		if repliesWith(err, rejections) {
+		switch {
+		case turnsAway(err):
 			s.rejection = err
-		} else if !s.link.rulesOutOutage(err) && s.link.faultOf(err) != faultTimeout && ctx.Err() == nil {
+		case errors.Is(err, errHandshakeCut) && s.hasConnections():
+			s.crowded = true
+		case !s.link.rulesOutOutage(err) && s.link.faultOf(err) != faultTimeout && ctx.Err() == nil:
 			s.outage = down(err)
 		}
 	}
@@ -165,6 +180,9 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 		// Redis closes a connection whose replies outgrow its output buffer, and
 		// that loses the whole pipeline.
 		return p.finish(errSendAlone)
+	case s.crowded:
+		s.pause = true // The watchdog sees whether the client's connections are answered.
+		return []*part{p}
 	case s.rejection != nil:
 		return p.finish(s.link.explain(s.rejection))
 	case s.batch.plain || p.retries == maxRetries:
@@ -185,7 +203,7 @@ func (s *sending) afterErrorReply(p *part) []*part {
 	case len(p.calls) > 1:
 		// The cause may be one caller's key, so each tries alone.
 		if redis.HasErrorPrefix(err, "CROSSSLOT") {
-			s.link.oneSlot.Store(false)
+			s.link.single.ruleOut()
 		}
 		return p.separate()
 	case isRedirect(err) && !s.link.plainClient && p.retries < maxRetries:

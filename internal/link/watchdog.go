@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/redis/go-redis/v9"
 )
 
 const (
@@ -20,6 +22,10 @@ const (
 
 	// slowWait is how many timeouts a call waits for a server that answers others.
 	slowWait = 4
+
+	// blindWait is how many timeouts the first call waits for a handshake that no
+	// probe can see. Through Sentinels that has about twelve round trips.
+	blindWait = 6
 
 	// longestWait is how many timeouts any call waits, whatever the reason.
 	longestWait = 20
@@ -40,6 +46,12 @@ type watchdog struct {
 	lastReply  atomic.Pointer[time.Time] // through the user's client
 	lastDirect atomic.Pointer[directProbe]
 	probes     atomic.Int32
+	distance   distance
+
+	// seesHandshake says that probeDirectly shows the steps of a new connection, and
+	// judged that a wait has ended in silence.
+	seesHandshake bool
+	judged        atomic.Bool
 
 	mu         sync.Mutex
 	watching   int
@@ -55,6 +67,7 @@ type directProbe struct {
 // noteReply notes that the server has answered a command.
 func (w *watchdog) noteReply() {
 	w.lastReply.Store(new(time.Now()))
+	w.distance.forgetProgress()
 	if !w.link.reached.Load() {
 		w.link.reached.Store(true)
 	}
@@ -88,11 +101,15 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() 
 			silent++
 		}
 		if replied := w.lastReply.Load(); replied != nil && replied.After(silentSince) {
+			if replied.Sub(silentSince) > timeout && silent >= silentRounds {
+				round = firstRound // That was a handshake, and no slow reply.
+			}
 			silent, silentSince = 0, *replied
 		}
 		waited, answersOthers := time.Since(start), silent < silentRounds && silentSince.After(start)
 		switch {
-		case silent >= silentRounds && time.Since(silentSince) >= timeout:
+		case silent >= silentRounds && time.Since(silentSince)-w.timeToConnect() >= timeout:
+			w.judged.Store(true)
 			return w.explainSilence(silentSince)
 		case waited/longestWait >= timeout && answersOthers:
 			return fmt.Errorf("%w: it answers others, but not this call in %v", ErrBusy, waited.Round(time.Millisecond))
@@ -104,6 +121,21 @@ func (w *watchdog) watch(done <-chan struct{}, start time.Time, whenSlow func() 
 			}
 		}
 	}
+}
+
+// timeToConnect is how much of a silence may be the handshake of a new connection.
+// The client's has about twice the round trips of a direct probe's. Where that
+// cannot be measured, the first wait allows for a distant server.
+func (w *watchdog) timeToConnect() time.Duration {
+	if !w.seesHandshake && w.lastReply.Load() == nil && !w.judged.Load() && !w.distance.dialed.Load() {
+		return (blindWait - 1) * w.link.timeout
+	}
+	return 2 * w.distance.get()
+}
+
+// direct returns a way to the server whose progress counts as a sign of life.
+func (w *watchdog) direct(options *redis.Options, checkTLS bool) direct {
+	return direct{link: w.link, options: options, checkTLS: checkTLS, distance: &w.distance}
 }
 
 // explainSilence returns the reason why the user's client has had no reply since the given time.
@@ -128,6 +160,7 @@ func (w *watchdog) startProbes() (stop func()) {
 	if w.watching++; w.watching == 1 {
 		ctx, cancel := context.WithCancel(context.Background())
 		w.stopProbes = cancel
+		w.distance.forgetProgress()
 		go w.keepProbing(ctx)
 	}
 	return func() {
@@ -169,6 +202,8 @@ func (w *watchdog) launchProbes(ctx context.Context) {
 		w.probes.Add(1)
 		go func() {
 			defer w.probes.Add(-1)
+			ctx, cancel := w.link.withGrace(ctx)
+			defer cancel()
 			if w.link.answered(w.probe(ctx)) {
 				w.noteReply()
 			}

@@ -28,7 +28,9 @@ func onFakeClock(t *testing.T, test func(t *testing.T, l *link.Link, s *stub)) {
 	client, s := newStub(t)
 	synctest.Test(t, func(t *testing.T) {
 		defer time.Sleep(time.Hour) // The clock stops when this returns, so let the probes end first.
-		test(t, link.New(client, timeout), s)
+		l := link.New(client, timeout)
+		l.AssumeSingleServer()
+		test(t, l, s)
 	})
 }
 

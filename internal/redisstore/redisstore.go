@@ -55,6 +55,9 @@ func New(client redis.UniversalClient, scripts *Scripts, timeout time.Duration) 
 	return &Store{link: link.New(client, timeout), scripts: scripts}
 }
 
+// OnEviction is [link.Link.OnEviction].
+func (s *Store) OnEviction(notify func(error)) { s.link.OnEviction(notify) }
+
 // Renew implements [store.Store].
 func (s *Store) Renew(ctx context.Context, c store.Counter, ticket store.Ticket, renewal store.Renewal) (bool, error) {
 	args := []any{appendRule(nil, c.Rule), appendID(nil, ticket.ID), []byte{ticket.Seat}, renewal.Report, ticket.Found}
