@@ -68,10 +68,10 @@ func readOnce(t *testing.T, store *rediscaps.HashStore[string]) {
 }
 
 // awaitGone waits until a process that has written nothing finds none of the ids.
-func awaitGone(t *testing.T, observer *rediscaps.HashStore[string], tenant string, ids ...string) {
+func awaitGone(t *testing.T, observer *rediscaps.HashStore[string], ids ...string) {
 	t.Helper()
 	eventually(t, "the old values are deleted again", func() bool {
-		values, err := observer.GetMany(t.Context(), tenant, ids...)
+		values, err := observer.GetMany(t.Context(), "acme", ids...)
 		return err == nil && len(values) == 0
 	})
 }
@@ -92,7 +92,7 @@ func TestAWriteThatARestartLostIsMadeAgainAsADeleteAfterOneRead(t *testing.T) {
 			for range 2 { // The second restart loses the delete that made up for the first.
 				restart()
 				readOnce(t, p.HashStore)
-				awaitGone(t, other.HashStore, "acme", "ann")
+				awaitGone(t, other.HashStore, "ann")
 			}
 			kept, err := other.Get(t.Context(), "globex", "bystander")
 			require.NoError(t, err)
@@ -114,7 +114,7 @@ func TestADeleteThatWasRetriedAlsoOutlivesARestart(t *testing.T) {
 
 	restart()
 	readOnce(t, p.HashStore)
-	awaitGone(t, other.HashStore, "acme", "ann")
+	awaitGone(t, other.HashStore, "ann")
 }
 
 func TestLostWritesAreMadeUpForThoughRedisFailsMeanwhile(t *testing.T) {
@@ -130,7 +130,7 @@ func TestLostWritesAreMadeUpForThoughRedisFailsMeanwhile(t *testing.T) {
 			p.once(step, func(func() error) error { return errSwitchedOff })
 			restart()
 			readOnce(t, p.HashStore)
-			awaitGone(t, other.HashStore, "acme", "ann")
+			awaitGone(t, other.HashStore, "ann")
 		})
 	}
 }
@@ -144,7 +144,7 @@ func TestOnlyTheWritesThatTheOldServerTookAreDeletedAgain(t *testing.T) {
 	p.mustDelete("ann")
 	restart()
 	eventually(t, "Redis answers", func() bool { return p.Set(t.Context(), "acme", "bob", "Bob") == nil })
-	awaitGone(t, other.HashStore, "acme", "ann")
+	awaitGone(t, other.HashStore, "ann")
 
 	// A second check begins only after the first has had its time.
 	p.through("ann", "new")
@@ -172,7 +172,7 @@ func TestTheLast10000EntriesWrittenAreRemembered(t *testing.T) {
 
 	restart()
 	readOnce(t, p.HashStore)
-	awaitGone(t, other.HashStore, "acme", "written twice", "0", "9998")
+	awaitGone(t, other.HashStore, "written twice", "0", "9998")
 	assert.Equal(t, "FORGOTTEN", other.cached("forgotten"))
 }
 

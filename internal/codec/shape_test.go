@@ -176,8 +176,8 @@ func TestAChangeThatJSONDoesNotSeeCostsNoLoad(t *testing.T) {
 func TestAnotherCodecMayUseAnyTagAndUnexportedFields(t *testing.T) {
 	t.Parallel()
 	type (
-		short struct{ name string }
-		long  struct{ name, zip string }
+		short struct{ name string }      //nolint:unused // only reflection reads it
+		long  struct{ name, zip string } //nolint:unused // only reflection reads it
 	)
 	for name, c := range map[string]change{
 		"a renamed tag": from[struct {
