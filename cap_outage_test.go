@@ -151,7 +151,7 @@ func TestAnInterruptedCreatesSlotComesFreeThoughItsProcessHasGone(t *testing.T) 
 
 func TestAnInterruptedCreatesSlotComesFreeUnderAStillClock(t *testing.T) {
 	t.Parallel()
-	const kept = 100 * time.Millisecond
+	const kept = 300 * time.Millisecond
 	rdb, table := capstest.NewRedis(t), capstest.NewTable()
 	rdb.SetTime(midJanuary)
 	start := func() *process {
@@ -161,13 +161,20 @@ func TestAnInterruptedCreatesSlotComesFreeUnderAStillClock(t *testing.T) {
 		require.NoError(t, err)
 		return &process{CountLimiter: limiter, shop: &shop{server: &server{t: t}, table: table}}
 	}
-	p, other, began := start(), start(), time.Now()
-	p.timeOut(acme)
-	assert.EqualValues(t, 1, other.available(acme))
-	p.timeOut(acme)
-	p.timeOut(acme)
-	other.mustCreate(acme, 1)
-	assert.GreaterOrEqual(t, time.Since(began), 3*kept)
+	p, other := start(), start()
+	for _, ask := range []func(){
+		func() { assert.EqualValues(t, 1, other.available(acme)) },
+		func() { assert.EqualValues(t, 1, p.available(acme)) },
+		func() { other.mustCreate(acme, 1) },
+	} {
+		var failed time.Time
+		require.Error(t, p.Do(t.Context(), acme, func(context.Context) error {
+			failed = time.Now()
+			return context.DeadlineExceeded
+		}))
+		ask()
+		assert.GreaterOrEqual(t, time.Since(failed), kept)
+	}
 	p.mustRefuse(acme)
 }
 
