@@ -20,6 +20,10 @@ import (
 // Besides what callers see, it gets what they don't: recounts, fallbacks,
 // overruns, shadow refusals and discarded cache fills. Later versions may add
 // operations and outcomes.
+//
+// A store with no Observer logs the warnings and errors of [SlogObserver] to
+// [slog.Default]: the first of each kind at once, and then at most one line a
+// minute for that kind, with their count. An Observer takes the place of that log.
 type Event struct {
 	Store   Store
 	Op      Op
@@ -143,20 +147,25 @@ const (
 type observer struct {
 	store  Store
 	notify func(context.Context, Event) // or nil
+	log    defaultLog                   // if notify is nil
 }
 
 // emit fills in the store and duration, and the outcome if Err decides it.
-func (o observer) emit(ctx context.Context, start time.Time, e *Event) {
-	if o.notify == nil {
+func (o *observer) emit(ctx context.Context, start time.Time, e *Event) {
+	if o.notify == nil && (e.Outcome == OutcomeRefused || e.Err == nil && e.Drift == 0) {
 		return
 	}
-	e.Store, e.Duration = o.store, time.Since(start)
-	if e.Outcome == "" {
+	if e.Store = o.store; e.Outcome == "" {
 		e.Outcome = OutcomeOK
 		if e.Err != nil && e.Op != OpNotice {
 			e.Outcome = OutcomeFailed
 		}
 	}
+	if o.notify == nil {
+		o.log.add(ctx, e)
+		return
+	}
+	e.Duration = time.Since(start)
 	callObserver(ctx, o.notify, e)
 }
 

@@ -31,7 +31,8 @@ type SizeConfig struct {
 	// is [WriteError].
 	ErrorHandler func(http.ResponseWriter, *http.Request, error)
 
-	// Observer, if set, is told of every [Event].
+	// Observer, if set, is told of every [Event]. Without one, warnings and errors
+	// go to [log/slog.Default], a few lines a minute.
 	Observer func(context.Context, Event)
 }
 

@@ -6,13 +6,16 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"sync"
+	"time"
 )
 
 // SlogObserver returns an observer that logs the rare events:
 //
-//	Error  overruns, usage that did not reach Redis, values too large to Set, and
-//	       failures other than bad requests, ErrNotFound and cancelled callers
-//	Warn   fallbacks while Redis is down, recounts that found drift, and notices
+//	Error  overruns, usage or deletes that did not reach Redis, values too large to
+//	       Set, and failures other than bad requests, ErrNotFound and cancelled callers
+//	Warn   fallbacks while Redis is down, recounts that found drift, loaded values
+//	       that cannot be cached, and notices
 //	Info   shadow refusals, and real usage that takes a budget past its limit
 //	Debug  discarded recounts and cache fills, and blocks taken for Prefetch
 //
@@ -40,6 +43,66 @@ func Observers(observers ...func(context.Context, Event)) func(context.Context, 
 	}
 }
 
+// defaultLog logs the warnings and errors of a store that has no Observer. Each kind
+// has its own line a minute, so that a flood of one hides no other.
+type defaultLog struct {
+	mu     sync.Mutex
+	recent map[logKind]*unlogged // the kinds that had a line in the last minute
+}
+
+type logKind struct {
+	level   slog.Level
+	message string
+	notice  string // its text: a store has only a few
+	misuse  bool   // an ErrConfig, which an outage must not hide
+}
+
+// unlogged are the events of one kind since its last line.
+type unlogged struct {
+	count int
+	last  Event
+}
+
+func (l *defaultLog) add(ctx context.Context, e *Event) {
+	var kind logKind
+	if kind.level, kind.message = describe(*e); kind.level < slog.LevelWarn {
+		return
+	}
+	if kind.misuse = errors.Is(e.Err, ErrConfig); e.Op == OpNotice {
+		kind.notice = e.Err.Error()
+	}
+	l.mu.Lock()
+	if since := l.recent[kind]; since != nil {
+		since.count, since.last = since.count+1, *e
+		l.mu.Unlock()
+		return
+	}
+	if l.recent == nil {
+		l.recent = make(map[logKind]*unlogged)
+	}
+	l.recent[kind] = new(unlogged)
+	l.mu.Unlock()
+	l.write(ctx, kind, unlogged{count: 1, last: *e})
+}
+
+// write logs one line, and a minute later the next, unless nothing has happened by then.
+func (l *defaultLog) write(ctx context.Context, kind logKind, events unlogged) {
+	callObserver(ctx, func(ctx context.Context, e Event) {
+		slog.LogAttrs(ctx, kind.level, "rediscaps: "+kind.message, append(logAttrs(e), slog.Int("count", events.count))...)
+	}, &events.last)
+	time.AfterFunc(time.Minute, func() {
+		l.mu.Lock()
+		since := *l.recent[kind]
+		if *l.recent[kind] = (unlogged{}); since.count == 0 {
+			delete(l.recent, kind)
+		}
+		l.mu.Unlock()
+		if since.count > 0 {
+			l.write(context.Background(), kind, since)
+		}
+	})
+}
+
 // describe returns no message for an event that is routine.
 func describe(e Event) (slog.Level, string) {
 	switch {
@@ -49,10 +112,14 @@ func describe(e Event) (slog.Level, string) {
 		return slog.LevelError, "a tenant may be over its limit"
 	case e.Op == OpSettle && e.Outcome == OutcomeFailed:
 		return slog.LevelError, "usage may not have been charged"
+	case e.Op == OpDelete && e.Outcome == OutcomeDiscarded:
+		return slog.LevelError, "deleted entries may still be served"
 	case e.Outcome == OutcomeFailed && needsAttention(e):
 		return slog.LevelError, string(e.Op) + " failed"
 	case e.Outcome == OutcomeFallback:
 		return slog.LevelWarn, "going on without Redis"
+	case e.Op == OpFill && e.Err != nil && !errors.Is(e.Err, context.Canceled):
+		return slog.LevelWarn, "a loaded value was not cached"
 	case e.Drift != 0:
 		return slog.LevelWarn, "a recount found drift"
 	case e.Outcome == OutcomeShadowRefused:

@@ -4,14 +4,20 @@ import (
 	"context"
 	"log"
 	"log/slog"
+	"net"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/capstest"
 )
 
 // slogged returns what SlogObserver logs of the events, without the times.
@@ -43,6 +49,8 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
 		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
 		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errDatabase},
+		`ERROR msg="rediscaps: deleted entries may`:  {Op: rediscaps.OpDelete, Outcome: rediscaps.OutcomeDiscarded, Err: errDatabase},
+		`WARN msg="rediscaps: a loaded value was`:    {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded, Err: rediscaps.ErrTooLarge},
 		`INFO msg="rediscaps: a shadow limit`:        {Outcome: rediscaps.OutcomeShadowRefused},
 		`DEBUG msg="rediscaps: fill discarded"`:      {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded},
 	} {
@@ -181,4 +189,118 @@ func TestAPanicOfTheDefaultLoggerIsContainedToo(t *testing.T) {
 	log.SetOutput(broken)
 	rediscaps.Observers(rediscaps.SlogObserver(nil))(t.Context(), rediscaps.Event{Outcome: rediscaps.OutcomeFallback})
 	assert.Equal(t, 2, broken.writes)
+}
+
+// defaultLog keeps the default logger's lines about the namespace "logged".
+type defaultLog struct {
+	mu    sync.Mutex
+	lines []string
+}
+
+func captureDefaultLog(t *testing.T) *defaultLog {
+	l, before := new(defaultLog), log.Writer()
+	log.SetOutput(l)
+	t.Cleanup(func() { log.SetOutput(before) })
+	return l
+}
+
+func (l *defaultLog) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if strings.Contains(string(p), "namespace=logged") {
+		l.lines = append(l.lines, string(p))
+	}
+	return len(p), nil
+}
+
+// take returns the lines since its last call.
+func (l *defaultLog) take() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	defer func() { l.lines = nil }()
+	return strings.Join(l.lines, "")
+}
+
+var loggedCap = rediscaps.Limit{Namespace: "logged", Name: "projects", Max: 1}
+
+func TestWithNoObserverEachKindOfWarningGetsALineAMinute(t *testing.T) {
+	logged := captureDefaultLog(t)
+	synctest.Test(t, func(t *testing.T) {
+		ctx, table := t.Context(), capstest.NewTable()
+		limiter, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{loggedCap}, Counter: table.Counter})
+		require.NoError(t, err)
+		create := func(ctx context.Context, req rediscaps.Request) error { return limiter.Do(ctx, req, table.Create(req)) }
+		after := func(d time.Duration) string {
+			time.Sleep(d)
+			synctest.Wait()
+			return logged.take()
+		}
+		gone, cancel := context.WithCancel(ctx)
+		cancel()
+		late, err := limiter.Reserve(ctx, acme)
+		require.NoError(t, err)
+		time.Sleep(2 * lease)
+		require.NoError(t, create(ctx, acme))
+		require.ErrorIs(t, create(ctx, acme), rediscaps.ErrLimitExceeded)
+		require.ErrorIs(t, create(ctx, rediscaps.For("")), rediscaps.ErrInvalid)
+		require.ErrorIs(t, create(gone, rediscaps.For("gone")), context.Canceled)
+		assert.Empty(t, after(0), "refusals, bad requests and cancelled callers")
+
+		table.SetError(errDatabase)
+		for i := range 100 {
+			require.ErrorIs(t, create(ctx, rediscaps.For(strconv.Itoa(i))), errDatabase)
+		}
+		assert.Regexp(t, `^.*ERROR rediscaps: recount failed.* count=1\n.*ERROR rediscaps: reserve failed.*on fire" count=1\n$`, after(0))
+		table.SetError(nil)
+		table.Insert(acme)
+		require.ErrorIs(t, late.Commit(ctx), rediscaps.ErrOverrun)
+		require.ErrorIs(t, limiter.Spend(ctx, acme), rediscaps.ErrConfig)
+		during := after(59 * time.Second)
+		assert.Regexp(t, `ERROR rediscaps: a tenant may be over its limit.* tenant=acme .* count=1\n`, during)
+		assert.Regexp(t, `ERROR rediscaps: reserve failed.*Spend.* count=1\n`, during)
+		assert.NotContains(t, during, "on fire")
+		assert.Regexp(t, `reserve failed.* tenant=99 .* count=99\n`, after(time.Second))
+		assert.Empty(t, after(time.Hour))
+
+		table.Insert(acme)
+		require.NoError(t, limiter.Refresh(ctx, rediscaps.For("other")))
+		table.Insert(rediscaps.For("other"))
+		require.NoError(t, limiter.Refresh(ctx, rediscaps.For("other")))
+		assert.Regexp(t, `WARN rediscaps: a recount found drift.* tenant=other .* drift=1 count=1\n`, after(0))
+	})
+}
+
+func TestWithNoObserverEveryStoreTellsOfAWrongPort(t *testing.T) {
+	logged, limits := captureDefaultLog(t), []rediscaps.Limit{loggedCap}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, listener.Close())
+	client := redis.NewClient(&redis.Options{Addr: listener.Addr().String(), MaxRetries: -1})
+	defer func() { _ = client.Close() }()
+	const warning = `WARN rediscaps: going on without Redis store=`
+
+	table := capstest.NewTable()
+	counts, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: limits, Counter: table.Counter})
+	require.NoError(t, err)
+	require.NoError(t, counts.Do(t.Context(), acme, table.Create(acme)))
+	assert.Contains(t, logged.take(), warning+"count")
+
+	sizes, err := rediscaps.NewSizeLimiter(client, rediscaps.SizeConfig{
+		Limits: limits, MaxFunc: func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return 1, nil },
+	})
+	require.NoError(t, err)
+	require.NoError(t, sizes.Check(t.Context(), acme, 1))
+	assert.Contains(t, logged.take(), warning+"size")
+
+	cache, err := rediscaps.NewHashStore[int](client, rediscaps.HashConfig{Namespace: "logged", Name: "users", TTL: time.Hour})
+	require.NoError(t, err)
+	_, err = cache.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) (int, error) { return 1, nil })
+	require.NoError(t, err)
+	assert.Contains(t, logged.take(), warning+"hash")
+}
+
+func TestWithNoObserverANoticeIsLogged(t *testing.T) {
+	logged := captureDefaultLog(t)
+	shopOn(hideInfo(t), loggedCap).start(unobserved).mustCreate(acme, 1)
+	eventually(t, "the notice is logged", func() bool { return strings.Contains(logged.take(), "WARN rediscaps: a protection is off") })
 }
