@@ -160,3 +160,19 @@ func TestMistakenRulesAreRefused(t *testing.T) {
 		assert.ErrorContains(t, err, tc.cause)
 	}
 }
+
+func TestACodeThatLeavesAWriteInDoubtKeepsTheSlot(t *testing.T) {
+	for code, kept := range map[codes.Code]bool{
+		codes.Canceled: true, codes.DeadlineExceeded: true, codes.Unavailable: true, codes.AlreadyExists: false,
+	} {
+		s, failure := newShop(t, rediscaps.Limit{Max: 1}), status.Error(code, "from the database")
+		intercept, err := capsgrpc.UnaryServerInterceptor(capsgrpc.Count(createMethod, s.counts,
+			func(context.Context, any) (rediscaps.Request, error) { return rediscaps.For("acme"), nil }))
+		require.NoError(t, err)
+		_, err = intercept(t.Context(), &pb.SimpleRequest{}, &grpc.UnaryServerInfo{FullMethod: createMethod},
+			func(context.Context, any) (any, error) { return nil, failure })
+		assert.Same(t, failure, err)
+		_, err = s.counts.Reserve(t.Context(), rediscaps.For("acme").Wait(time.Millisecond))
+		assert.Equal(t, kept, errors.Is(err, rediscaps.ErrLimitExceeded), code)
+	}
+}

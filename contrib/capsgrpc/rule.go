@@ -41,6 +41,11 @@ type guard func(ctx context.Context, msg any, next grpc.UnaryHandler) (any, erro
 // is cancelled with the cause [rediscaps.ErrLeaseLost] if a concurrent limit's slot
 // is lost. If the handler then returns that cancellation, the client gets Unavailable.
 //
+// If the handler fails after its client has hung up or its deadline has passed, a
+// budget is charged the report, or else the estimate. A cap then keeps its slot for
+// a tenth of the Lease, since the write may still land. It also does so after the
+// codes Canceled, DeadlineExceeded and Unavailable.
+//
 // method is a full name, "/package.Service/Method", as in the generated
 // constants that end in _FullMethodName. M is the method's request type, or an
 // interface that it implements. requestOf says whose call it is and for how
@@ -66,20 +71,23 @@ func Count[M any](
 
 // runLimited runs handler inside the limiter's Do, and returns the error for the client.
 func runLimited(ctx context.Context, limiter *rediscaps.CountLimiter, req rediscaps.Request, handler func(context.Context) error) error {
+	var result error
 	ran := false
 	err := limiter.Do(ctx, req, func(ctx context.Context) error {
-		ran = true
-		err := handler(ctx)
-		if errors.Is(err, context.Canceled) || errors.Is(err, rediscaps.ErrLeaseLost) || status.Code(err) == codes.Canceled {
+		ran, result = true, handler(ctx)
+		if errors.Is(result, context.Canceled) || errors.Is(result, rediscaps.ErrLeaseLost) || status.Code(result) == codes.Canceled {
 			// Canceled would tell the client that it had hung up, and it would not retry.
-			return cmp.Or(lostSlot(ctx), err)
+			result = cmp.Or(lostSlot(ctx), result)
 		}
-		return err
+		if code := status.Code(result); code == codes.Canceled || code == codes.DeadlineExceeded || code == codes.Unavailable {
+			return context.DeadlineExceeded // Do cannot tell from a status that the write may still land.
+		}
+		return result
 	})
 	if !ran {
 		return Error(err)
 	}
-	return err
+	return result
 }
 
 // lostSlot returns an Unavailable if a limiter has cancelled ctx, and otherwise nil.

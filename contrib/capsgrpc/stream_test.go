@@ -271,3 +271,28 @@ func TestMistakenStreamRulesAreRefused(t *testing.T) {
 		count(pb.TestService_StreamingInputCall_FullMethodName), count(pb.TestService_StreamingOutputCall_FullMethodName))
 	assert.NoError(t, err)
 }
+
+func TestAClientThatHangsUpBeforeAnyReportPaysTheEstimate(t *testing.T) {
+	ctx, hangUp := context.WithCancel(as(t, "acme"))
+	c := (&chat{stream: func(_ *chat, stream chatStream) error {
+		hangUp()
+		_, err := stream.Recv()
+		return err
+	}}).start(t, 0)
+	_, _ = c.client.FullDuplexCall(ctx)
+	require.Equal(t, codes.Canceled, status.Code(<-c.ended))
+	c.assertIdleWith(t, 50)
+
+	ctx, hangUpUnary := context.WithCancel(as(t, "acme"))
+	c = (&chat{unary: func(_ *chat, ctx context.Context) error {
+		hangUpUnary()
+		<-ctx.Done()
+		return status.Error(codes.Internal, "the upstream call failed")
+	}}).start(t, 0)
+	_, err := c.client.UnaryCall(ctx, &pb.SimpleRequest{})
+	require.Equal(t, codes.Canceled, status.Code(err))
+	assert.Eventually(t, func() bool {
+		counters, err := c.limiter.Counters(t.Context(), rediscaps.For("acme"))
+		return err == nil && counters[1].Used == 50
+	}, 20*time.Second, 10*time.Millisecond)
+}
