@@ -7,21 +7,22 @@
 package echocaps
 
 import (
+	"bufio"
 	"context"
-	"errors"
+	"net"
 	"net/http"
 
 	"github.com/labstack/echo/v5"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/examples/frameworks/httpwork"
 )
 
-var errNotCreated = errors.New("the handler failed")
-
-// Limit runs the handler if the request fits the limiter. The slot comes back if
+// Limit runs the handler if the request fits the limiter. The work has failed if
 // the handler returns an error, writes a status of 400 or more, panics, or writes
-// nothing after its context has ended. The errors of requestOf and of the handler
-// go to echo's error handler, with their [rediscaps.StatusCode] if echo knows none.
+// nothing after its context has ended. A hijacked connection is work until it is
+// closed. The errors of requestOf and of the handler go to echo's error handler,
+// with their [rediscaps.StatusCode] if echo knows none.
 //
 // c.Request().Context() is the context that limiter.Report needs. It is cancelled
 // if a concurrent limit's slot is lost.
@@ -32,35 +33,47 @@ func Limit(limiter *rediscaps.CountLimiter, requestOf func(*echo.Context) (redis
 			if err != nil {
 				return withEchoStatus(err)
 			}
+			response, err := echo.UnwrapResponse(c.Response())
+			if err != nil {
+				return err
+			}
 			var handlerErr error
-			err = limiter.Do(c.Request().Context(), req, func(ctx context.Context) error {
-				outer := c.Request()
+			err = httpwork.Do(c.Request().Context(), limiter, req, func(ctx context.Context, socket *httpwork.Socket) httpwork.Result {
+				outer, w := c.Request(), response.ResponseWriter
 				c.SetRequest(outer.WithContext(ctx))
+				response.ResponseWriter = hijacker{w, socket}
 				defer func() {
 					// ctx ends with Do, and the server removes only its own request's uploads.
-					outer.MultipartForm = c.Request().MultipartForm
+					outer.MultipartForm, response.ResponseWriter = c.Request().MultipartForm, w
 					c.SetRequest(outer)
 				}()
 				handlerErr = withEchoStatus(next(c))
-				response, status := echo.ResolveResponseStatus(c.Response(), handlerErr)
-				// A failure is the safe guess: if it did create, the recount finds that.
-				gaveUp := ctx.Err() != nil && (response == nil || !response.Committed)
-				if gaveUp && errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) {
-					handlerErr = nil
-					return rediscaps.ErrUnavailable // Or the client would get an empty 200, or a 499.
+				_, status := echo.ResolveResponseStatus(c.Response(), handlerErr)
+				result := httpwork.Result{Status: status, Written: response.Committed}
+				if status >= http.StatusBadRequest {
+					result.Err = handlerErr
 				}
-				if status >= http.StatusBadRequest || gaveUp {
-					return errNotCreated
-				}
-				return nil
+				return result
 			})
-			if err != nil && !errors.Is(err, errNotCreated) {
+			if err != nil {
 				rediscaps.WriteError(c.Response(), c.Request(), err)
+				return nil
 			}
 			return handlerErr
 		}
 	}
 }
+
+type hijacker struct {
+	http.ResponseWriter
+	socket *httpwork.Socket
+}
+
+func (w hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return w.socket.Hijack(w.ResponseWriter)
+}
+
+func (w hijacker) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 // withEchoStatus keeps echo from answering 500 for an error that has a status of
 // rediscaps's, such as one from [rediscaps.WithStatus].

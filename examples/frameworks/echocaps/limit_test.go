@@ -50,6 +50,8 @@ func TestLimit(t *testing.T) {
 		e.POST("/error", func(*echo.Context) error { return errors.New("failed") })
 		e.POST("/status", func(*echo.Context) error { return rediscaps.WithStatus(errors.New("gone"), http.StatusGone) })
 		e.POST("/canceled", func(*echo.Context) error { return context.Canceled })
+		e.POST("/timeout", func(*echo.Context) error { return context.DeadlineExceeded })
+		e.POST("/504", func(c *echo.Context) error { return c.NoContent(http.StatusGatewayTimeout) })
 		e.POST("/hangup", func(c *echo.Context) error {
 			recipetest.HangUp(c.Request(), table)
 			return nil
@@ -60,7 +62,7 @@ func TestLimit(t *testing.T) {
 }
 
 func TestLimitPassesItsContextOn(t *testing.T) {
-	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler {
+	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work http.HandlerFunc, after func(*http.Request)) http.Handler {
 		outer := func(next echo.HandlerFunc) echo.HandlerFunc {
 			return func(c *echo.Context) error {
 				defer func() { after(c.Request()) }()
@@ -69,7 +71,7 @@ func TestLimitPassesItsContextOn(t *testing.T) {
 		}
 		e := echo.New()
 		e.POST("/work", func(c *echo.Context) error {
-			work(c.Request())
+			work(c.Response(), c.Request())
 			return c.Request().Context().Err()
 		}, outer, echocaps.Limit(limiter, tenantOf))
 		return e

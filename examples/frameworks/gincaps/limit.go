@@ -5,20 +5,21 @@
 package gincaps
 
 import (
+	"bufio"
 	"context"
-	"errors"
+	"net"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/examples/frameworks/httpwork"
 )
 
-var errNotCreated = errors.New("the handler failed")
-
-// Limit runs the rest of the chain if the request fits the limiter. The slot
-// comes back if a handler sets a status of 400 or more, calls c.Error, panics,
-// or writes nothing after its context has ended.
+// Limit runs the rest of the chain if the request fits the limiter. The work has
+// failed if a handler sets a status of 400 or more, calls c.Error, panics, or
+// writes nothing after its context has ended. A hijacked connection is work
+// until it is closed.
 //
 // c.Request.Context() is the context that limiter.Report needs. It is cancelled if
 // a concurrent limit's slot is lost.
@@ -26,28 +27,35 @@ func Limit(limiter *rediscaps.CountLimiter, requestOf func(*gin.Context) (redisc
 	return func(c *gin.Context) {
 		req, err := requestOf(c)
 		if err == nil {
-			err = limiter.Do(c.Request.Context(), req, func(ctx context.Context) error {
-				earlier, outer := len(c.Errors), c.Request
-				c.Request = outer.WithContext(ctx)
+			err = httpwork.Do(c.Request.Context(), limiter, req, func(ctx context.Context, socket *httpwork.Socket) httpwork.Result {
+				earlier, outer, w := len(c.Errors), c.Request, c.Writer
+				c.Request, c.Writer = outer.WithContext(ctx), hijacker{w, socket}
 				defer func() {
 					// ctx ends with Do, and the server removes only its own request's uploads.
-					outer.MultipartForm, c.Request = c.Request.MultipartForm, outer
+					outer.MultipartForm, c.Request, c.Writer = c.Request.MultipartForm, outer, w
 				}()
 				c.Next()
-				// A failure is the safe guess: if it did create, the recount finds that.
-				gaveUp := ctx.Err() != nil && !c.Writer.Written()
-				if gaveUp && errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) {
-					return rediscaps.ErrUnavailable // Or the client would get an empty 200.
+				result := httpwork.Result{Status: c.Writer.Status(), Written: c.Writer.Written()}
+				if len(c.Errors) > earlier {
+					result.Err = c.Errors.Last()
 				}
-				if c.Writer.Status() >= http.StatusBadRequest || len(c.Errors) > earlier || gaveUp {
-					return errNotCreated
-				}
-				return nil
+				return result
 			})
 		}
-		if err != nil && !errors.Is(err, errNotCreated) {
+		if err != nil {
 			c.Abort() // Or gin would go on to the handler.
 			rediscaps.WriteError(c.Writer, c.Request, err)
 		}
 	}
 }
+
+type hijacker struct {
+	gin.ResponseWriter
+	socket *httpwork.Socket
+}
+
+func (w hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return w.socket.Hijack(w.ResponseWriter)
+}
+
+func (w hijacker) Unwrap() http.ResponseWriter { return w.ResponseWriter }

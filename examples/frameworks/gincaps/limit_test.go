@@ -1,6 +1,7 @@
 package gincaps_test
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net/http"
@@ -59,6 +60,8 @@ func TestLimit(t *testing.T) {
 		router.POST("/json", func(c *gin.Context) { c.JSON(http.StatusConflict, gin.H{"error": "taken"}) })
 		router.POST("/unwritten", func(c *gin.Context) { c.Status(http.StatusBadRequest) })
 		router.POST("/error", func(c *gin.Context) { _ = c.Error(errors.New("failed")) })
+		router.POST("/timeout", func(c *gin.Context) { _ = c.Error(context.DeadlineExceeded) })
+		router.POST("/504", func(c *gin.Context) { c.Status(http.StatusGatewayTimeout) })
 		router.POST("/hangup", func(c *gin.Context) { recipetest.HangUp(c.Request, table) })
 		router.POST("/panic", func(*gin.Context) { panic("failed") })
 		return router
@@ -66,13 +69,13 @@ func TestLimit(t *testing.T) {
 }
 
 func TestLimitPassesItsContextOn(t *testing.T) {
-	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler {
+	recipetest.RunWork(t, func(limiter *rediscaps.CountLimiter, work http.HandlerFunc, after func(*http.Request)) http.Handler {
 		outer := func(c *gin.Context) {
 			c.Next()
 			after(c.Request)
 		}
 		router := gin.New()
-		router.POST("/work", outer, gincaps.Limit(limiter, tenantOf), func(c *gin.Context) { work(c.Request) })
+		router.POST("/work", outer, gincaps.Limit(limiter, tenantOf), func(c *gin.Context) { work(c.Writer, c.Request) })
 		return router
 	})
 }

@@ -6,8 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"mime/multipart"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -28,7 +30,7 @@ const TenantHeader = "X-Tenant"
 
 // Router puts a recipe before the route POST /projects, which inserts into the
 // table and answers 201, before POST /hangup, which calls [HangUp] and writes
-// nothing, and before routes that fail.
+// nothing, before POST /timeout and /504, which fail so, and before other routes that fail.
 type Router func(*rediscaps.CountLimiter, *capstest.Table) http.Handler
 
 func newLimiter(rdb *redis.Client, table *capstest.Table) (*rediscaps.CountLimiter, error) {
@@ -106,6 +108,17 @@ func Run(t *testing.T, router Router, failures map[string]int) {
 		})
 	}
 
+	for _, path := range []string{"/timeout", "/504"} {
+		t.Run("the slot is kept for a late write after "+path, func(t *testing.T) {
+			table := capstest.NewTable()
+			limiter, err := newLimiter(redistest.New(t).Client, table)
+			require.NoError(t, err)
+			post(router(limiter, table), path, "acme")
+			_, err = limiter.Reserve(t.Context(), rediscaps.For("acme").Wait(time.Millisecond))
+			assert.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+		})
+	}
+
 	t.Run("a refusal never reaches the handler", func(t *testing.T) {
 		h, table := start(t)
 		require.Equal(t, http.StatusCreated, post(h, "/projects", "acme").Code)
@@ -127,7 +140,7 @@ func Run(t *testing.T, router Router, failures map[string]int) {
 
 // WorkRouter puts a recipe before the route POST /work, which calls work and writes
 // nothing. A middleware outside the recipe calls after when the recipe has returned.
-type WorkRouter func(limiter *rediscaps.CountLimiter, work, after func(*http.Request)) http.Handler
+type WorkRouter func(limiter *rediscaps.CountLimiter, work http.HandlerFunc, after func(*http.Request)) http.Handler
 
 // RunWork checks that a recipe gives its handler the context of Do.
 func RunWork(t *testing.T, router WorkRouter) {
@@ -149,16 +162,60 @@ func RunWork(t *testing.T, router WorkRouter) {
 
 	t.Run("the handler can report", func(t *testing.T) {
 		limiter, _ := start(t, 0)
-		h := router(limiter, func(r *http.Request) { assert.NoError(t, limiter.Report(r.Context(), "pages", 42)) }, stillLive)
+		h := router(limiter, func(_ http.ResponseWriter, r *http.Request) {
+			assert.NoError(t, limiter.Report(r.Context(), "pages", 42))
+		}, stillLive)
 		require.Equal(t, http.StatusOK, post(h, "/work", "acme").Code)
 		counters, err := limiter.Counters(t.Context(), rediscaps.For("acme"))
 		require.NoError(t, err)
 		assert.EqualValues(t, 42, counters[0].Used)
 	})
 
+	for name, work := range map[string]http.HandlerFunc{
+		"a hang-up": func(_ http.ResponseWriter, r *http.Request) { HangUp(r, nil) },
+		"an abort":  func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) },
+	} {
+		t.Run(name+" is charged", func(t *testing.T) {
+			limiter, _ := start(t, 0)
+			func() {
+				defer func() { assert.Equal(t, name == "an abort", recover() != nil) }()
+				post(router(limiter, work, func(*http.Request) {}), "/work", "acme")
+			}()
+			counters, err := limiter.Counters(t.Context(), rediscaps.For("acme"))
+			require.NoError(t, err)
+			assert.EqualValues(t, 1, counters[0].Used)
+		})
+	}
+
+	t.Run("a hijacked connection holds its slot until it is closed", func(t *testing.T) {
+		limiter, _ := start(t, 0)
+		sockets, ended := make(chan net.Conn, 1), make(chan struct{}, 1)
+		web := httptest.NewServer(router(limiter, func(w http.ResponseWriter, _ *http.Request) {
+			conn, _, err := http.NewResponseController(w).Hijack()
+			assert.NoError(t, err)
+			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
+			sockets <- conn
+		}, func(*http.Request) { ended <- struct{}{} }))
+		defer web.Close()
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, web.URL+"/work", nil)
+		require.NoError(t, err)
+		req.Header.Set(TenantHeader, "acme")
+		response, err := web.Client().Do(req)
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+
+		another := func(wait time.Duration) error {
+			return limiter.Do(t.Context(), rediscaps.For("acme").Wait(wait), func(context.Context) error { return nil })
+		}
+		assert.ErrorIs(t, another(300*time.Millisecond), rediscaps.ErrLimitExceeded)
+		require.NoError(t, (<-sockets).Close())
+		<-ended
+		assert.NoError(t, another(0))
+	})
+
 	t.Run("a lost slot cancels the handler, and is a 503", func(t *testing.T) {
 		limiter, server := start(t, 2*time.Second)
-		h := router(limiter, func(r *http.Request) {
+		h := router(limiter, func(_ http.ResponseWriter, r *http.Request) {
 			server.SetDown(true)
 			select {
 			case <-r.Context().Done():
@@ -177,7 +234,7 @@ func RunWork(t *testing.T, router WorkRouter) {
 		req := httptest.NewRequest(http.MethodPost, "/work", &body)
 		req.Header.Set(TenantHeader, "acme")
 		req.Header.Set("Content-Type", form.FormDataContentType())
-		router(limiter, func(r *http.Request) { assert.NoError(t, r.ParseMultipartForm(0)) }, stillLive).ServeHTTP(httptest.NewRecorder(), req) //nolint:gosec // the test's own small form
+		router(limiter, func(_ http.ResponseWriter, r *http.Request) { assert.NoError(t, r.ParseMultipartForm(0)) }, stillLive).ServeHTTP(httptest.NewRecorder(), req) //nolint:gosec // the test's own small form
 		assert.NotNil(t, req.MultipartForm)
 	})
 }
