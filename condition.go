@@ -78,7 +78,8 @@ func allHold(conditions []Condition, req Request) (hold bool, undecided *Conditi
 
 func (c Condition) validate(field string) error {
 	if c.op == "" {
-		return configErrorf("%s is empty: use Equals, NotEquals, OneOf or Has", field)
+		return configErrorf("%s is empty: use Equals, NotEquals, OneOf or Has. "+
+			"Viper cannot read a condition, so decode such a file with a YAML library", field)
 	}
 	if c.op == opOneOf && len(c.values) == 0 {
 		return configErrorf("%s lists no values for %q, so it could never hold", field, c.attr)

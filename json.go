@@ -1,10 +1,12 @@
 package rediscaps
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/url"
+	"regexp"
 	"time"
 	"unicode/utf8"
 
@@ -37,13 +39,18 @@ const maxLimitsFile = 4 << 20
 //	  }
 //	]
 //
+// A window can also be "30d", "1w" or "1 hour", and a period "monthly" and the like.
+// A max can be a size: "10GB" is 10^10, and "10GiB" is 10 × 2^30.
+//
 // The fields namespace, name and max are required. A field that is missing,
 // unknown or repeated, or an unknown operator, is an [ErrConfig] that names it.
-// So is text that may not mean what it seems to: the number 10.000, or an
-// attribute's name with a space at one end. A syntax error gives its line and column.
+// So is text that may not mean what it seems to: the number 10.000, a window of
+// "1M", a unit of "minute" with no window or period, or an attribute's name with a space
+// at one end. A field that is null is left out. A syntax error gives its line and column.
 //
 // A [Limit] inside a config struct of your own has the same form and checks, in
-// JSON and in YAML.
+// JSON and in YAML. Viper goes around them: it cannot read conditions, and it ignores
+// a misspelt field. So decode the file that has the limits with a YAML library.
 func ParseLimits(data []byte) ([]Limit, error) {
 	if len(data) > maxLimitsFile {
 		return nil, configErrorf("the limits are %d bytes long, and the most is %d", len(data), maxLimitsFile)
@@ -109,26 +116,48 @@ func (l *Limit) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
+var periodWords = map[strictjson.Keyword]Period{
+	"daily": Day, "weekly": Week, "monthly": Month, "yearly": Year, "annual": Year, "annually": Year,
+}
+
+// unitOfTime matches the values of "unit" in Envoy's rate limits, where it is the window.
+var unitOfTime = regexp.MustCompile(`(?i)^(second|minute|hour|day|week|month|year)$`)
+
 func (l *Limit) decode(data []byte) error {
 	var (
 		variables  []strictjson.Name
 		conditions []conditionJSON
+		window     *strictjson.Duration
+		period     *strictjson.Keyword
 	)
 	err := strictjson.Object(data,
 		strictjson.Required("namespace", &l.Namespace),
 		strictjson.Required("name", &l.Name),
 		strictjson.Required("max", (*strictjson.Amount)(&l.Max)),
 		strictjson.Optional("unit", (*strictjson.Name)(&l.Unit)),
-		strictjson.Optional("window", (*strictjson.Duration)(&l.Window)),
+		strictjson.Optional("window", &window),
 		strictjson.Optional("sliding", &l.Sliding),
 		strictjson.Optional("concurrent", &l.Concurrent),
-		strictjson.Optional("period", (*strictjson.Keyword)(&l.Period)),
+		strictjson.Optional("period", &period),
 		strictjson.Optional("variables", &variables),
 		strictjson.Optional("conditions", &conditions),
 		strictjson.Optional("global", &l.Global),
 		strictjson.Optional("shadow", &l.Shadow),
 		strictjson.Optional("fail_open", &l.FailOpen),
 	)
+	if window != nil {
+		l.Window = time.Duration(*window)
+	}
+	if period != nil {
+		l.Period = cmp.Or(periodWords[*period], Period(*period))
+	}
+	// Either of these would make a cap, which never resets, of what was meant as a rate.
+	if period != nil && *period == "" && window == nil {
+		err = cmp.Or(err, errors.New(`field "period" is blank: give it a value, or remove it`))
+	}
+	if l.Window == 0 && l.Period == "" && unitOfTime.MatchString(l.Unit) {
+		err = cmp.Or(err, fmt.Errorf(`field "unit" names what is counted, such as "tokens": for a limit per %s, set "window" or "period"`, l.Unit))
+	}
 	for _, variable := range variables {
 		l.Variables = append(l.Variables, string(variable))
 	}

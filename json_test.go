@@ -86,6 +86,31 @@ func TestOtherSpellingsOfALimit(t *testing.T) {
 	}
 }
 
+func TestLengthsAndSizesAreReadAsPeopleTypeThem(t *testing.T) {
+	t.Parallel()
+	read := func(fields string) (limit rediscaps.Limit) {
+		assert.NoError(t, json.Unmarshal([]byte(limitWith(fields)), &limit), fields)
+		return limit
+	}
+	const day = 24 * time.Hour
+	for text, want := range map[string]time.Duration{
+		"1d": day, "30d": 30 * day, "1w": 7 * day, "1.5D": 36 * time.Hour, "1d12h": 36 * time.Hour, "2 Weeks": 14 * day,
+		"1 hour": time.Hour, "1 hour 05 mins": 65 * time.Minute, "0.5 s": 500 * time.Millisecond, "10 ms": 10 * time.Millisecond,
+	} {
+		assert.Equal(t, want, read(`"max": 1, "window": "`+text+`"`).Window, text)
+	}
+	for text, want := range map[string]rediscaps.Period{
+		"daily": rediscaps.Day, "weekly": rediscaps.Week, "Monthly": rediscaps.Month, "yearly": rediscaps.Year, "annual": rediscaps.Year,
+	} {
+		assert.Equal(t, want, read(`"max": 1, "unit": "minute", "period": "`+text+`"`).Period, text)
+	}
+	for text, want := range map[string]int64{
+		"10GB": 1e10, "10GiB": 10 << 30, "10 gb": 1e10, "1.5 MB": 1_500_000, "0.5KiB": 512, "2kB": 2000, "512Mi": 512 << 20, "7B": 7, "1TB": 1e12,
+	} {
+		assert.Equal(t, want, read(`"max": "`+text+`"`).Max, text)
+	}
+}
+
 func TestWindowsAreWrittenShort(t *testing.T) {
 	t.Parallel()
 	for text, window := range map[string]time.Duration{
@@ -118,7 +143,6 @@ var badLimits = map[string]string{
 	limitWith(`"max": 1e999999999`):                    "1e999999999 is neither",
 	limitWith(`"max": 1e-999999999`):                   "1e-999999999 is neither",
 	limitWith(`"max": 1, "window": 60`):                `"window": 60 is not a duration`,
-	limitWith(`"max": 1, "window": "1d"`):              `"1d" is not a duration`,
 	limitWith(`"max": 1, "window": "1 30m"`):           `"1 30m" is not a duration`,
 	limitWith(`"max": 1, "window": "-1m"`):             "Window is -1m",
 	limitWith(`"max": 1, "fail_open": true`):           "FailOpen needs a Window",
@@ -133,11 +157,28 @@ var badLimits = map[string]string{
 	limitWith(`"max": "1.000.000"`):                "may separate thousands",
 	limitWith(`"max": "010"`):                      "may mean octal",
 	limitWith(`"max": 1, "window": "3.600s"`):      "may separate thousands",
-	limitWith(`"max": 1, "period": "monthly"`):     `Period is "monthly", and must be`,
+	limitWith(`"max": 1, "period": "hourly"`):      `for any other length use Window`,
 	limitWith(`"max": 1, "sliding": true`):         "Sliding needs a Window",
 	limitWith(`"max": 1, "concurrent": 5`):         `field "concurrent": found 5, expected true or false`,
 	limitWith(`"max": 1, "unit": "tokens "`):       `"tokens " begins or ends with a space`,
 	limitWith(`"max": 1, "variables": ["\tuser"]`): `"\tuser" begins or ends with a space`,
+
+	limitWith(`"max": 1, "period": " "`):                 `field "period" is blank`,
+	limitWith(`"max": 1, "unit": "minute"`):              `for a limit per minute, set "window" or "period"`,
+	limitWith(`"max": 1, "unit": "DAY", "window": null`): `for a limit per DAY`,
+	limitWith(`"max": 1, "window": "1M"`):                `set "period" instead`,
+	limitWith(`"max": 1, "window": "1mo"`):               `set "period" instead`,
+	limitWith(`"max": 1, "window": "2 Years"`):           `set "period" instead`,
+	limitWith(`"max": 1, "window": ""`):                  "is not a duration",
+	limitWith(`"max": 1, "window": "1d 12"`):             "is not a duration",
+	limitWith(`"max": 1, "window": "1 fortnight"`):       "is not a duration",
+	limitWith(`"max": 1, "window": "15000w 15000w 1w"`):  "is not a duration",
+	limitWith(`"max": 1, "window": "1.000d"`):            "may separate thousands",
+	limitWith(`"max": "1.000GB"`):                        "may separate thousands",
+	limitWith(`"max": "10Gb"`):                           `such as "10GB" or "10GiB"`,
+	limitWith(`"max": "10M"`):                            `"10M" is neither`,
+	limitWith(`"max": "1.1KiB"`):                         "whole number of bytes",
+	limitWith(`"max": "8PiB"`):                           `"8PiB" is neither`,
 
 	limitWithCondition(`"value": "gpu"`):                          `"op" is missing`,
 	limitWithCondition(`"op": "like", "value": "gpu"`):            `unknown operator "like"`,

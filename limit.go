@@ -20,12 +20,15 @@ const (
 	// MaxLimits is the most limits that one limiter can have.
 	MaxLimits = 256
 
+	// The most that one limit can have. Every request pays for each.
+	maxVariables, maxConditions = 64, 64
+
 	// longestDuration keeps sums of settings far from overflow.
 	longestDuration = 10 * 366 * 24 * time.Hour
 )
 
 // Limit is a definition: plain data that holds no state and round-trips through
-// JSON. See [ParseLimits] for that form.
+// JSON. See [ParseLimits] for that form, and for YAML and Viper.
 //
 // There are five kinds of limit. Any other mix of these fields is an [ErrConfig].
 //
@@ -56,10 +59,11 @@ type Limit struct {
 	Window time.Duration
 
 	// Variables are the attributes that qualify the counter: there is one
-	// counter for each tenant and set of values.
+	// counter for each tenant and set of values. There can be 64.
 	Variables []string
 
 	// Conditions are checked in order, and all must hold for the limit to apply.
+	// There can be 64.
 	Conditions []Condition
 
 	// Global makes all tenants share the counter. Its Key has no Tenant.
@@ -72,7 +76,7 @@ type Limit struct {
 	// FailOpen skips the limit while Redis is down, where it would otherwise
 	// give [ErrUnavailable]. A budget is decided by the limiter's SpentFunc
 	// instead, if there is one. A cap cannot have it: its Counter decides.
-	FailOpen bool
+	FailOpen bool `mapstructure:"fail_open"`
 
 	// Sliding makes Max hold for every span of length Window, so that there is
 	// no double burst where two fixed windows meet. Room comes back at most
@@ -119,6 +123,9 @@ type MaxFunc func(ctx context.Context, key Key, limit Limit) (int64, error)
 // attribute that req lacks, the error is an [ErrConfig], as it is from a limiter.
 func (l Limit) Applies(req Request) (bool, error) {
 	applies, undecided := allHold(l.Conditions, req)
+	if undecided != nil && undecided.op == "" {
+		return false, undecided.validate(fmt.Sprintf("a condition of limit %q", clip(l.Name)))
+	}
 	if undecided != nil {
 		return false, configErrorf("limit %q needs the attribute %q", l.Name, undecided.attr)
 	}
@@ -177,15 +184,19 @@ func (l Limit) validate(field string) error {
 			return err
 		}
 	}
-	seen := make(map[string]bool, len(l.Variables))
+	if len(l.Variables) > maxVariables {
+		return configErrorf("%s has %d Variables, and the most is %d", field, len(l.Variables), maxVariables)
+	}
+	if len(l.Conditions) > maxConditions {
+		return configErrorf("%s has %d Conditions, and the most is %d: OneOf can list many values", field, len(l.Conditions), maxConditions)
+	}
 	for i, variable := range l.Variables {
 		if err := checkName(fmt.Sprintf("%s.Variables[%d]", field, i), variable); err != nil {
 			return err
 		}
-		if seen[variable] {
+		if slices.Contains(l.Variables[:i], variable) {
 			return configErrorf("%s.Variables has %q twice", field, variable)
 		}
-		seen[variable] = true
 	}
 	for i, condition := range l.Conditions {
 		if err := condition.validate(fmt.Sprintf("%s.Conditions[%d]", field, i)); err != nil {
@@ -202,7 +213,8 @@ func (l Limit) validateKind(field string) error {
 	case l.Window < 0 || l.Window > longestDuration || l.Window%time.Millisecond != 0:
 		return configErrorf("%s.Window is %v, and must be whole milliseconds from 0 to 10 years", field, l.Window)
 	case budget && !slices.Contains([]Period{Day, Week, Month, Year}, l.Period):
-		return configErrorf("%s.Period is %q, and must be %q, %q, %q or %q", field, clip(string(l.Period)), Day, Week, Month, Year)
+		return configErrorf("%s.Period is %q, and must be %q, %q, %q or %q: for any other length use Window",
+			field, clip(string(l.Period)), Day, Week, Month, Year)
 	case windowed && budget:
 		return configErrorf("%s has both Window and Period: to have both, write two limits", field)
 	case l.Concurrent && windowed:

@@ -2,10 +2,12 @@ package rediscaps_test
 
 import (
 	"strings"
+	"strconv"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
 )
@@ -60,5 +62,24 @@ func TestALimitIsExactlyOneKind(t *testing.T) {
 			assert.ErrorIs(t, err, rediscaps.ErrConfig)
 			assert.ErrorContains(t, err, test.want)
 		})
+	}
+}
+
+func TestALimitHasAtMost64VariablesAnd64Conditions(t *testing.T) {
+	t.Parallel()
+	limit := hourly(1)
+	for i := range 64 {
+		limit.Variables = append(limit.Variables, strconv.Itoa(i))
+		limit.Conditions = append(limit.Conditions, rediscaps.Has(strconv.Itoa(i)))
+	}
+	limiter, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{limit}})
+	require.NoError(t, err)
+	for cause, more := range map[string]rediscaps.Limit{
+		"65 Variables, and the most is 64":  splitBy(limit, append(limit.Variables, "more")...),
+		"65 Conditions, and the most is 64": onlyIf(limit, append(limit.Conditions, rediscaps.Has("more"))...),
+	} {
+		err := limiter.SetLimits([]rediscaps.Limit{more})
+		assert.ErrorIs(t, err, rediscaps.ErrConfig)
+		assert.ErrorContains(t, err, cause)
 	}
 }

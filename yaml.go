@@ -5,6 +5,7 @@ import "github.com/rediscaps/rediscaps/internal/yamljson"
 var yamlSchema = yamljson.Schema{
 	Numbers:  []string{"max"},
 	Booleans: []string{"sliding", "concurrent", "global", "shadow", "fail_open"},
+	NotBlank: []string{"window", "period", "sliding", "concurrent", "global", "shadow", "fail_open"},
 	Aliases:  map[string]string{"failopen": "fail_open"}, // the name that YAML libraries derive from the Go field
 }
 
@@ -17,7 +18,8 @@ func (l Limit) MarshalYAML() (any, error) { return l.form(), nil }
 //
 // Unquoted text is read as it was typed: a name or a value of 007 or no is that
 // text, and a max of 010 or 10.000 is an [ErrConfig]. The field fail_open may be
-// spelled failopen.
+// spelled failopen. A window, a period or a flag with no value is an ErrConfig too,
+// except through sigs.k8s.io/yaml, which makes JSON's null of it first.
 func (l *Limit) UnmarshalYAML(unmarshal func(any) error) error {
 	data, err := yamlSchema.ToJSON(unmarshal)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	goccy "github.com/goccy/go-yaml"
+	"github.com/spf13/viper"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	yamlv3 "go.yaml.in/yaml/v3"
@@ -154,6 +155,14 @@ func TestWhatYAMLMakesOfUnquotedText(t *testing.T) {
 		"max: 1\nwindow: 60":        {all: `error: field "window"`},
 		"max: 1\nwindow: 1:30":      {all: `error: field "window"`},
 		"max: 1\nsliding: true":     {all: "error: Sliding needs a Window"},
+		"max: 1\nwindow:":           {`error: field "window": it is blank`, `"max": 1`},
+		"max: 1\nperiod: # later":   {`error: field "period": it is blank`, `"max": 1`},
+		"max: 1\nconcurrent: ~":     {`error: field "concurrent": it is blank`, `"max": 1`},
+		"max: 1\nperiod: ''":        {all: `error: field "period" is blank`},
+		"max: 1\nunit: minute":      {all: "error: for a limit per minute"},
+		"max: 1\nwindow: 30d":       {all: `"max": 1, "window": "720h"`},
+		"max: 1\nperiod: monthly":   {all: `"max": 1, "period": "month"`},
+		"max: 10GB":                 {all: `"max": 10000000000`},
 		"max: 1\nshadow: no":        {all: `"max": 1`},
 		"max: 1\nshadow: Yes":       {all: `"max": 1, "shadow": true`},
 		"max: 1\nshadow: maybe":     {all: `error: field "shadow"`},
@@ -280,4 +289,24 @@ func TestAConditionAlone(t *testing.T) {
 		assert.YAMLEq(t, form, string(written))
 		assert.ErrorIs(t, lib.unmarshal([]byte("{attr: 'kind ', op: has}"), &condition), rediscaps.ErrConfig)
 	})
+}
+
+// Viper fills in a Limit's fields by itself, and calls none of its methods.
+func TestViperReadsFailOpenAndCannotDropACondition(t *testing.T) {
+	read := func(fields string) []rediscaps.Limit {
+		v := viper.New()
+		v.SetConfigType("yaml")
+		require.NoError(t, v.ReadConfig(strings.NewReader("limits: [{namespace: shop, name: calls, max: 5, window: 1m, "+fields+"}]")))
+		var c config
+		require.NoError(t, v.Unmarshal(&c))
+		return c.Limits
+	}
+	assert.Equal(t, []rediscaps.Limit{{Namespace: "shop", Name: "calls", Max: 5, Window: time.Minute, FailOpen: true}}, read("fail_open: true"))
+
+	conditional := read("conditions: [{attr: kind, op: equals, value: gpu}]")
+	_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: conditional})
+	assert.ErrorIs(t, err, rediscaps.ErrConfig)
+	assert.ErrorContains(t, err, "decode such a file with a YAML library")
+	_, err = conditional[0].Applies(rediscaps.For("acme"))
+	assert.ErrorContains(t, err, "decode such a file with a YAML library")
 }

@@ -1,6 +1,7 @@
 package strictjson
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -83,20 +84,41 @@ func (a Amount) written() any {
 // thousands matches 10.000, which in much of the world is ten thousand.
 var thousands = regexp.MustCompile(`^\d+(\.\d{3})+$`)
 
-// UnmarshalJSON also takes a whole number in quotes, or written as 1e6 or 100.0,
-// as templates and converters from YAML make them.
+// size matches a number of bytes, such as "10GB", "1.5 MiB" or "512Mi".
+var size = regexp.MustCompile(`(?i)^([\d.]+)[\s\pZ]*(?:b|([kmgtp])(b|ib?))$`)
+
+// splitSize returns the number in text, and the bytes in its unit, or else 1.
+func splitSize(text string) (number string, unit int64) {
+	parts := size.FindStringSubmatch(text)
+	if parts == nil || parts[3] == "b" && parts[2] != strings.ToLower(parts[2]) { // 10Gb may be bits.
+		return text, 1
+	}
+	base := int64(1000)
+	if strings.ContainsAny(parts[3], "iI") {
+		base = 1024
+	}
+	unit = 1
+	for range strings.IndexAny("kmgtp", strings.ToLower(parts[2])) + 1 {
+		unit *= base
+	}
+	return parts[1], unit
+}
+
+// UnmarshalJSON also takes a size, and a whole number in quotes or written as 1e6
+// or 100.0, as templates and converters from YAML make them.
 func (a *Amount) UnmarshalJSON(data []byte) error {
 	text, quoted := unquote(data)
 	if strings.EqualFold(text, unlimitedText) {
 		*a = unlimited
 		return nil
 	}
-	n, whole := wholeNumber(text)
-	if whole && (n >= 0 && n <= largestAmount || n == unlimited) && !thousands.MatchString(text) && (!quoted || !strings.Contains(text, ".")) {
+	text, unit := splitSize(text)
+	n, whole := wholeNumber(text, unit)
+	if whole && (n >= 0 && n <= largestAmount || n == unlimited) && !thousands.MatchString(text) && (!quoted || unit > 1 || !strings.Contains(text, ".")) {
 		*a = Amount(n)
 		return nil
 	}
-	var advice string
+	advice := `, nor a whole number of bytes such as "10GB" or "10GiB"`
 	switch {
 	case thousands.MatchString(text):
 		advice = ": a point before three digits may separate thousands, so write the number without it"
@@ -108,8 +130,8 @@ func (a *Amount) UnmarshalJSON(data []byte) error {
 
 var leadingZero = regexp.MustCompile(`^0[\d_]+$`)
 
-// wholeNumber reads a JSON number exactly.
-func wholeNumber(text string) (int64, bool) {
+// wholeNumber reads a JSON number exactly, and multiplies it by unit.
+func wholeNumber(text string, unit int64) (int64, bool) {
 	// ParseFloat goes first because it refuses a huge exponent quickly. A tiny
 	// one gives a result below 1.
 	rough, err := strconv.ParseFloat(text, 64)
@@ -117,7 +139,7 @@ func wholeNumber(text string) (int64, bool) {
 		return 0, false
 	}
 	exact, ok := new(big.Rat).SetString(text)
-	if !ok || !exact.IsInt() || !exact.Num().IsInt64() {
+	if !ok || !exact.Mul(exact, big.NewRat(unit, 1)).IsInt() || !exact.Num().IsInt64() {
 		return 0, false
 	}
 	return exact.Num().Int64(), true
@@ -145,25 +167,60 @@ func (d Duration) MarshalJSON() ([]byte, error) { return json.Marshal(d.String()
 func (d Duration) MarshalYAML() (any, error) { return d.String(), nil }
 
 var (
-	// splitNumber finds a space within a number: "1 h 30 m" is clear, "1 30m" is not.
-	splitNumber = regexp.MustCompile(`[\d.] +[\d.]`)
+	// term matches a number and its unit. "1 h 30 m" is two terms, and "1 30m" is a mistake.
+	term = regexp.MustCompile(`^ ?0*(\d[\d.]*) ?(\pL+)`)
+
+	// calendar matches the units that have no fixed length. "1M" may be a month.
+	calendar = regexp.MustCompile(`(^|[\d ])(M|(?i:mos?|mon|months?|monthly|y|yrs?|years?|yearly))($|[\d ])`)
 
 	// thousandsOfUnits finds "3.600s", which may be an hour. It leaves "1.234s",
 	// since String writes that, but String never ends a fraction with 0.
 	thousandsOfUnits = regexp.MustCompile(`[1-9]\d*\.\d\d0\D`)
 )
 
-// UnmarshalJSON reads what [time.ParseDuration] does, with spaces allowed around the units.
+// units maps the names of each unit, in the singular, to its length.
+var units = map[string]time.Duration{
+	"ns": time.Nanosecond, "us": time.Microsecond, "µs": time.Microsecond, "μs": time.Microsecond,
+	"ms": time.Millisecond, "millisecond": time.Millisecond,
+	"s": time.Second, "sec": time.Second, "second": time.Second,
+	"m": time.Minute, "min": time.Minute, "minute": time.Minute,
+	"h": time.Hour, "hr": time.Hour, "hour": time.Hour,
+	"d": 24 * time.Hour, "day": 24 * time.Hour,
+	"w": 7 * 24 * time.Hour, "wk": 7 * 24 * time.Hour, "week": 7 * 24 * time.Hour,
+}
+
+// UnmarshalJSON reads what [time.ParseDuration] does, and also days, weeks and units
+// that are spelled out, with spaces allowed around them.
 func (d *Duration) UnmarshalJSON(data []byte) error {
 	text, _ := unquote(data)
 	text = strings.Join(strings.FieldsFunc(text, isSpace), " ")
-	parsed, err := time.ParseDuration(strings.ReplaceAll(text, " ", ""))
+	parsed, ok := parseDuration(text)
 	switch {
-	case err != nil || splitNumber.MatchString(text):
-		return fmt.Errorf(`%s is not a duration such as "500ms", "30s", "1m" or "24h"`, excerpt(data))
+	case calendar.MatchString(text):
+		return fmt.Errorf(`%s is no fixed length: for a month or a year set "period" instead, and for minutes write "m"`, excerpt(data))
+	case !ok:
+		return fmt.Errorf(`%s is not a duration such as "500ms", "30s", "1m", "24h" or "7d"`, excerpt(data))
 	case thousandsOfUnits.MatchString(text):
 		return fmt.Errorf(`%s is ambiguous: a point before three digits may separate thousands, so write it like "1500s" or "1.5s"`, excerpt(data))
 	}
 	*d = Duration(parsed)
 	return nil
+}
+
+func parseDuration(text string) (sum time.Duration, ok bool) {
+	if sum, err := time.ParseDuration(text); err == nil {
+		return sum, true
+	}
+	for ok = text != ""; ok && text != ""; {
+		parts := term.FindStringSubmatch(text)
+		if parts == nil {
+			return 0, false
+		}
+		name := strings.ToLower(parts[2])
+		unit := cmp.Or(units[name], units[strings.TrimSuffix(name, "s")])
+		n, whole := wholeNumber(parts[1], int64(unit))
+		sum, text = sum+time.Duration(n), text[len(parts[0]):]
+		ok = whole && unit != 0 && sum >= 0
+	}
+	return sum, ok
 }

@@ -24,6 +24,7 @@ import (
 type Schema struct {
 	Numbers  []string
 	Booleans []string
+	NotBlank []string          // fields for which no value is a mistake, and not the default
 	Aliases  map[string]string // from another spelling to the name in JSON
 }
 
@@ -65,6 +66,9 @@ func (s Schema) convert(n *node, field string, depth int) ([]byte, error) {
 	}
 	switch guess.(type) {
 	case nil:
+		if slices.Contains(s.NotBlank, field) {
+			return nil, errors.New("it is blank: give it a value, or remove it")
+		}
 		return []byte("null"), nil
 	case []any:
 		return s.list(n, field, depth)
