@@ -60,7 +60,9 @@ func (t *trial) replaceWorker(ctx context.Context, place int, kill func(*worker.
 	if err != nil {
 		return err
 	}
-	t.note(func(h *history.History) { h.Kills, t.healed = append(h.Kills, death), time.Now() })
+	t.note(func(h *history.History) {
+		h.Kills, h.Killed, t.healed = append(h.Kills, death), append(h.Killed, victim.ID), time.Now()
+	})
 	return errors.Join(victim.Stop(), t.startWorker(ctx, place, victim.ID+workers))
 }
 
@@ -105,6 +107,8 @@ func (t *trial) record(r worker.Report) {
 			h.CallbackFailures = append(h.CallbackFailures, *r.CallbackFailure)
 		case r.Notice != nil:
 			h.Notices = append(h.Notices, *r.Notice)
+		case r.Recount != nil:
+			h.Recounts = append(h.Recounts, *r.Recount)
 		case r.Stall != nil:
 			h.Stalls = append(h.Stalls, *r.Stall)
 		}

@@ -32,7 +32,7 @@ func killAt(steps ...worker.Step) fault {
 }
 
 func dieAt(victim *worker.Process, step worker.Step) error {
-	if err := victim.Order(worker.Orders{DieAt: step, AllTenants: true}); err != nil {
+	if err := victim.Order(worker.Orders{DieAt: step, AllTenants: true, Slow: step == worker.MidStream}); err != nil {
 		return err
 	}
 	select {
@@ -51,6 +51,13 @@ func killWorker(place int) heldFault {
 			return nil
 		})
 	}
+}
+
+// untilLateInserts makes sure that some INSERT landed after its create had given up, in time to be counted.
+func untilLateInserts(_ context.Context, t *trial) error {
+	return t.holdUntil(worker.Orders{}, t.some("late insert", func(c *history.Create) bool {
+		return !c.GaveUp.IsZero() && c.Landed.After(c.Ended) && c.Landed.Sub(c.GaveUp) < history.Linger
+	}))
 }
 
 func outliveLeases(_ context.Context, t *trial) error {
@@ -125,6 +132,10 @@ func tryPlan(limit string, most int64, withRefresh bool) heldFault {
 
 // refresh leaves the other limits' counters alone, or it would mend what the faults did to them.
 func (t *trial) refresh(ctx context.Context, limit string, owners []history.Owner) error {
+	began := time.Now()
+	defer t.note(func(h *history.History) {
+		h.Recounts = append(h.Recounts, history.Recount{Span: history.Span{From: began, To: time.Now()}, Tenant: history.All})
+	})
 	return t.administer(ctx, limit, owners, func(limits *rediscaps.CountLimiter, _ history.Owner, request rediscaps.Request) error {
 		return limits.Refresh(ctx, request)
 	})

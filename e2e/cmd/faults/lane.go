@@ -15,9 +15,9 @@ import (
 // queued is a scenario, and once done is closed, how it went.
 type queued struct {
 	scenario
-	done  chan struct{}
-	cells []string
-	err   error
+	done   chan struct{}
+	result *result // nil if it could not be carried out
+	err    error
 }
 
 // runLane runs scenarios in turn until there are none left, or ctx ends.
@@ -33,8 +33,8 @@ func runLane(ctx context.Context, queue <-chan *queued, length time.Duration, ve
 		if ctx.Err() != nil {
 			break
 		}
-		if q.cells = make([]string, len(resultColumns)-2); err == nil {
-			q.cells, err = r.cells(), errors.Join(r.breaches...)
+		if err == nil {
+			q.result, err = r, errors.Join(r.breaches...)
 		}
 		if err != nil {
 			q.err = fmt.Errorf("%w\n%s", err, strings.TrimSpace(t.story+"\n"+q.hint))

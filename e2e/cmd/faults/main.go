@@ -126,8 +126,9 @@ func (s *suite) runScenarios(ctx context.Context, chosen []scenario) error {
 		if q.habits.Naive && q.err == nil {
 			verdict = "caught"
 		}
-		markdown.Row(slices.Concat([]string{q.name}, q.cells, []string{verdict})...)
+		markdown.Row(slices.Concat([]string{q.name}, q.result.cells(), []string{verdict})...)
 	}
+	printSummary(all)
 	return lanes.Wait()
 }
 

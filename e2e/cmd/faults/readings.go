@@ -31,8 +31,7 @@ func (t *trial) read(ctx context.Context, limit string, owners []history.Owner, 
 	return readings, err
 }
 
-// readFinalNumbers reads every counter once the workers have exited. The estimates of dead processes must
-// leave a budget after Lease and a recount, so it waits for that.
+// readFinalNumbers reads every counter once the workers have exited.
 func (t *trial) readFinalNumbers(ctx context.Context) error {
 	if t.habits.Naive {
 		return nil
@@ -42,20 +41,34 @@ func (t *trial) readFinalNumbers(ctx context.Context) error {
 			continue
 		}
 		if err := await(func() error {
-			if limit.Period != "" {
-				if err := t.refresh(ctx, limit.Name, history.Owners()); err != nil {
-					return err
-				}
-			}
 			readings, err := t.read(ctx, limit.Name, history.Owners(), true)
-			if i := slices.IndexFunc(readings, func(r history.Reading) bool { return r.Reserved > 0 }); i >= 0 && limit.Period != "" {
-				return fmt.Errorf("an estimate never came back: %+v", readings[i])
-			}
 			t.history.Readings = append(t.history.Readings, readings...)
 			return err
 		}); err != nil {
 			return err
 		}
+		if history.IsBudget(limit) {
+			if err := await(func() error { return t.readRefreshed(ctx, limit.Name) }); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
+}
+
+// readRefreshed reads a budget after a recount, which finds the rows that dead processes never reported.
+// It fails until their estimates have left, which takes Lease.
+func (t *trial) readRefreshed(ctx context.Context, limit string) error {
+	if err := t.refresh(ctx, limit, history.Owners()); err != nil {
+		return err
+	}
+	readings, err := t.read(ctx, limit, history.Owners(), true)
+	if i := slices.IndexFunc(readings, func(r history.Reading) bool { return r.Reserved > 0 }); i >= 0 {
+		return fmt.Errorf("an estimate never came back: %+v", readings[i])
+	}
+	for _, r := range readings {
+		r.Refreshed = true
+		t.history.Readings = append(t.history.Readings, r)
+	}
+	return err
 }

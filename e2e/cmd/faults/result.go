@@ -13,7 +13,7 @@ import (
 
 var resultColumns = []string{
 	"scenario", "creates", "refusals", "unavailable", "granted without Redis", "peak over", "final over", "overruns",
-	"withheld", "recovery", "cache reads", "stale, excused", "stale", "verdict",
+	"off the table", "withheld", "recovery", "cache reads", "stale, excused", "stale", "verdict",
 }
 
 // result is what a trial found.
@@ -36,7 +36,9 @@ func (r *result) judge(t *trial) {
 		if c.Fallback && c.Outcome == history.Granted {
 			r.fallbacks++
 		}
-		if c.Overrun {
+	}
+	for _, notice := range h.Notices {
+		if notice.What == history.Overran {
 			r.overruns++
 		}
 	}
@@ -73,6 +75,9 @@ func (r *result) expect(ok bool, breach string) {
 
 // cells returns the columns between the name and the verdict.
 func (r *result) cells() []string {
+	if r == nil {
+		return make([]string, len(resultColumns)-2)
+	}
 	recovery := "never"
 	if r.recovered {
 		recovery = fmt.Sprintf("%.2f s", r.recovery.Seconds())
@@ -80,7 +85,7 @@ func (r *result) cells() []string {
 	return []string{
 		strconv.Itoa(r.rows.Created), strconv.Itoa(r.outcomes[history.Refused]), strconv.Itoa(r.outcomes[history.Unavailable]),
 		strconv.Itoa(r.fallbacks), strconv.FormatInt(r.rows.PeakOver, 10), strconv.FormatInt(r.rows.FinalOver, 10),
-		strconv.Itoa(r.overruns), strconv.FormatInt(r.rows.Withheld, 10), recovery,
+		strconv.Itoa(r.overruns), strconv.FormatInt(r.rows.OffTable, 10), strconv.FormatInt(r.rows.Withheld, 10), recovery,
 		strconv.Itoa(r.reads), strconv.Itoa(r.cache.Excused), strconv.Itoa(r.cache.Unexcused),
 	}
 }

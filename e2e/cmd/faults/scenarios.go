@@ -67,6 +67,7 @@ var capScenarios = []scenario{
 	{name: "sloppy-releases", deploy: standalone(), fault: noFault, habits: worker.Habits{Sloppy: true}},
 	{name: "killed-mid-create", deploy: standalone(), fault: killAt(worker.BeforeInsert, worker.AfterInsert), habits: impatient},
 	{name: "killed-mid-recount", deploy: standalone(), fault: killAt(worker.InRecount), habits: impatient},
+	{name: "late-inserts", deploy: standalone(), fault: untilLateInserts, habits: worker.Habits{GivesUp: true}, long: true},
 	{name: "lease-outlived", deploy: standalone(), fault: outliveLeases, long: true},
 	{name: "worker-frozen", deploy: standalone(), fault: freezePastLease, habits: impatient, long: true},
 	{name: "limit-lowered", deploy: standalone(), fault: lowerLimit},

@@ -29,6 +29,14 @@ var (
 	reseededBudget = history.Setup{RefreshEvery: time.Hour, SpentFunc: true, Limits: []rediscaps.Limit{
 		{Namespace: "faults", Name: budget, Max: 400, Period: rediscaps.Day, Unit: history.Tokens, FailOpen: true},
 	}}
+	// smallBudget is used up soon after each rise of its plan.
+	smallBudget = history.Setup{RefreshEvery: time.Hour, SpentFunc: true, Limits: []rediscaps.Limit{
+		{Namespace: "faults", Name: budget, Max: 40, Period: rediscaps.Day, Unit: history.Tokens, FailOpen: true},
+	}}
+	// tablelessBudget has only Redis and the workers' memory to keep its usage.
+	tablelessBudget = history.Setup{RefreshEvery: time.Hour, Limits: []rediscaps.Limit{
+		{Namespace: "faults", Name: budget, Max: history.Roomy, Period: rediscaps.Day, Unit: history.Tokens, FailOpen: true},
+	}}
 	// reports has no SpentFunc, so no recount mends a report that was lost or counted twice.
 	reports = history.Setup{RefreshEvery: time.Hour, Limits: []rediscaps.Limit{
 		{Namespace: "faults", Name: budget, Max: history.Roomy, Period: rediscaps.Day, Unit: history.Tokens},
@@ -56,14 +64,20 @@ var kindScenarios = []scenario{
 	{name: "concurrent-holder-cut-off", setup: concurrent, deploy: standalone(), proxied: true, fault: cutOffHolder, long: true},
 
 	{name: "budget-used-up", setup: reseededBudget, deploy: standalone(), fault: noFault, checks: checks(judge.MarkCrossed), long: true},
+	{name: "budget-faults-in-sequence", setup: smallBudget, deploy: standalone(), fault: faultsAtTheLimit, habits: onlyReserving},
 	{name: "budget-flushall", setup: reseededBudget, deploy: standalone(), fault: flushAll},
 	{name: "budget-killed-before-report", setup: reseededBudget, deploy: standalone(), fault: killBeforeReport, habits: impatient, long: true},
 	{name: "budget-sigstop", setup: reseededBudget, deploy: standalone(), fault: alone(freezeRedis), long: true},
 	{name: "budget-new-period", setup: reseededBudget, deploy: standalone(), fault: endPeriod, long: true},
 	{name: "budget-cluster-failover", setup: reseededBudget, deploy: cluster(), fault: failOverLosingWrites, long: true},
+	{name: "reports-killed-mid-stream", setup: tablelessBudget, deploy: standalone(), fault: killMidStream, habits: onlyReserving, long: true},
+	{name: "reports-long-outage", setup: tablelessBudget, deploy: standalone(), fault: freezeRedisPastLease, habits: onlyReserving, long: true},
 	{name: "reports-replies-dropped", setup: reports, deploy: standalone(), proxied: true, fault: disturbSurely(proxy.Faults{DropReplies: 1.0 / 7})},
 	{name: "reports-commands-repeated", setup: reports, deploy: standalone(), proxied: true, fault: disturbSurely(repeatedCommands), long: true},
 }
+
+// onlyReserving leaves the judge no charge to guess at when a worker is killed.
+var onlyReserving = worker.Habits{NeverSpends: true, CallbackTimeout: impatient.CallbackTimeout}
 
 func checks(all ...func(*history.History) error) []func(*history.History) error { return all }
 
@@ -115,6 +129,47 @@ func killBeforeReport(ctx context.Context, t *trial) error {
 		return err
 	}
 	return t.replaceWorker(ctx, 0, func(victim *worker.Process) error { return dieAt(victim, worker.BeforeReport) })
+}
+
+// killMidStream kills a worker whose report so far is in Redis, and in no row.
+func killMidStream(ctx context.Context, t *trial) error {
+	return t.replaceWorker(ctx, 0, func(victim *worker.Process) error { return dieAt(victim, worker.MidStream) })
+}
+
+func freezeRedisPastLease(ctx context.Context, t *trial) error {
+	return freezeRedis(ctx, t, func() error { return t.holdWith(history.Lease+history.Timeout+moment, worker.Orders{}) })
+}
+
+// faultsAtTheLimit runs one fault after another, and raises the budget a little for each. So every tenant
+// reaches its limit under each fault, which is when usage that Redis has not seen can pass it.
+func faultsAtTheLimit(ctx context.Context, t *trial) error {
+	most := t.history.Limits[0].Max
+	raise := func(withRefresh bool) func() error {
+		return func() error {
+			most += t.history.Limits[0].Max
+			return tryPlan(budget, most, withRefresh)(ctx, t, nil)
+		}
+	}
+	orders := func(o worker.Orders) func() error { return func() error { return t.order(o) } }
+	flush := func() error { return t.lose(command(t.server(), "FLUSHALL")) }
+	lapsed := t.some("work that outlived its lease", func(c *history.Create) bool {
+		return c.Method == history.Reserve && c.Reported && c.Ended.Sub(c.To) > history.Lease
+	})
+	return inOrder(
+		orders(worker.Orders{AllTenants: true, Slow: true}),
+		func() error {
+			return await(func() error { return inOrder(raise(true), pause(worker.SlowCreate+moment), lapsed) })
+		},
+		orders(worker.Orders{AllTenants: true}),
+		raise(false), flush, pause(moment/3), flush, pause(moment/3), flush, pause(moment),
+		raise(true), func() error { return killWorker(0)(ctx, t, nil) },
+		func() error {
+			return restartFromSnapshot(ctx, t, func() error { return inOrder(raise(true), pause(moment/2)) })
+		},
+		func() error {
+			return freezeRedis(ctx, t, func() error { return inOrder(raise(false), pause(history.Lease+history.Timeout)) })
+		},
+	)
 }
 
 // endPeriod has the day end in the middle of the load. It flushes Redis, since a changed anchor does not

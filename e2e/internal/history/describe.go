@@ -27,6 +27,9 @@ func (h *History) Describe(creates ...*Create) string {
 		if c.Outcome == Granted {
 			fmt.Fprintf(&text, ", landed %s, ended %s, confirmed %t, overrun %t", h.Clock(c.Landed), h.Clock(c.Ended), c.Confirmed, c.Overrun)
 		}
+		if !c.GaveUp.IsZero() {
+			fmt.Fprintf(&text, ", gave up %s", h.Clock(c.GaveUp))
+		}
 	}
 	return text.String()
 }

@@ -63,12 +63,15 @@ type Create struct {
 	// The rest is for a granted one. If its worker was killed, it has only Row.
 	Row       int64
 	Landed    time.Time // the INSERT had returned
+	GaveUp    time.Time // it returned a timeout to Do, while its INSERT went on
 	Ended     time.Time // Commit or Cancel had returned
 	Renewing  bool      // slow on purpose, under Do, and nothing kept Do from renewing its lease
 	Confirmed bool      // Commit returned nil
 	Overrun   bool      // told of ErrOverrun, and undone
 	Counted   int64     // what the budget's grant said was used or reserved by others
 	Reported  bool      // it reported the usage in its Run
+	Progress  int64     // what it reported before that, as a stream does
+	Stored    bool      // Redis answered a renewal that began after Progress
 	Unsettled bool      // Redis did not answer its Commit or Cancel
 	LeaseLost bool      // its context was cancelled with ErrLeaseLost
 }
@@ -133,11 +136,13 @@ type Reading struct {
 	Limit          string
 	Used, Reserved int64
 	Final          bool // the workers had drained and exited
+	Refreshed      bool // it is final, and follows a Refresh
 }
 
 // Notice is an event that a worker's observer got.
 type Notice struct {
 	What   NoticeKind
+	Worker Worker
 	Limit  string
 	Tenant Tenant // All for a Global limit
 	At     time.Time
@@ -159,6 +164,12 @@ type Plan struct {
 	Max       int64
 	Change    Span // in which it was written to the database
 	Refreshed bool // Refresh returned nil for every counter, also within Change
+}
+
+// Recount is a time in which SpentFunc may have been asked about a tenant, or about All.
+type Recount struct {
+	Span
+	Tenant Tenant
 }
 
 // CallbackFailure is a recount or a load that failed.
@@ -215,6 +226,7 @@ type History struct {
 	CallbackFailures []CallbackFailure
 	Stalls           []Stall
 	Notices          []Notice
+	Recounts         []Recount
 
 	Changes  []Change // the database's log, in the order of the commits
 	Runs     []Run
@@ -223,7 +235,8 @@ type History struct {
 	// What was done to the deployment.
 	Plans     []Plan
 	Outages   []Outage
-	Kills     []Span    // in which a worker died
+	Kills     []Span // in which a worker died
+	Killed    []Worker
 	Losses    []Span    // moments at which Redis forgot reservations
 	Rollbacks []Span    // stretches whose acknowledged writes Redis lost, while it kept older ones
 	Repeats   []Span    // in which commands ran a second time, late

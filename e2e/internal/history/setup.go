@@ -14,6 +14,7 @@ const (
 	RecheckAfter = time.Second
 	Timeout      = 500 * time.Millisecond
 	Recovery     = 2 * time.Second // from the return of Redis to the return of service
+	Linger       = Lease / 10      // how long an interrupted create keeps its slot, and a turn lasts in an outage
 )
 
 // Setup is the part of the limiters' configuration that differs between runs.
@@ -51,6 +52,9 @@ func (s Setup) Has(match func(rediscaps.Limit) bool) bool {
 // IsCap reports whether the limit is on what exists.
 func IsCap(l rediscaps.Limit) bool { return l.Window == 0 && !l.Concurrent && l.Period == "" }
 
+// IsBudget reports whether the limit is on what is spent in a period.
+func IsBudget(l rediscaps.Limit) bool { return l.Period != "" }
+
 // IsSum reports whether the limit's usage only grows in a run, so that it can be added up.
 func IsSum(l rediscaps.Limit) bool { return l.Period != "" || l.Window >= Endless }
 
@@ -73,6 +77,9 @@ const UserVariable = "user"
 
 // Strict reports whether the tenant's limiter has RequireRedis, so that each run tests both modes.
 func (t Tenant) Strict() bool { return t%2 == 0 }
+
+// Underestimates reports whether the tenant's work may use more than its estimate. Each mode has both sorts.
+func (t Tenant) Underestimates() bool { return t%8 >= 6 }
 
 // Name is what the library knows the tenant by. No name contains another.
 func (t Tenant) Name() string { return fmt.Sprintf("tenant-%02d", int(t)) }

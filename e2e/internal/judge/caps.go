@@ -16,12 +16,15 @@ type capJudge struct {
 	limit      rediscaps.Limit
 	deliveries Deliveries
 	creates    map[int64]*history.Create // by row
+	fallbacks  map[limiterID][]*history.Create
+	mixed      map[int64]bool // by row: it fell back, but Redis may have decided it after all
 }
 
 // checkCap replays the database's changes. After each insert, a counter's rows over the limit must be no
 // more than those that the guarantees let the latest grant overlook. In most runs that is none.
 func checkCap(h *history.History, limit rediscaps.Limit, verdict *Rows) {
-	j := capJudge{h, limit, NewDeliveries(h), createsByRow(h)}
+	j := capJudge{History: h, limit: limit, deliveries: NewDeliveries(h), creates: createsByRow(h)}
+	j.sortFallbacks()
 	var first error
 	rows := make(map[history.Counter][]*history.Create)
 	for _, change := range h.Changes {
@@ -49,8 +52,10 @@ func checkCap(h *history.History, limit rediscaps.Limit, verdict *Rows) {
 	for _, live := range rows {
 		verdict.FinalOver += max(int64(len(live))-lastMax(h, limit), 0)
 	}
-	if err := j.confirmedFit(); err != nil {
-		verdict.Breaches = append(verdict.Breaches, err)
+	for _, check := range []func() error{j.confirmedFit, j.turnsTaken, j.outageOverrunsTold} {
+		if err := check(); err != nil {
+			verdict.Breaches = append(verdict.Breaches, err)
+		}
 	}
 }
 
@@ -97,22 +102,25 @@ func (j capJudge) mayOverlook(grant, other *history.Create) bool {
 	if j.wasUnlimited(other) && !j.recountedSince(other, grant) {
 		return true // It held no reservation, so its end tells Redis nothing.
 	}
+	if freed := other.GaveUp.Add(history.Linger); !other.GaveUp.IsZero() && other.Landed.After(freed) && grant.To.After(freed) && !j.recountedSince(other, grant) {
+		return true // It landed after the time for which its slot was kept.
+	}
 	if grant.Lead > 0 && slices.ContainsFunc(j.Losses, func(loss history.Span) bool { return loss.Overlaps(grant.Span) && other.To.After(loss.From) }) {
 		return true // It may be from a block that Redis had lost by the time that it granted other.
 	}
 	if grant.Fallback && other.InFlight().Overlaps(grant.Span) {
 		// Redis is down, and a process knows only of the creates that it has itself granted since.
-		if other.Worker != grant.Worker || !other.Fallback || other.Mixed || outlivedLease(j.History, other.InFlight(), other, grant) {
+		if other.Worker != grant.Worker || !other.Fallback || j.mayBeMixed(other) || outlivedLease(j.History, other.InFlight(), other, grant) {
 			return true
 		}
 	}
-	if grant.Fallback && !grant.Mixed {
+	if grant.Fallback && !j.mayBeMixed(grant) {
 		return false
 	}
 	// Redis decides, and may have no reservation for other. That lasts until other has ended and its
 	// process has reached Redis, or RefreshEvery has passed.
 	unreserved := other.Fallback || outlivedLease(j.History, other.InFlight(), other, grant) || lostBefore(j.History, other.InFlight(), grant)
-	endedHere := other.Worker == grant.Worker && other.Lead == 0 && !other.Ended.IsZero() && other.Ended.Before(grant.From)
+	endedHere := other.Worker == grant.Worker && other.Lead == 0 && other.GaveUp.IsZero() && !other.Ended.IsZero() && other.Ended.Before(grant.From)
 	return unreserved && !endedHere && !j.recountedSince(other, grant) && grant.From.Before(j.deliveries.OfCreate(other))
 }
 
@@ -136,7 +144,7 @@ func (j capJudge) wasUnlimited(c *history.Create) bool {
 
 // recountedSince reports whether grant must have gone by a count that began after other had landed.
 func (j capJudge) recountedSince(other, grant *history.Create) bool {
-	return grant.From.Sub(other.Landed) > j.RefreshEvery && len(failuresNear(j.History, grant.Span)) == 0
+	return grant.From.Sub(other.Landed) > j.RefreshEvery && len(failuresNear(j.History, grant.Span)) == 0 || j.sawOutageSince(other, grant)
 }
 
 // confirmedFit checks "none beyond the limit once those given ErrOverrun are undone", and not only at

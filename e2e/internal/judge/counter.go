@@ -16,13 +16,15 @@ type counter struct {
 	id    history.Counter
 	calls []*history.Create
 	runs  map[int64]history.Run // by row
+
+	deliveries Deliveries
+	inCount    map[*history.Create]bool // see underWayAtCount
 }
 
 // counterCheck returns the first breach that it finds.
 type counterCheck func(counter) error
 
-// checkCounters returns at most one breach for each check.
-func checkCounters(h *history.History, limit rediscaps.Limit, checks ...counterCheck) (breaches []error) {
+func countersOf(h *history.History, limit rediscaps.Limit) (counters []counter) {
 	runs := make(map[int64]history.Run)
 	for _, run := range h.Runs {
 		runs[run.Row] = run
@@ -32,10 +34,22 @@ func checkCounters(h *history.History, limit rediscaps.Limit, checks ...counterC
 		id := c.Owner().Counter(limit)
 		calls[id] = append(calls[id], c)
 	}
+	deliveries := NewDeliveries(h)
+	for id := range calls {
+		k := counter{History: h, limit: limit, id: id, calls: calls[id], runs: runs, deliveries: deliveries}
+		k.inCount = k.underWayAtCount()
+		counters = append(counters, k)
+	}
+	return counters
+}
+
+// checkCounters returns at most one breach for each check.
+func checkCounters(h *history.History, limit rediscaps.Limit, checks ...counterCheck) (breaches []error) {
+	counters := countersOf(h, limit)
 	for _, check := range checks {
-		for id := range calls {
-			if err := check(counter{h, limit, id, calls[id], runs}); err != nil {
-				breaches = append(breaches, fmt.Errorf("%s %+v %w", limit.Name, id, err))
+		for _, k := range counters {
+			if err := check(k); err != nil {
+				breaches = append(breaches, fmt.Errorf("%s %+v %w", limit.Name, k.id, err))
 				break
 			}
 		}

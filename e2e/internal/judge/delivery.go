@@ -94,7 +94,11 @@ func (d Deliveries) OfCreate(c *history.Create) time.Time {
 	if c.Ended.IsZero() {
 		return never // Its worker was killed.
 	}
-	return d.of(c.Call, d.limiters[limiterID{c.Worker, c.Tenant.Strict()}], c.Ended.Add(c.Lead))
+	settled := c.Ended.Add(c.Lead)
+	if !c.GaveUp.IsZero() {
+		settled = settled.Add(history.Linger)
+	}
+	return d.of(c.Call, d.limiters[limiterID{c.Worker, c.Tenant.Strict()}], settled)
 }
 
 // ofInvalidation returns the time by which Redis must have carried out a Delete or Clear.

@@ -1,6 +1,9 @@
 package judge_test
 
 import (
+	"errors"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -28,6 +31,7 @@ type row struct {
 
 func TestASecondRowOverALimitOfOneNeedsAnExcuse(t *testing.T) {
 	loss, outage := []history.Span{span(10, 11)}, []history.Outage{{Span: span(0, 100)}}
+	down := []history.Outage{{Span: span(0, 100), Failure: history.RedisDown}}
 	for name, c := range map[string]struct {
 		first, second row
 		history.History
@@ -41,7 +45,7 @@ func TestASecondRowOverALimitOfOneNeedsAnExcuse(t *testing.T) {
 		"lease outlived":             {first: row{landed: 3000}, second: row{asked: 2500, landed: 3001}},
 		"lease outlived under Do":    {first: row{landed: 3000, renewing: true}, second: row{asked: 2500, landed: 3001}, breach: true},
 		"outage, another process":    {first: row{landed: 20, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}},
-		"outage, the same process":   {first: row{landed: 20, fallback: true}, second: row{asked: 15, landed: 25, fallback: true}, breach: true},
+		"outage, the same process":   {first: row{landed: 20, fallback: true}, second: row{asked: 15, landed: 25, fallback: true}, History: history.History{Outages: down}, breach: true},
 		"outage, already landed":     {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 15, landed: 25, fallback: true}, breach: true},
 		"just after an outage":       {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 850, landed: 860}, History: history.History{Outages: outage}},
 		"long after an outage":       {first: row{landed: 5, fallback: true}, second: row{worker: 1, asked: 2150, landed: 2160}, History: history.History{Outages: outage}, breach: true},
@@ -66,6 +70,52 @@ func TestASecondRowOverALimitOfOneNeedsAnExcuse(t *testing.T) {
 			verdict := judge.Limits(&h)
 			require.EqualValues(t, 1, verdict.PeakOver)
 			require.Equal(t, c.breach, len(verdict.Breaches) > 0, "%v", verdict.Breaches)
+		})
+	}
+}
+
+// inserted adds a create under a cap, which ends as it lands.
+func (s *story) inserted(worker history.Worker, asked, landed int) *story {
+	s.ran(asked, landed, 0).last(func(c *history.Create) { c.Worker, c.Landed = worker, at(landed) })
+	s.Changes = append(s.Changes, history.Change{Row: int64(len(s.Creates)), Inserted: true, At: at(landed)})
+	return s
+}
+
+func TestACapThroughInterruptionsAndOutages(t *testing.T) {
+	const over, share = "more than the guarantee allows", "whose share is"
+	capped := func(most int64) *story { return under(rediscaps.Limit{Max: most}) }
+	gaveUp := func(c *history.Create) { c.GaveUp, c.Ended = at(10), at(11) }
+	confirmed := func(c *history.Create) { c.Confirmed = true }
+	// The first process is never heard of again.
+	unseen := func() *story { return capped(1).down(0, 1000).inserted(1, 10, 20).last(fellBack) }
+	elsewhere := func(c *history.Create) { c.Tenant, c.Fallback = 2, true }
+	two := func(most int64, second int) *story {
+		return capped(most).inserted(0, 10, 500).last(fellBack).inserted(0, second, 510).last(fellBack)
+	}
+	for name, c := range map[string]struct {
+		*story
+		breach string
+	}{
+		"an insert lands while its slot is kept": {capped(1).inserted(0, 0, 150).last(gaveUp).inserted(1, 300, 310), over},
+		"its slot is taken early":                {capped(1).inserted(1, 100, 110).inserted(0, 0, 400).last(gaveUp), over},
+		"it lands after that":                    {capped(1).inserted(1, 300, 310).inserted(0, 0, 400).last(gaveUp), ""},
+
+		"an old count, with no outage seen": {unseen().inserted(0, 1100, 1110), ""},
+		"an old count after an outage":      {unseen().refused(500).last(elsewhere).inserted(0, 1100, 1110), over},
+		"the outage was seen before":        {unseen().refused(5).last(elsewhere).inserted(0, 1100, 1110), ""},
+
+		"two in flight":             {two(31, 20).down(0, 1000), share},
+		"two are a sixteenth":       {two(32, 20).down(0, 1000), ""},
+		"the first turn ran out":    {two(31, 210).down(0, 1000), ""},
+		"Redis is back at its turn": {two(31, 20).down(0, 15), ""},
+
+		"passed in an outage, and told": {unseen().inserted(0, 15, 25).last(fellBack), ""},
+		"passed, and confirmed":         {unseen().inserted(0, 15, 25).last(fellBack).last(confirmed), "without Redis was confirmed"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			// The other tenants' slots are empty.
+			breaches := slices.DeleteFunc(judge.Limits(&c.History).Breaches, func(err error) bool { return strings.Contains(err.Error(), "withheld") })
+			requireBreach(t, c.breach, errors.Join(breaches...))
 		})
 	}
 }

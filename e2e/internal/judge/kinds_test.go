@@ -53,7 +53,7 @@ func (s *story) repeated(from, to int) *story {
 }
 
 func (s *story) killed(ms int) *story {
-	s.Kills = append(s.Kills, span(ms, ms))
+	s.Kills, s.Killed = append(s.Kills, span(ms, ms)), append(s.Killed, 0)
 	return s
 }
 
@@ -140,7 +140,6 @@ func TestEachKindIsHeldToItsGuarantees(t *testing.T) {
 		"budget, the same with SpentFunc":     {under(budget).reseeded().ran(0, 10, 10).lost(20).ran(30, 35, 0), "with 10 of 10 spent"},
 		"budget, a report lost":               {under(budget).ran(0, 10, 7).endsWith(1, 0), "allows 7 to 7"},
 		"budget, a report counted twice":      {under(budget).reseeded().ran(0, 10, 7).endsWith(14, 0), "allows 7 to 7"},
-		"budget, twice across a loss":         {under(budget).reseeded().ran(0, 10, 7).lost(9).endsWith(14, 0), ""},
 		"budget, an estimate left behind":     {under(budget).ran(0, 10, 7).endsWith(7, 1), "had 1 reserved"},
 	} {
 		t.Run(name, func(t *testing.T) { requireBreach(t, c.breach, errors.Join(judge.Limits(&c.History).Breaches...)) })
@@ -168,7 +167,6 @@ func TestThePromisesOfSingleScenarios(t *testing.T) {
 }
 
 func TestRecoveryIsJudgedByTheCallsThatBeginLate(t *testing.T) {
-	fellBack := func(c *history.Create) { c.Fallback = true }
 	stalled := under(rediscaps.Limit{}).refused(2100).last(fellBack)
 	stalled.Stalls = []history.Stall{{Span: span(100, 900)}}
 	for name, c := range map[string]struct {

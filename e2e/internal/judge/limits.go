@@ -20,6 +20,7 @@ type Rows struct {
 	PeakOver  int64 // the most rows that an insert left one counter over its cap
 	FinalOver int64 // summed over the counters
 	Withheld  int64 // rows that would still fit at the end
+	OffTable  int64 // how far the budgets' final usage is from their usage table, summed over the counters
 
 	// Unexcused counts the inserts that left more rows than the guarantees allow.
 	Unexcused int
@@ -34,8 +35,9 @@ func Limits(h *history.History) Rows {
 		switch {
 		case limit.Concurrent:
 			checks = []counterCheck{runningFit, refusedWhenBusy}
-		case limit.Period != "":
-			checks = []counterCheck{spendingFit}
+		case history.IsBudget(limit):
+			checks = []counterCheck{spendingFit, untoldFit}
+			verdict.OffTable += offTable(h, limit)
 		case limit.Sliding:
 			checks = []counterCheck{everySpanFits, refusedWhenFull}
 		case limit.Window > 0:

@@ -1,7 +1,7 @@
 package judge
 
-// The guarantees of budgets, and of the numbers that Counters gives. Both rest on the least and the most
-// that a counter may hold, going by the database's record of what each run used.
+// The guarantees of the numbers that Counters gives. They rest on the least and the most that a counter
+// may hold, going by the database's record of what each run used.
 
 import (
 	"fmt"
@@ -14,44 +14,34 @@ import (
 // inFlightTokens is more than all calls that run at one time can have reserved or used.
 const inFlightTokens = 3 * history.Callers * history.MostTokens
 
-// spendingFit checks that each grant counted all that was settled before it, and fitted beside that.
-func spendingFit(k counter) error {
-	for _, grant := range k.calls {
-		if grant.Outcome != history.Granted || grant.Fallback && !k.SpentFunc {
-			continue
-		}
-		settled := k.leastUsed(grant.Span)
-		if most := maxDuring(k.History, k.limit, grant.Span); settled+grant.Estimate > most {
-			return fmt.Errorf("granted %d more with %d of %d spent:%s", grant.Estimate, settled, most, k.Describe(grant))
-		}
-		if grant.Counted < settled && !grant.Fallback {
-			return fmt.Errorf("counted %d with %d spent:%s", grant.Counted, settled, k.Describe(grant))
-		}
-	}
-	return nil
-}
-
 // readingsFit checks what Counters said when no call was running.
 func readingsFit(k counter) error {
-	for _, r := range k.Readings {
-		if r.Limit != k.limit.Name || r.Counter(k.limit) != k.id || !r.Final && !k.quiet(r.Span) {
-			continue
-		}
+	for _, r := range k.readings() {
 		if r.Reserved > 0 && !k.unseenCharges(history.Span{To: r.To}) {
 			return fmt.Errorf("had %d reserved at %s, with nothing running", r.Reserved, k.Clock(r.From))
 		}
 		if !history.IsSum(k.limit) {
 			continue
 		}
-		least := k.leastUsed(r.Span)
-		if r.Final && k.reseeded() { // It follows a Refresh.
+		least, _ := k.leastUsed(r.Span, r.Final)
+		switch {
+		case r.Refreshed && k.reseeded():
 			least = k.recorded()
+		case r.Refreshed:
+			least += k.streamed()
 		}
 		if most, known := k.mostUsed(r.Span); r.Used+r.Reserved < least || known && r.Used > most {
 			return fmt.Errorf("had %d used at %s, and the record allows %d to %d", r.Used, k.Clock(r.From), least, most)
 		}
 	}
 	return nil
+}
+
+// readings returns those of this counter that were taken while no call was running.
+func (k counter) readings() []history.Reading {
+	return slices.DeleteFunc(slices.Clone(k.Readings), func(r history.Reading) bool {
+		return r.Limit != k.limit.Name || r.Counter(k.limit) != k.id || !r.Final && !k.quiet(r.Span)
+	})
 }
 
 // quiet reports whether all calls had ended long enough before s for their blocks to be back.
@@ -62,24 +52,14 @@ func (k counter) quiet(s history.Span) bool {
 	})
 }
 
-func (k counter) reseeded() bool { return k.limit.Period != "" && k.SpentFunc }
+func (k counter) reseeded() bool { return history.IsBudget(k.limit) && k.SpentFunc }
 
 // periodStart returns the beginning of the period that t is in, or the zero time for the first.
 func (k counter) periodStart(t time.Time) time.Time {
-	if k.limit.Period != "" && t.After(k.NewPeriod.Add(-clockStep)) {
+	if history.IsBudget(k.limit) && t.After(k.NewPeriod.Add(-clockStep)) {
 		return k.NewPeriod
 	}
 	return time.Time{}
-}
-
-// recorded returns what SpentFunc gives at the end.
-func (k counter) recorded() (used int64) {
-	for _, c := range k.calls {
-		if run := k.runs[c.Row]; run.To.After(k.NewPeriod) {
-			used += run.Used
-		}
-	}
-	return used
 }
 
 // charge returns what a granted call costs once it is settled.
@@ -89,56 +69,72 @@ func (k counter) charge(c *history.Create) int64 {
 		return 1
 	case c.Reported:
 		return k.runs[c.Row].Used
-	case k.limit.Period != "" && c.Method != history.Spend:
+	case c.Progress > 0:
+		return c.Progress
+	case history.IsBudget(k.limit) && c.Method != history.Spend:
 		return 0 // Only work that failed does not report.
 	}
 	return c.Estimate
 }
 
-// leastUsed returns what Redis must know of throughout s.
-func (k counter) leastUsed(s history.Span) (used int64) {
+// unanswered reports whether c's usage may have stayed in its process when c ended.
+func unanswered(c *history.Create) bool { return c.Fallback || c.Unsettled }
+
+func (k counter) killed(c *history.Create) bool { return slices.Contains(k.Killed, c.Worker) }
+
+// settledBy returns the time by which Redis must have the usage of a call that has ended.
+func (k counter) settledBy(c *history.Create) time.Time {
+	if unanswered(c) {
+		return k.deliveries.OfCreate(c)
+	}
+	return c.Ended
+}
+
+// leastUsed returns what Redis must know of throughout s, and the part of it that was under way at a count.
+// A process keeps its usage through an outage of any length, so once drained it has sent all of it.
+func (k counter) leastUsed(s history.Span, drained bool) (used, inCount int64) {
 	start := k.periodStart(s.To)
 	for _, c := range k.calls {
-		if c.Outcome != history.Granted || c.Fallback || c.Unsettled || c.Ended.IsZero() || !c.Ended.Before(s.From) || c.From.Before(start) {
+		if c.Outcome != history.Granted || c.Ended.IsZero() || c.From.Before(start) || c.Fallback && !history.IsBudget(k.limit) {
 			continue
 		}
-		atRisk := history.Span{From: c.From, To: s.To}
-		if k.reseeded() && k.runs[c.Row].Used == k.charge(c) {
-			// SpentFunc has it from the end of its run. Only Spend charges before that.
-			if atRisk.To = c.Ended; c.Method != history.Spend {
-				atRisk = history.Span{}
+		if !k.settledBy(c).Before(s.From) && (!drained || k.killed(c)) {
+			continue
+		}
+		charge := k.charge(c)
+		switch {
+		case !k.reseeded():
+			if k.restarts(history.Span{From: c.From, To: s.To}) > 0 {
+				continue
 			}
+		case c.Method == history.Spend && k.inCount[c]:
+			continue // Its row is written after its charge.
+		default:
+			charge = min(charge, k.runs[c.Row].Used) // Whatever Redis loses, SpentFunc has.
 		}
-		if k.restarts(atRisk) == 0 {
-			used += k.charge(c)
+		if used += charge; k.inCount[c] {
+			inCount += charge
 		}
 	}
-	if k.reseeded() && anyNear(k.Rollbacks, 0, history.Span{To: s.To}) {
-		used -= 2 * inFlightTokens // What only SpentFunc knows of is short by the estimates in flight at the last recount.
-	}
-	return used
+	return used, inCount
 }
 
 // mostUsed returns all that Redis can have been charged by the end of s. It is not known if blocks may be lost.
 func (k counter) mostUsed(s history.Span) (used int64, known bool) {
-	deliveries, start := NewDeliveries(k.History), k.periodStart(s.From)
+	known = k.Prefetch == 0 || !k.unseenCharges(history.Span{To: s.To})
+	if history.IsBudget(k.limit) {
+		return k.mostSpent(s), known
+	}
 	for _, c := range k.calls {
-		settled := c.Outcome == history.Granted && !c.Fallback && !c.Unsettled && !c.Ended.IsZero()
-		if c.Outcome == history.Refused || c.From.After(s.To) || settled && c.Ended.Before(start.Add(-clockStep)) {
-			continue
-		}
-		most := max(k.charge(c), k.runs[c.Row].Used)
 		switch {
+		case c.Outcome == history.Refused || c.From.After(s.To):
 		case k.limit.Unit == "":
-			most = 1
-		case !settled:
-			most = history.MostTokens
-		}
-		used += most
-		// After a loss, SpentFunc can have what is reported later.
-		if k.reseeded() && (c.Fallback || anyNear(k.Losses, 0, history.Span{From: c.From, To: deliveries.OfCreate(c).Add(history.Lease)})) {
-			used += most
+			used++
+		case c.Outcome != history.Granted || unanswered(c) || c.Ended.IsZero():
+			used += history.MostTokens
+		default:
+			used += max(k.charge(c), k.runs[c.Row].Used)
 		}
 	}
-	return used + int64(len(k.Kills))*inFlightTokens, k.Prefetch == 0 || !k.unseenCharges(history.Span{To: s.To})
+	return used + int64(len(k.Kills))*inFlightTokens, known
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/rediscaps/rediscaps"
@@ -36,7 +37,7 @@ func (w *worker) newCreate() *history.Create {
 		Waited: w.Setup.Waits && oneIn(4), Estimate: 1 + rand.Int64N(history.MostTokens),
 	}
 	needsDo := w.Setup.Has(func(l rediscaps.Limit) bool { return history.IsCap(l) || l.Concurrent })
-	if !needsDo && oneIn(3) {
+	if !needsDo && !w.NeverSpends && oneIn(3) {
 		c.Method = history.Spend
 	} else if !w.NeverReserves && oneIn(2) {
 		c.Method = history.Reserve
@@ -50,15 +51,25 @@ func (w *worker) newCreate() *history.Create {
 
 func (w *worker) create(ctx context.Context) {
 	c := w.newCreate()
+	var lateInsert sync.WaitGroup
 	err := w.limits.do(ctx, c, func(ctx context.Context, report func(int64) error) error {
 		end(&c.Call, nil)
 		c.Outcome, c.Row = history.Granted, int64(w.ID)<<32|w.rows.Add(1)
 		w.report(Report{Grant: c})
 		defer func() { c.LeaseLost = errors.Is(context.Cause(ctx), rediscaps.ErrLeaseLost) }()
-		if w.Setup.Has(func(l rediscaps.Limit) bool { return l.Sliding || l.Concurrent || l.Unit != "" }) {
-			return w.recordRun(ctx, c, report)
+		pause := rand.N(50 * time.Millisecond)
+		if w.orders.Load().Slow && oneIn(12) {
+			pause, c.Renewing = SlowCreate, c.Method == history.Do
 		}
-		return w.insert(ctx, c)
+		switch {
+		case w.Setup.Has(func(l rediscaps.Limit) bool { return l.Sliding || l.Concurrent || l.Unit != "" }):
+			return w.recordRun(ctx, c, pause, report)
+		case w.GivesUp && c.Method == history.Do && oneIn(3):
+			c.GaveUp = time.Now()
+			lateInsert.Go(func() { _ = w.insert(context.WithoutCancel(ctx), c, rand.N(history.Linger/2)) })
+			return context.DeadlineExceeded
+		}
+		return w.insert(ctx, c, pause)
 	})
 
 	switch {
@@ -79,6 +90,7 @@ func (w *worker) create(ctx context.Context) {
 	if c.Outcome != history.Granted {
 		end(&c.Call, err)
 	}
+	lateInsert.Wait()
 	w.report(Report{Create: c})
 	if c.Overrun {
 		w.undo(ctx, c)
@@ -87,16 +99,23 @@ func (w *worker) create(ctx context.Context) {
 
 // recordRun has the database time the create. It records the usage and then reports it, as a service
 // with a usage table does.
-func (w *worker) recordRun(ctx context.Context, c *history.Create, report func(int64) error) error {
+func (w *worker) recordRun(ctx context.Context, c *history.Create, pause time.Duration, report func(int64) error) error {
 	uncancelled := context.WithoutCancel(ctx)
 	if err := w.db.BeginRun(uncancelled, c.Tenant, c.Row); err != nil {
 		return err
 	}
-	err := w.insert(ctx, c)
-	used, reports := rand.Int64N(history.MostTokens+1), true
+	used, reports := min(rand.Int64N(history.MostTokens+1), c.Estimate), true
+	if c.Tenant.Underestimates() {
+		used = rand.Int64N(history.MostTokens + 1)
+	}
+	if c.Renewing && used > 0 && w.Setup.Has(hasTokens) {
+		pause /= 2
+		w.stream(ctx, c, 1+rand.Int64N(used), pause, report)
+	}
+	err := w.insert(ctx, c, pause)
 	if c.Method == history.Spend {
 		used, reports = c.Estimate, false
-	} else if err != nil && oneIn(2) {
+	} else if err != nil && c.Progress == 0 && oneIn(2) {
 		used, reports = 0, false
 	}
 	if err := w.db.EndRun(uncancelled, c.Row, used); err != nil {
@@ -104,24 +123,44 @@ func (w *worker) recordRun(ctx context.Context, c *history.Create, report func(i
 	}
 	w.reach(BeforeReport)
 	if c.Reported = reports && w.Setup.Has(hasTokens); c.Reported {
-		if err := report(used); err != nil {
-			panic("Report failed: " + err.Error())
-		}
+		mustReport(report, used)
 	}
 	return err
+}
+
+// stream reports the usage so far, which is in no row yet, and goes on for long enough to be renewed.
+func (w *worker) stream(ctx context.Context, c *history.Create, soFar int64, length time.Duration, report func(int64) error) {
+	c.Progress = soFar
+	w.report(Report{Grant: c})
+	mustReport(report, soFar)
+	reported := time.Now()
+	if c.Stored = sleep(ctx, length) && !c.Fallback && renewedSince(ctx, reported); c.Stored {
+		w.report(Report{Grant: c})
+		w.reach(MidStream)
+	}
+}
+
+func mustReport(report func(int64) error, used int64) {
+	if err := report(used); err != nil {
+		panic("Report failed: " + err.Error())
+	}
+}
+
+// sleep reports whether ctx has lasted for d.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }
 
 func hasTokens(l rediscaps.Limit) bool { return l.Unit == history.Tokens }
 
 // insert pauses on both sides of the write, which is where recounts and faults must fall.
-func (w *worker) insert(ctx context.Context, c *history.Create) error {
-	pause := rand.N(50 * time.Millisecond)
-	if w.orders.Load().Slow && oneIn(12) {
-		pause, c.Renewing = SlowCreate, c.Method == history.Do
-	}
-	select {
-	case <-time.After(pause):
-	case <-ctx.Done():
+func (w *worker) insert(ctx context.Context, c *history.Create, pause time.Duration) error {
+	if !sleep(ctx, pause) {
 		return errCreateFailed
 	}
 	w.reach(BeforeInsert)

@@ -129,6 +129,9 @@ func (l libraryLimiter) do(ctx context.Context, c *history.Create, create work) 
 	}
 	granted := func(ctx context.Context, report func(int64) error) error {
 		decided()
+		// A call first sends what earlier ones left unsent, and is told of their overruns.
+		notes.overrun.Store(false)
+		notes.unsettled.Store(false)
 		return create(ctx, report)
 	}
 

@@ -16,6 +16,7 @@ type notes struct {
 	globalFallback atomic.Bool
 	overrun        atomic.Bool
 	renewalFailed  atomic.Bool
+	renewed        atomic.Pointer[time.Time] // when the last renewal began that Redis answered
 	unsettled      atomic.Bool
 	counted        atomic.Int64 // by a budget, before this call
 }
@@ -25,6 +26,12 @@ type notesKey struct{}
 func withNotes(ctx context.Context) (context.Context, *notes) {
 	n := new(notes)
 	return context.WithValue(ctx, notesKey{}, n), n
+}
+
+// renewedSince reports whether Redis has answered a renewal of ctx's call that began after t.
+func renewedSince(ctx context.Context, t time.Time) bool {
+	n, ok := ctx.Value(notesKey{}).(*notes)
+	return ok && n.renewed.Load() != nil && n.renewed.Load().After(t)
 }
 
 func (w *worker) observe(ctx context.Context, e rediscaps.Event) {
@@ -48,6 +55,8 @@ func (w *worker) observe(ctx context.Context, e rediscaps.Event) {
 		n.counted.Store(e.Counter.Used + e.Counter.Reserved - e.Amount)
 	case e.Op == rediscaps.OpExtend && e.Err != nil:
 		n.renewalFailed.Store(true)
+	case e.Op == rediscaps.OpExtend:
+		n.renewed.Store(new(time.Now().Add(-e.Duration)))
 	case fellBack && e.Counter.Key.Tenant == "":
 		n.globalFallback.Store(true)
 	case fellBack:
@@ -57,12 +66,19 @@ func (w *worker) observe(ctx context.Context, e rediscaps.Event) {
 
 // notice reports the events that belong to a counter rather than to one call.
 func (w *worker) notice(e rediscaps.Event) {
-	report := func(what history.NoticeKind) {
+	tenant := func() history.Tenant {
 		counter, err := parseCounter(e.Counter.Key, false)
 		if err != nil {
 			panic(err)
 		}
-		w.report(Report{Notice: &history.Notice{What: what, Limit: e.Counter.Key.Limit, Tenant: counter.Tenant, At: time.Now()}})
+		return counter.Tenant
+	}
+	now := time.Now()
+	report := func(what history.NoticeKind) {
+		w.report(Report{Notice: &history.Notice{What: what, Worker: w.ID, Limit: e.Counter.Key.Limit, Tenant: tenant(), At: now}})
+	}
+	if e.Op == rediscaps.OpRecount && w.Setup.Has(func(l rediscaps.Limit) bool { return history.IsBudget(l) && l.Name == e.Counter.Key.Limit }) {
+		w.report(Report{Recount: &history.Recount{Span: history.Span{From: now.Add(-e.Duration), To: now}, Tenant: tenant()}})
 	}
 	if e.Crossed(history.Mark) {
 		report(history.CrossedMark)

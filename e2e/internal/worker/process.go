@@ -38,6 +38,8 @@ type Habits struct {
 	Naive           bool          // no library: count, then insert; get, load, then set
 	Sloppy          bool          // forgets and repeats Releases, and cancels creates that landed
 	NeverReserves   bool          // so that with Prefetch every create can be drawn from a block
+	NeverSpends     bool          // so that a killed worker leaves no charge that the history lacks
+	GivesUp         bool          // some creates return a timeout, and their INSERT lands later
 	CallbackTimeout time.Duration // 0 for the default
 }
 
@@ -61,6 +63,7 @@ const (
 	BeforeInsert Step = iota + 1
 	AfterInsert
 	BeforeReport
+	MidStream // a renewal has stored the report so far
 	InRecount
 )
 
@@ -94,6 +97,7 @@ type Report struct {
 	CallbackFailure *history.CallbackFailure
 	Stall           *history.Stall
 	Notice          *history.Notice
+	Recount         *history.Recount
 }
 
 // Process is the parent's handle on a worker.
