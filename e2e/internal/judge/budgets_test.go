@@ -94,7 +94,7 @@ func TestABudgetEndsWithWhatWasUsed(t *testing.T) {
 		"a stream's report has no row":    {seven().streamed(2).endsRefreshedWith(9), ""},
 		"more than that report":           {seven().streamed(2).endsRefreshedWith(10), "allows 7 to 9"},
 
-		"no table, a stream is charged":    {budgetOfTen().streamed(2).endsRefreshedWith(2), ""},
+		"no table, a stream is charged":    {budgetOfTen().streamed(3).endsRefreshedWith(3), ""},
 		"no table, a stream is lost":       {budgetOfTen().streamed(2).endsRefreshedWith(0), "allows 2 to 2"},
 		"no table, its estimate is kept":   {budgetOfTen().streamed(2).endsRefreshedWith(9), "allows 2 to 2"},
 		"no table, dropped in an outage":   {budgetOfTen().exact(0, 10, 7).last(fellBack).down(-900, 5000).endsWith(0, 0), "allows 7 to 7"},
