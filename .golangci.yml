@@ -35,12 +35,12 @@ linters:
             - github.com/rediscaps/rediscaps/internal/store
             - github.com/rediscaps/rediscaps/internal/flight
             - github.com/rediscaps/rediscaps/internal/pending
+            - github.com/rediscaps/rediscaps/internal/prefetch
         prefetch:
           files: ["**/internal/prefetch/*.go", "!$test"]
           list-mode: lax
           deny: *ours
           allow:
-            - github.com/rediscaps/rediscaps/internal/quota
             - github.com/rediscaps/rediscaps/internal/store
             - github.com/rediscaps/rediscaps/internal/flight
         redisstore:
@@ -95,9 +95,15 @@ linters:
           deny: *ours
           allow:
             - github.com/rediscaps/rediscaps/internal/flight
+        store:
+          files: ["**/internal/store/*.go", "**/internal/storetest/*.go", "!$test"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps/internal/keys
+            - github.com/rediscaps/rediscaps/internal/store
         leaves:
           files:
-            - "**/internal/store/*.go"
             - "**/internal/flight/*.go"
             - "**/internal/keys/*.go"
             - "**/internal/script/*.go"
@@ -139,7 +145,7 @@ linters:
   exclusions:
     rules:
       # Tests, fault runs and benchmarks start processes and use seeded randomness by design.
-      - path: (_test\.go|^e2e/|^internal/redisproc/)
+      - path: (_test\.go|^e2e/|^internal/(redisproc|storetest)/)
         linters: [gosec]
       # The docs quote the recipes. One joins placeholders into SQL, one reads the operator's file.
       - path: ^examples/saas/recipes/

@@ -182,7 +182,9 @@ func TestOnlyAResetLowersABudgetToATableThatHasShrunk(t *testing.T) {
 	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
 		plan := newSizePlan(0)
 		p := g.start(func(cfg *rediscaps.CountConfig) {
-			cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return plan.most.Load(), nil }
+			cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) {
+				return plan.most.Load(), nil
+			}
 		})
 		for _, spent := range []int64{0, 900, 200} {
 			plan.most.Store(spent)

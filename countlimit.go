@@ -1,14 +1,12 @@
 package rediscaps
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // CountLimiter enforces what a plan allows a tenant to have, to run and to spend,
@@ -26,16 +24,7 @@ import (
 //
 // A CountLimiter is safe for concurrent use. It borrows its client, needs no
 // Close, and keeps no goroutine while it is idle and Redis is well.
-type CountLimiter struct {
-	core    *limiter
-	running *runningWork
-}
-
-// runningWork is what a CountLimiter keeps of the calls that are under way.
-type runningWork struct {
-	queues    quota.Queues
-	keepalive quota.Keepalive
-}
+type CountLimiter struct{ core *limiter }
 
 // NewCountLimiter checks cfg and returns a limiter. It does no I/O. The error
 // is an [ErrConfig] that names the bad field.
@@ -62,7 +51,7 @@ func newCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimit
 	if err != nil {
 		return nil, err
 	}
-	return &CountLimiter{core: core, running: &runningWork{keepalive: quota.Keepalive{Lease: core.cfg.Lease}}}, nil
+	return &CountLimiter{core: core}, nil
 }
 
 // Do runs create if req fits its limits. The whole database transaction goes
@@ -75,7 +64,7 @@ func newCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimit
 //
 // Give create's context to [CountLimiter.Report]. That context is cancelled, with
 // the cause [ErrLeaseLost], if a concurrent limit's slot cannot be kept.
-func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.Context) error) error {
+func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.Context) error) (err error) {
 	if create == nil {
 		return configErrorf("Do's create function is nil")
 	}
@@ -83,7 +72,9 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 	if err != nil {
 		return err
 	}
-	return w.run(ctx, create)
+	err = errPanicked
+	defer func() { w.end(err) }()
+	return create(w.start(ctx, nil))
 }
 
 // Reserve takes req's amount from all the limits that apply, or from none. The
@@ -94,7 +85,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 // error is an [ErrUnavailable].
 func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, error) {
 	r := new(Reservation)
-	if err := l.open(ctx, r, &req, charged, quota.Request{}); err != nil {
+	if err := l.open(ctx, r, &req, false); err != nil {
 		return nil, err
 	}
 	return r, nil
@@ -106,61 +97,33 @@ func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, 
 // It is an [ErrConfig] if a cap or a concurrent limit applies, since those need
 // Do. Shadows of those kinds are passed over.
 func (l *CountLimiter) Spend(ctx context.Context, req Request) error {
-	r := new(Reservation)
-	if err := l.open(ctx, r, &req, spent, quota.Request{Spend: true, Draw: true}); err != nil {
-		return err
-	}
-	// This has work to do only for a draw, or for a budget while Redis is down.
-	quota.Apportion(r.holds, true, func(h *quota.Hold) (int64, bool) { return h.Amount, false })
-	return l.core.prefetch.End(ctx, "", r.holds)
-}
-
-// open makes r the reservation of req.
-func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, which selection, how quota.Request) (err error) {
-	r.limiter, r.rules, r.req, r.mayDraw = l, l.core.rules.Load(), *req, how.Draw
-	how.Targets, r.holds = r.oneTarget[:0], r.oneHold[:0]
-	if n := min(len(r.rules.rules), 8); n > 1 {
-		how.Targets, r.holds = make([]quota.Target, 0, n), make([]quota.Hold, 0, n)
-	}
-	r.holds, err = l.admit(ctx, r.rules, &r.req, which, how, r.holds)
-	return err
-}
-
-// admit charges req to all the limits that apply or to none, and tells the observer.
-// It appends to how.Targets and to holds.
-func (l *CountLimiter) admit(
-	ctx context.Context, rules *ruleSet, req *Request, which selection, how quota.Request, holds []quota.Hold,
-) (_ []quota.Hold, err error) {
 	core := l.core
-	how.Start, how.Remembered = core.quota.Now(), how.Draw && req.wait == 0
-	if how.Targets, err = core.targets(ctx, rules, OpReserve, req, which, how.Targets); err != nil {
-		return nil, core.finish(ctx, how.Start, OpReserve, req.tenant, nil, err)
-	}
-	if req.wait == 0 {
-		holds, err = core.prefetch.Admit(ctx, how, holds)
-	} else {
-		how.Deadline = time.Now().Add(req.wait)
-		holds, err = l.running.queues.Wait(ctx, how.Targets, how.Deadline, func() ([]quota.Hold, error) {
-			return core.prefetch.Admit(ctx, how, holds)
-		})
-	}
+	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Spend: true, Draw: true}
+	parts, err := core.match(ctx, core.rules.Load(), OpReserve, &req, spent, nil)
 	if err == nil {
-		core.quota.ReportGrant(ctx, how.Start, req.tenant, holds)
-		return holds, nil
+		err = core.engine.Take(ctx, nil, parts, how)
 	}
+	return core.admitted(ctx, &how, parts, err)
+}
 
-	refusal := quota.AsRefusal(err)
-	if refusal == nil {
-		return nil, core.finish(ctx, how.Start, OpReserve, req.tenant, how.Targets, err)
+// open makes r the reservation of req. With draw, it may come from prefetched blocks.
+func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, draw bool) error {
+	core := l.core
+	r.limiter, r.rules, r.req = l, core.rules.Load(), *req
+	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Draw: draw}
+	parts, err := core.match(ctx, r.rules, OpReserve, req, charged, r.grant.Space(min(len(r.rules.rules), 4)))
+	if err == nil {
+		err = core.engine.Take(ctx, &r.grant, parts, how)
 	}
-	refused := &LimitError{
-		Counter: counterOf(refusal.Target, refusal.Usage, refusal.Period), Requested: refusal.Target.Amount, RetryAfter: refusal.RetryAfter,
+	return core.admitted(ctx, &how, parts, err)
+}
+
+// admitted returns the caller's error for a request, and tells the observer of it.
+func (l *limiter) admitted(ctx context.Context, how *quota.Request, parts []store.Part, err error) error {
+	if err == nil {
+		return nil
 	}
-	if err = refused; refusal.Cause != nil {
-		err = fmt.Errorf("%w, and the wait was cut short: %w", refused, refusal.Cause)
-	}
-	core.observer.emit(ctx, how.Start, &Event{Op: OpReserve, Outcome: OutcomeRefused, Counter: refused.Counter, Amount: refused.Requested, Err: err})
-	return nil, err
+	return l.finish(ctx, how.Start, OpReserve, how.Tenant, parts, err)
 }
 
 // Release says that req's amount was deleted. Call it after the delete has
@@ -171,23 +134,18 @@ func (l *CountLimiter) admit(
 // A Release is only a reason to recount. So one that is repeated or mistaken
 // admits nobody, and one that is forgotten is made up for after RecheckAfter.
 func (l *CountLimiter) Release(ctx context.Context, req Request) error {
-	core, start := l.core, l.core.quota.Now()
-	targets, err := core.targets(ctx, core.rules.Load(), OpRelease, &req, released, nil)
+	core, start := l.core, l.core.engine.Now()
+	parts, err := core.match(ctx, core.rules.Load(), OpRelease, &req, released, nil)
 	if core.cfg.Counter == nil {
 		err = configErrorf("Release is for caps, and this limiter has no Counter: other limits free their room by themselves")
 	}
 	if err != nil {
 		return core.finish(ctx, start, OpRelease, req.tenant, nil, err)
 	}
-	if len(targets) == 0 {
+	if len(parts) == 0 {
 		return nil
 	}
-	err = core.quota.Release(ctx, start, req.tenant, targets)
-	for i := range targets {
-		core.prefetch.Freed(&targets[i])
-		l.running.queues.Wake(targets[i].Key)
-	}
-	return err
+	return core.engine.Release(ctx, start, req.tenant, parts)
 }
 
 // Available returns how much more would be granted now: the least over the
@@ -198,13 +156,13 @@ func (l *CountLimiter) Release(ctx context.Context, req Request) error {
 // without a Release shows after RefreshEvery, or after RecheckAfter when the
 // counter reads full.
 func (l *CountLimiter) Available(ctx context.Context, req Request) (int64, error) {
-	readings, err := l.read(ctx, req, enforced, quota.ForAvailable)
+	parts, err := l.core.read(ctx, req, enforced, quota.ForAvailable)
 	if err != nil {
 		return 0, err
 	}
 	least := Unlimited
-	for _, r := range readings {
-		least = min(least, r.Available())
+	for i := range parts {
+		least = min(least, parts[i].Usage.Available())
 	}
 	return least, nil
 }
@@ -214,31 +172,15 @@ func (l *CountLimiter) Available(ctx context.Context, req Request) (int64, error
 // attributes req lacks, and shadow and FailOpen limits that cannot be read.
 // For an unlimited cap it calls Counter each time.
 func (l *CountLimiter) Counters(ctx context.Context, req Request) ([]Counter, error) {
-	readings, err := l.read(ctx, req, known, quota.ForUsage)
+	parts, err := l.core.read(ctx, req, known, quota.ForUsage)
 	if err != nil {
 		return nil, err
 	}
-	counters := make([]Counter, len(readings))
-	for i, r := range readings {
-		counters[i] = counterOf(r.Target, r.Usage, r.Period)
+	counters := make([]Counter, len(parts))
+	for i := range parts {
+		counters[i] = counterOf(&parts[i])
 	}
 	return counters, nil
-}
-
-// read returns req's counters, with the shadows only if all that are known are wanted.
-func (l *CountLimiter) read(ctx context.Context, req Request, which selection, q quota.Query) (readings []quota.Reading, err error) {
-	core, start := l.core, l.core.quota.Now()
-	targets, err := core.targets(ctx, core.rules.Load(), OpRead, &req, which, nil)
-	if err == nil {
-		if which != known {
-			targets = quota.DropShadows(targets)
-		}
-		readings, err = core.quota.Read(ctx, quota.Op(OpRead), targets, q)
-	}
-	if err != nil {
-		return nil, core.finish(ctx, start, OpRead, req.tenant, targets, err)
-	}
-	return readings, nil
 }
 
 // Refresh reads the limits and counts that apply to req again, for all
@@ -256,8 +198,7 @@ func (l *CountLimiter) Refresh(ctx context.Context, req Request) error {
 // limiter has yet to tell it. Call it before the process exits, once its requests
 // have ended. The limiter stays usable. An error says that something is still unsent.
 func (l *CountLimiter) Drain(ctx context.Context) error {
-	late := l.core.quota.AwaitEndings(ctx)
-	return unavailable(ctx, cmp.Or(l.core.prefetch.Drain(ctx), late))
+	return unavailable(ctx, l.core.engine.Drain(ctx))
 }
 
 // Limits returns a copy of the current definitions.

@@ -150,8 +150,8 @@ type observer struct {
 	log    defaultLog                   // if notify is nil
 }
 
-// emit fills in the store and duration, and the outcome if Err decides it.
-func (o *observer) emit(ctx context.Context, start time.Time, e *Event) {
+// emit fills in the store, and the outcome if Err decides it.
+func (o *observer) emit(ctx context.Context, e *Event) {
 	if o.notify == nil && (e.Outcome == OutcomeRefused || e.Err == nil && e.Drift == 0) {
 		return
 	}
@@ -165,7 +165,6 @@ func (o *observer) emit(ctx context.Context, start time.Time, e *Event) {
 		o.log.add(ctx, e)
 		return
 	}
-	e.Duration = time.Since(start)
 	callObserver(ctx, o.notify, e)
 }
 

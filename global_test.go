@@ -96,7 +96,7 @@ func TestARollbackDoesNotRefundALaterWindow(t *testing.T) {
 	longLived := func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 2 * hourly(0).Window }
 	slow, other := s.start(s.withPlans, longLived), s.start(s.withPlans, longLived)
 	require.EqualValues(t, 5, slow.available(acme)) // Or the global cap would be asked first.
-	rollingBack := slow.holdBefore("adjust")
+	rollingBack := slow.holdBefore("apply")
 	wait := background(t, func() error { return slow.create(acme.With("gpu", "1")) })
 	rollingBack.await()
 

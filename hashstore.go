@@ -145,8 +145,9 @@ func (cfg HashConfig) internal() cache.Config {
 		},
 		ErrorsOnly: cfg.Observer == nil,
 		Observe: func(ctx context.Context, e cache.Event) {
-			o.emit(ctx, e.Start, &Event{
+			o.emit(ctx, &Event{
 				Op: Op(e.Op), Outcome: Outcome(e.Outcome), Counter: Counter{Key: key(e.Tenant)}, Amount: int64(e.Entries), Err: e.Err,
+				Duration: time.Since(e.Start),
 			})
 		},
 	}

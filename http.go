@@ -11,6 +11,7 @@ import (
 
 	"github.com/rediscaps/rediscaps/internal/httpwatch"
 	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // RequestFunc says whose request an HTTP request is, and for how much. Its error
@@ -36,7 +37,7 @@ func (l *limiter) requestOf(w http.ResponseWriter, r *http.Request, of RequestFu
 		l.cfg.ErrorHandler(w, r, configErrorf("Middleware's RequestFunc is nil"))
 		return Request{}, false
 	}
-	op, start := OpReserve, l.quota.Now()
+	op, start := OpReserve, l.engine.Now()
 	if l.observer.store == StoreSize {
 		op = OpCheck
 	}
@@ -88,16 +89,19 @@ func (l *CountLimiter) serve(w http.ResponseWriter, r *http.Request, req Request
 		l.core.cfg.ErrorHandler(w, r, err)
 		return
 	}
-	var options httpwatch.Options
-	if window, ok := tightestWindow(work.reservation.holds); ok {
+	var (
+		options   httpwatch.Options
+		slotsLost func()
+	)
+	if window, ok := tightestWindow(work.reservation.grant.Parts()); ok {
 		options.Header = func(header http.Header) { setRateLimitHeaders(header, &window) }
 	}
-	if slices.ContainsFunc(work.reservation.holds, func(h quota.Hold) bool { return h.Rule.Kind.Slots || h.Rule.Kind.Periodic }) {
+	if slices.ContainsFunc(work.reservation.grant.Parts(), func(p store.Part) bool { return p.Rule.Kind.Slots || p.Rule.Kind.Periodic }) {
 		options.Socket = new(httpwatch.Socket)
-		work.slotsLost = options.Socket.Revoke
+		slotsLost = options.Socket.Revoke
 	}
 
-	ctx, failure := work.start(r.Context()), errPanicked
+	ctx, failure := work.start(r.Context(), slotsLost), errPanicked
 	defer func() {
 		cause := recover()
 		if err, _ := cause.(error); errors.Is(err, http.ErrAbortHandler) {
@@ -146,10 +150,9 @@ func tighter(a, b *Counter) bool {
 	return a.Available() < b.Available() || a.Available() == b.Available() && a.ResetsIn > b.ResetsIn
 }
 
-func tightestWindow(holds []quota.Hold) (tightest Counter, ok bool) {
-	for i := range holds {
-		h := &holds[i]
-		if c := counterOf(h.Target, h.Usage, h.Period); !h.Rule.Shadow && fitsRateLimitHeaders(&c) && (!ok || tighter(&c, &tightest)) {
+func tightestWindow(parts []store.Part) (tightest Counter, ok bool) {
+	for i := range parts {
+		if c := counterOf(&parts[i]); !parts[i].Rule.Shadow && fitsRateLimitHeaders(&c) && (!ok || tighter(&c, &tightest)) {
 			tightest, ok = c, true
 		}
 	}

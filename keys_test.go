@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps/internal/keys"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 func decodeCounterKey(stored string) (Key, bool) {
@@ -28,23 +29,24 @@ func FuzzCounterKey(f *testing.F) {
 			return
 		}
 		r := newRule(limit, keys.Count, &CountConfig{})
-		made, applies, err := r.match(new(For(tenant).With(variable, first).With("zone", second)), false)
+		rules := &ruleSet{namespace: limit.Namespace, defined: []Limit{limit}, rules: []*store.Rule{r}}
+		made, err := rules.match(r, new(For(tenant).With(variable, first).With("zone", second)), false)
 		require.NoError(t, err)
-		require.True(t, applies)
+		require.Same(t, r, made.Rule)
 
-		key, ok := decodeCounterKey(made.Key)
+		key, ok := decodeCounterKey(made.Key())
 		require.True(t, ok)
 		require.Equal(t, Key{Namespace: limit.Namespace, Limit: name, Tenant: tenant}.With("zone", second).With(variable, first), key)
 		require.Equal(t, map[string]string{variable: first, "zone": second}, key.Values())
-		found, err := (&ruleSet{namespace: limit.Namespace, rules: []*rule{r}}).targetOf(key)
+		found, err := rules.counterNamed(key)
 		require.NoError(t, err)
 		require.Equal(t, made, found)
 
-		tag := made.Key[strings.Index(made.Key, "{")+1 : strings.Index(made.Key, "}")]
+		tag := made.Key()[strings.Index(made.Key(), "{")+1 : strings.Index(made.Key(), "}")]
 		require.Equal(t, keys.Escape(namespace)+":"+keys.Escape(tenant), tag, "the hash tag")
 		for scanned, want := range map[string]bool{"": true, tenant: true, tenant + "*": false} {
 			prefix, infix := keys.OfKind(namespace, scanned, keys.Count)
-			rest, ok := strings.CutPrefix(made.Key, prefix)
+			rest, ok := strings.CutPrefix(made.Key(), prefix)
 			require.Equal(t, want, ok && strings.Contains(rest, infix), scanned)
 			require.False(t, strings.ContainsAny(prefix+infix, `*?[\`), "a glob takes them as they are")
 		}

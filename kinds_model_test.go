@@ -190,8 +190,7 @@ func (m *usageModel) end() {
 	}
 	require.NoError(m.t, end(context.Background()))
 	m.record(used)
-	m.delay("adjust")
-	m.delay("settle")
+	m.delay("apply")
 }
 
 // correct keeps a call's earliest charges, and charges any excess now.

@@ -115,7 +115,7 @@ func TestAStepThatIsDeliveredAgainAfterTheEndChangesNothing(t *testing.T) {
 	for _, report := range []int64{10, 3, 25} {
 		p.mustUseTokens(10, report)
 		used += report
-		sent = append(sent, p.last("reserve"), p.last("adjust"), p.last("settle"))
+		sent = append(sent, p.last("reserve"), p.last("apply"))
 		for _, again := range sent {
 			again()
 		}

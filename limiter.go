@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"embed"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,7 +15,6 @@ import (
 	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/link"
 	"github.com/rediscaps/rediscaps/internal/memstore"
-	"github.com/rediscaps/rediscaps/internal/prefetch"
 	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/redisstore"
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -33,8 +33,7 @@ type limiter struct {
 	cfg      CountConfig // with its defaults
 	observer observer
 
-	quota    *quota.Limiter
-	prefetch prefetch.Layer
+	engine *quota.Engine
 
 	replacing sync.Mutex
 	rules     atomic.Pointer[ruleSet]
@@ -47,8 +46,8 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	}
 	l := &limiter{keyKind: keys.Count, cfg: cfg, observer: observer{store: kind, notify: cfg.Observer}}
 	settings := quota.Config{
-		Lease: cfg.Lease, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter, Timeout: cfg.Timeout,
-		CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks, RequireStore: cfg.RequireRedis,
+		Settings:        store.Settings{Lease: cfg.Lease, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter, Timeout: cfg.Timeout},
+		CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks, RequireStore: cfg.RequireRedis, Prefetch: cfg.Prefetch,
 		IsAnswer: isPermanent, Observer: l.observe, Verbose: cfg.Observer != nil,
 	}
 	if kind == StoreSize {
@@ -60,13 +59,12 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 		onRedis := redisstore.New(client, limiterScripts(), cfg.Timeout)
 		if kind != StoreSize { // An evicted size limit is only read again.
 			onRedis.OnEviction(func(err error) {
-				l.observe(context.Background(), quota.Event{Op: quota.OpNotice, Start: l.quota.Now(), Err: err})
+				l.observe(context.Background(), quota.Event{Op: quota.OpNotice, Start: l.engine.Now(), Err: err})
 			})
 		}
 		settings.Store, settings.LongestCall = onRedis, link.LongestWait(cfg.Timeout)
 	}
-	l.quota = quota.New(settings)
-	l.prefetch = prefetch.Over(l.quota, cfg.Prefetch)
+	l.engine = quota.New(settings)
 	if err := l.setLimits(cfg.Limits); err != nil {
 		return nil, err
 	}
@@ -81,16 +79,17 @@ func (l *limiter) setLimits(limits []Limit) error {
 	defer l.replacing.Unlock()
 	previous := l.rules.Load()
 	next := &ruleSet{namespace: limits[0].Namespace}
-	for _, limit := range limits {
+	for i, limit := range limits {
+		limit = limit.clone()
 		r := newRule(limit, l.keyKind, &l.cfg)
-		if previous != nil {
-			r.quota.Added = time.Now()
-			if old := previous.named(r.Name); old != nil && old.space == r.space && old.Global == r.Global {
-				r.quota.Added = old.quota.Added
+		if r.Position = i; previous != nil {
+			r.Added = time.Now()
+			if old := previous.named(r.Name); old != nil && old.Keys == r.Keys && old.Global == r.Global {
+				r.Added = old.Added
 			}
 		}
-		l.quota.Prepare(&r.quota)
-		next.rules = append(next.rules, r)
+		l.engine.Prepare(r)
+		next.rules, next.defined = append(next.rules, r), append(next.defined, limit)
 	}
 	l.rules.Store(next)
 	return nil
@@ -110,56 +109,82 @@ func (l *limiter) checkKinds(limits []Limit) error {
 	return nil
 }
 
-// targets appends req's counters under the given limits to into.
-func (l *limiter) targets(ctx context.Context, rules *ruleSet, op Op, req *Request, which selection, into []quota.Target) ([]quota.Target, error) {
-	return rules.targets(req, which, into, func(r *rule, err error) {
-		l.observe(ctx, quota.Event{Op: quota.Op(op), Start: l.quota.Now(), Target: new(r.target(req.tenant, "")), Err: err})
+// match appends req's parts to into. A shadow that cannot be matched is reported to the observer.
+func (l *limiter) match(ctx context.Context, rules *ruleSet, op Op, req *Request, which selection, into []store.Part) ([]store.Part, error) {
+	return rules.parts(req, which, into, func(r *store.Rule, err error) {
+		l.observe(ctx, quota.Event{Op: quota.Op(op), Start: l.engine.Now(), Counter: counterFor(r, req.tenant, ""), Err: err})
 	})
 }
 
-// refresh makes every process read req's limits and counts again.
 func (l *limiter) refresh(ctx context.Context, req Request) error {
-	start := l.quota.Now()
-	targets, err := l.targets(ctx, l.rules.Load(), OpRefresh, &req, known, nil)
+	start := l.engine.Now()
+	parts, err := l.match(ctx, l.rules.Load(), OpRefresh, &req, known, nil)
 	if err == nil {
-		targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
-		err = l.prefetch.Refresh(ctx, targets)
+		parts = slices.DeleteFunc(parts, func(p store.Part) bool { return !p.Rule.Refreshable() })
+		err = l.engine.Change(ctx, quota.Refresh, parts)
 	}
-	return l.finish(ctx, start, OpRefresh, req.tenant, targets, err)
+	return l.finish(ctx, start, OpRefresh, req.tenant, parts, err)
 }
 
-// finish tells the observer how a whole request went, and returns its error for the caller.
-func (l *limiter) finish(ctx context.Context, start time.Time, op Op, tenant string, targets []quota.Target, err error) error {
-	e := quota.RequestEvent(quota.Op(op), start, tenant, targets)
-	e.Err = unavailable(ctx, err)
+// read returns req's counters, with the shadows only if all that are known are wanted.
+func (l *limiter) read(ctx context.Context, req Request, which selection, q quota.Query) (read []store.Part, err error) {
+	start := l.engine.Now()
+	parts, err := l.match(ctx, l.rules.Load(), OpRead, &req, which, nil)
+	if which != known {
+		parts = quota.DropShadows(parts)
+	}
+	if err == nil {
+		read, err = l.engine.Read(ctx, quota.Op(OpRead), parts, q)
+	}
+	if err != nil {
+		return nil, l.finish(ctx, start, OpRead, req.tenant, parts, err)
+	}
+	return read, nil
+}
+
+// finish tells the observer how a call has ended, and returns the error for its caller.
+func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant string, parts []store.Part, err error) error {
+	e := quota.RequestEvent(quota.Op(op), start, tenant, parts)
+	if refusal := store.AsRefusal(err); refusal != nil {
+		refused := &LimitError{Counter: counterOf(&refusal.Part), Requested: refusal.Amount, RetryAfter: refusal.RetryAfter}
+		if e.Err = refused; refusal.Cause != nil {
+			e.Err = fmt.Errorf("%w, and the wait was cut short: %w", refused, refusal.Cause)
+		}
+		e.Outcome, e.Counter, e.Usage, e.Period, e.Amount = quota.Outcome(OutcomeRefused), refusal.Counter, refusal.Usage, refusal.Period(), refusal.Amount
+	} else {
+		e.Err = unavailable(ctx, err)
+	}
 	l.observe(ctx, e)
 	return e.Err
 }
 
 // observe passes an event of package quota on to the observer.
 func (l *limiter) observe(ctx context.Context, e quota.Event) {
-	if l.observer.notify == nil && e.Err == nil && e.Drift == 0 {
-		return
-	}
 	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise}
-	if e.Target == nil {
-		event.Counter.Key = Key{Namespace: l.rules.Load().namespace, Tenant: e.Tenant}
+	if e.Counter.Rule == nil {
+		event.Counter.Key = Key{Namespace: l.rules.Load().namespace, Tenant: e.Counter.Tenant}
 	} else {
-		event.Counter, event.Shadow = counterOf(e.Target, e.Usage, e.Period), e.Target.Rule.Shadow
+		event.Counter.set(e.Counter, e.Usage, e.Period)
+		event.Shadow = e.Counter.Rule.Shadow
 	}
-	l.observer.emit(ctx, e.Start, &event)
+	event.Duration = l.engine.Now() - e.Start
+	l.observer.emit(ctx, &event)
 }
 
-func keyOf(t *quota.Target) Key {
-	return Key{Namespace: Namespace(t.Rule.Namespace), Limit: t.Rule.Name, Tenant: t.Tenant, values: t.Values}
+func keyOf(c store.Counter) Key {
+	return Key{Namespace: Namespace(c.Rule.Namespace), Limit: c.Rule.Name, Tenant: c.Tenant, values: c.Values}
 }
 
-func counterOf(t *quota.Target, u store.Usage, period store.Period) Counter {
-	c := Counter{Key: keyOf(t), Max: u.Max, Used: u.Used, Reserved: u.Reserved, ResetsIn: u.ResetsIn, Concurrent: t.Rule.Kind.Slots}
-	if !t.Rule.Kind.Periodic {
-		c.Window = t.Rule.Window
+func counterOf(p *store.Part) (c Counter) {
+	c.set(p.Counter, p.Usage, p.Period())
+	return c
+}
+
+func (c *Counter) set(of store.Counter, u store.Usage, period store.Period) {
+	c.Key, c.Max, c.Used, c.Reserved, c.ResetsIn, c.Concurrent = keyOf(of), u.Max, u.Used, u.Reserved, u.ResetsIn, of.Rule.Kind.Slots
+	if !of.Rule.Kind.Periodic {
+		c.Window = of.Rule.Window
 	} else if period.End != 0 {
 		c.PeriodStart, c.PeriodEnd = time.UnixMilli(period.Start).UTC(), time.UnixMilli(period.End).UTC()
 	}
-	return c
 }

@@ -48,12 +48,11 @@ func (l *CountLimiter) ListTenant(ctx context.Context, tenant string) iter.Seq2[
 // Reservations are kept, so a Reset never lets a tenant pass a cap or a concurrent
 // limit. A key that fits none of the limits is an [ErrInvalid].
 func (l *CountLimiter) Reset(ctx context.Context, key Key) error {
-	t, err := l.core.rules.Load().targetOf(key)
+	c, err := l.core.rules.Load().counterNamed(key)
 	if err != nil {
 		return err
 	}
-	defer l.running.queues.Wake(t.Key)
-	return unavailable(ctx, l.core.prefetch.Reset(ctx, &t))
+	return unavailable(ctx, l.core.engine.Change(ctx, quota.Reset, []store.Part{{Counter: c}}))
 }
 
 // RefreshTenant is [CountLimiter.Refresh] for every counter that the tenant has
@@ -78,8 +77,8 @@ func (l *SizeLimiter) RefreshTenant(ctx context.Context, tenant string) error {
 
 // storedBatch is some counters, and the key at which each was found.
 type storedBatch struct {
-	targets []quota.Target
-	keys    []string
+	parts []store.Part
+	keys  []string
 }
 
 // scan yields the stored counters of one tenant, or with "" of all, in batches
@@ -88,7 +87,7 @@ func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[s
 	rules := l.rules.Load()
 	prefix, infix := keys.OfKind(string(rules.namespace), tenant, l.keyKind)
 	return func(yield func(storedBatch, error) bool) {
-		for page, err := range l.quota.Store.Scan(ctx, prefix, infix) {
+		for page, err := range l.engine.Store.Scan(ctx, prefix, infix) {
 			if errors.Is(err, store.ErrCannotScan) {
 				err = configErrorf("%w", err)
 			}
@@ -97,7 +96,7 @@ func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[s
 				return
 			}
 			for some := range slices.Chunk(page, size) {
-				if targets, keys := rules.targetsAt(some); len(targets) > 0 && !yield(storedBatch{targets, keys}, nil) {
+				if parts, keys := rules.partsAt(some); len(parts) > 0 && !yield(storedBatch{parts, keys}, nil) {
 					return
 				}
 			}
@@ -108,15 +107,15 @@ func (l *limiter) scan(ctx context.Context, tenant string, size int) iter.Seq2[s
 func (l *limiter) list(ctx context.Context, tenant string, yield func(Counter, error) bool) {
 	const readsAtOnce = 128
 	for batch, err := range l.scan(ctx, tenant, readsAtOnce) {
-		targets := batch.targets
+		parts := batch.parts
 		// Concurrent reads share round trips, though they are of different tenants.
-		counters, errs := make([]Counter, len(targets)), make([]error, len(targets))
+		counters, errs := make([]Counter, len(parts)), make([]error, len(parts))
 		var reads sync.WaitGroup
-		for i := range targets {
+		for i := range parts {
 			reads.Go(func() {
-				r, live, err := l.quota.Live(ctx, &targets[i], batch.keys[i])
+				p, live, err := l.engine.Live(ctx, parts[i].Counter, batch.keys[i])
 				if errs[i] = err; live {
-					counters[i] = counterOf(r.Target, r.Usage, r.Period)
+					counters[i] = counterOf(&p)
 				}
 			})
 		}
@@ -134,7 +133,7 @@ func (l *limiter) list(ctx context.Context, tenant string, yield func(Counter, e
 }
 
 func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
-	start := l.quota.Now()
+	start := l.engine.Now()
 	if err := checkID("tenant", tenant); err != nil {
 		return l.finish(ctx, start, OpRefresh, tenant, nil, err)
 	}
@@ -142,12 +141,12 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 	atOnce := min(l.cfg.MaxCallbacks/3+1, 32)
 	var failure error
 	for batch, err := range l.scan(ctx, tenant, atOnce) {
-		targets := slices.DeleteFunc(batch.targets, func(t quota.Target) bool { return !t.Rule.Refreshable() })
+		parts := slices.DeleteFunc(batch.parts, func(p store.Part) bool { return !p.Rule.Refreshable() })
 		if failure == nil && err == nil {
-			failure = l.refreshBatch(ctx, targets)
+			failure = l.refreshBatch(ctx, parts)
 		} else if err == nil {
 			// Don't ask a failing database again for each batch, but let no old plan stand.
-			err = l.prefetch.Expire(ctx, targets)
+			err = l.engine.Change(ctx, quota.Expire, parts)
 		}
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			failure = cmp.Or(failure, err)
@@ -162,10 +161,10 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 
 // refreshBatch takes a callback's "no such user" for an answer. As an error it
 // would come again at each repeat, for as long as that user's counter lives.
-func (l *limiter) refreshBatch(ctx context.Context, targets []quota.Target) error {
-	err := l.prefetch.Refresh(ctx, targets)
+func (l *limiter) refreshBatch(ctx context.Context, parts []store.Part) error {
+	err := l.engine.Change(ctx, quota.Refresh, parts)
 	if isPermanent(err) && !errors.Is(err, ErrConfig) {
-		return l.prefetch.Expire(ctx, targets) // The answer may have cut the others' recounts short.
+		return l.engine.Change(ctx, quota.Expire, parts) // The answer may have cut the others' recounts short.
 	}
 	return err
 }

@@ -5,33 +5,35 @@ import (
 
 	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // ruleSet is a limiter's limits at one moment, and finds the counters that a
 // request or a key concerns. It is immutable.
 type ruleSet struct {
 	namespace Namespace
-	rules     []*rule // in the order given
+	defined   []Limit
+	rules     []*store.Rule // one for each of those
 }
 
-func (s *ruleSet) named(name string) *rule {
-	if i := slices.IndexFunc(s.rules, func(r *rule) bool { return r.Name == name }); i >= 0 {
+func (s *ruleSet) named(name string) *store.Rule {
+	if i := slices.IndexFunc(s.rules, func(r *store.Rule) bool { return r.Name == name }); i >= 0 {
 		return s.rules[i]
 	}
 	return nil
 }
 
 // isCalled reports whether name is the limit's Name or its Unit.
-func (r *rule) isCalled(name string) bool { return r.Name == name || r.Unit == name && name != "" }
+func isCalled(r *store.Rule, name string) bool { return r.Name == name || r.Unit == name && name != "" }
 
 func (s *ruleSet) has(name string) bool {
-	return slices.ContainsFunc(s.rules, func(r *rule) bool { return r.isCalled(name) })
+	return slices.ContainsFunc(s.rules, func(r *store.Rule) bool { return isCalled(r, name) })
 }
 
 func (s *ruleSet) limits() []Limit {
 	limits := make([]Limit, len(s.rules))
-	for i, r := range s.rules {
-		limits[i] = r.clone()
+	for i, limit := range s.defined {
+		limits[i] = limit.clone()
 	}
 	return limits
 }
@@ -49,9 +51,9 @@ const (
 	known                     // all, passing over those whose attributes are missing
 )
 
-// targets appends req's counters to into, in the order of the limits. A shadow
-// that cannot be matched fails nothing, and is reported to skipped.
-func (s *ruleSet) targets(req *Request, which selection, into []quota.Target, skipped func(*rule, error)) ([]quota.Target, error) {
+// parts appends a part for each of req's counters to into. A shadow that cannot be
+// matched fails nothing, and is reported to skipped.
+func (s *ruleSet) parts(req *Request, which selection, into []store.Part, skipped func(*store.Rule, error)) ([]store.Part, error) {
 	if err := checkID("tenant", req.tenant); err != nil {
 		return nil, err
 	}
@@ -61,65 +63,62 @@ func (s *ruleSet) targets(req *Request, which selection, into []quota.Target, sk
 		}
 	}
 	for _, r := range s.rules {
-		t, applies, err := r.targetFor(req, which)
+		c, amount, err := s.ask(r, req, which)
 		switch {
 		case err != nil && r.Shadow:
 			skipped(r, err)
 		case err != nil:
 			return nil, err
-		case applies:
-			into = append(into, t)
+		case c.Rule != nil:
+			into = slices.Grow(into, 1)[:len(into)+1] // In place, since a part is large.
+			into[len(into)-1].Counter, into[len(into)-1].Amount = c, amount
 		}
 	}
+	quota.Order(into)
 	return into, nil
 }
 
 func (s *ruleSet) checkAmounts(req *Request) error {
-	if req.amounts.empty() {
-		return checkAmount(req.amount)
-	}
-	err := req.amounts.check(func(name string, amount int64) error {
-		if !s.has(name) {
-			return configErrorf("NFor names %q, which is not one of the limiter's limits", name)
+	for given := req.amounts; given != nil; given = given.earlier {
+		if !s.has(given.name) {
+			return configErrorf("NFor names %q, which is not one of the limiter's limits", given.name)
 		}
-		return checkAmount(amount)
-	})
-	if err != nil {
-		return err
+		if err := checkAmount(given.value); err != nil && req.amounts.find(given.name) == given {
+			return err
+		}
 	}
 	return checkAmount(req.amount)
 }
 
-// targetFor returns the rule's counter for req, if the rule applies and is selected.
-func (r *rule) targetFor(req *Request, which selection) (t quota.Target, applies bool, err error) {
+// ask returns what req asks of a rule. The counter has no Rule unless the rule applies and is selected.
+func (s *ruleSet) ask(r *store.Rule, req *Request, which selection) (c store.Counter, amount int64, err error) {
 	if which >= enforced {
-		return r.match(req, which == known)
+		c, err = s.match(r, req, which == known)
+		return c, 0, err
 	}
-	kind := r.quota.Kind
-	amount, givenAs := req.amountOf(&r.quota)
+	amount, givenAs := req.amountOf(r)
 	lacksAmount := r.Unit != "" && givenAs == ""
-	estimate := r.Unit != "" && kind.Metered && which != grown
+	estimate := r.Unit != "" && r.Kind.Metered && which != grown
 	switch {
-	case which == released && !kind.Counted, which == spent && !kind.Metered && r.Shadow, which == grown && lacksAmount:
-		return t, false, nil
+	case which == released && !r.Kind.Counted, which == spent && !r.Kind.Metered && r.Shadow, which == grown && lacksAmount:
+		return c, 0, nil
 	case amount == 0 && !lacksAmount && !estimate:
-		return t, false, nil
+		return c, 0, nil
 	}
 
-	t, applies, err = r.match(req, false)
-	switch t.Amount = amount; {
-	case !applies:
-	case which == spent && !kind.Metered:
-		err = configErrorf("Spend cannot charge limit %q, which is a %s limit and needs Do", r.Name, kind.Name)
+	switch c, err = s.match(r, req, false); {
+	case c.Rule == nil:
+	case which == spent && !r.Kind.Metered:
+		err = configErrorf("Spend cannot charge limit %q, which is a %s limit and needs Do", r.Name, r.Kind.Name)
 	case lacksAmount:
 		err = configErrorf("limit %q counts %q: give the request that amount with NFor(%[2]q, n)", r.Name, r.Unit)
 	}
-	return t, applies, err
+	return c, amount, err
 }
 
-// match returns the rule's counter for req, if the rule applies. If req lacks an
-// attribute that it takes to tell, that is an error unless lenient is set.
-func (r *rule) match(req *Request, lenient bool) (t quota.Target, applies bool, err error) {
+// match returns a rule's counter for req, which has no Rule if the rule does not apply. If req
+// lacks an attribute that it takes to tell, that is an error unless lenient is set.
+func (s *ruleSet) match(r *store.Rule, req *Request, lenient bool) (none store.Counter, err error) {
 	missing := func(attr string) error {
 		if lenient {
 			return nil
@@ -127,69 +126,69 @@ func (r *rule) match(req *Request, lenient bool) (t quota.Target, applies bool, 
 		return configErrorf("limit %q needs the attribute %q: add it with Request.With, "+
 			"or make it optional with a Has condition", r.Name, attr)
 	}
-	if len(r.Conditions) > 0 {
-		if hold, undecided := allHold(r.Conditions, *req); undecided != nil {
-			return t, false, missing(undecided.attr)
+	if conditions := s.defined[r.Position].Conditions; len(conditions) > 0 {
+		if hold, undecided := allHold(conditions, *req); undecided != nil {
+			return none, missing(undecided.attr)
 		} else if !hold {
-			return t, false, nil
+			return none, nil
 		}
 	}
 	values := ""
-	for _, variable := range r.variables {
+	for _, variable := range r.Variables {
 		value, ok := req.attrs.get(variable)
 		if !ok {
-			return t, false, missing(variable)
+			return none, missing(variable)
 		}
 		if len(value) > MaxIDLength {
-			return t, false, checkLength("value of "+variable, value)
+			return none, checkLength("value of "+variable, value)
 		}
 		values += keys.EncodeValue(variable, value)
 	}
-	return r.target(req.tenant, values), true, nil
+	return counterFor(r, req.tenant, values), nil
 }
 
-func (r *rule) target(tenant, values string) quota.Target {
+func counterFor(r *store.Rule, tenant, values string) store.Counter {
 	if r.Global {
 		tenant = ""
 	}
-	return quota.Target{Rule: &r.quota, Key: r.space.Key(tenant, values), Tenant: tenant, Values: values}
+	return store.Counter{Rule: r, Tenant: tenant, Values: values}
 }
 
-// targetOf returns the counter that key names.
-func (s *ruleSet) targetOf(key Key) (quota.Target, error) {
+// counterNamed returns the counter that key names.
+func (s *ruleSet) counterNamed(key Key) (none store.Counter, _ error) {
 	r := s.named(key.Limit)
 	if r == nil || key.Namespace != s.namespace {
-		return quota.Target{}, invalidErrorf("there is no limit %q in namespace %q", key.Limit, key.Namespace)
+		return none, invalidErrorf("there is no limit %q in namespace %q", key.Limit, key.Namespace)
 	}
 	if !r.Global {
 		if err := checkID("tenant", key.Tenant); err != nil {
-			return quota.Target{}, err
+			return none, err
 		}
 	}
 	values, wanted := key.Values(), ""
-	for _, variable := range r.variables {
+	for _, variable := range r.Variables {
 		wanted += keys.EncodeValue(variable, values[variable])
 	}
-	t := r.target(key.Tenant, wanted)
-	if keyOf(&t) != key {
-		return quota.Target{}, invalidErrorf("%v does not fit its limit, which has Variables %q and Global %t",
-			key, r.Variables, r.Global)
+	c := counterFor(r, key.Tenant, wanted)
+	if keyOf(c) != key {
+		return none, invalidErrorf("%v does not fit its limit, which has Variables %q and Global %t",
+			key, s.defined[r.Position].Variables, r.Global)
 	}
-	return t, nil
+	return c, nil
 }
 
-// targetsAt returns the counters with the given stored keys. It passes over those
-// of other limits, or of an earlier meaning of one of these.
-func (s *ruleSet) targetsAt(stored []string) (targets []quota.Target, at []string) {
+// partsAt returns a part for each counter with one of the given stored keys, and that key.
+// It passes over those of other limits, or of an earlier meaning of one of these.
+func (s *ruleSet) partsAt(stored []string) (parts []store.Part, at []string) {
 	for _, key := range stored {
-		c, ok := keys.DecodeCounter(key)
+		decoded, ok := keys.DecodeCounter(key)
 		if !ok {
 			continue
 		}
-		t, err := s.targetOf(Key{Namespace: Namespace(c.Namespace), Limit: c.Limit, Tenant: c.Tenant, values: c.Values})
-		if err == nil && (t.Key == key || t.Rule.FormerKey != nil && t.Rule.FormerKey(&t) == key) {
-			targets, at = append(targets, t), append(at, key)
+		c, err := s.counterNamed(Key{Namespace: Namespace(decoded.Namespace), Limit: decoded.Limit, Tenant: decoded.Tenant, values: decoded.Values})
+		if err == nil && (c.Key() == key || c.Rule.FormerKeys.Key(c.Tenant, c.Values) == key) {
+			parts, at = append(parts, store.Part{Counter: c}), append(at, key)
 		}
 	}
-	return targets, at
+	return parts, at
 }

@@ -1,11 +1,9 @@
 package rediscaps
 
 import (
-	"hash/maphash"
-	"slices"
 	"time"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // Request says who asks, for how much, and with which attributes. It is an
@@ -17,8 +15,8 @@ import (
 type Request struct {
 	tenant  string
 	amount  int64
-	amounts pairs[int64]  // by limit
-	attrs   pairs[string] // by attribute
+	amounts *pair[int64]  // by limit
+	attrs   *pair[string] // by attribute
 	wait    time.Duration
 }
 
@@ -82,8 +80,8 @@ func (r Request) AmountFor(limit string) int64 {
 
 // amountOf returns the amount that a limit is charged, and the name under which
 // NFor gave it, if it did.
-func (r *Request) amountOf(limit *quota.Rule) (amount int64, givenAs string) {
-	if r.amounts.empty() {
+func (r *Request) amountOf(limit *store.Rule) (amount int64, givenAs string) {
+	if r.amounts == nil {
 		return r.amount, ""
 	}
 	if amount, ok := r.amounts.get(limit.Name); ok {
@@ -105,75 +103,44 @@ func checkAmount(amount int64) error {
 	return nil
 }
 
-// pairs is an immutable map. Nearly always it is one short list. Past maxListed
-// entries it splits by hash into a tree of such lists, so that with copies one
-// path and not the whole map.
-type pairs[V any] struct {
-	list     []pair[V]
-	branches *[branchCount]pairs[V] // in place of list
-}
-
+// pair is an entry of an immutable list, in which the latest value for a name stands.
+// The empty list is nil.
 type pair[V any] struct {
-	name  string
-	value V
+	name    string
+	value   V
+	earlier *pair[V]
 }
 
-const (
-	maxListed   = 8
-	branchCount = 4
-)
-
-var branchSeed = maphash.MakeSeed()
-
-// branchOf hashes the depth too, so that names which share a branch part below it.
-func branchOf(name string, depth int) uint64 {
-	return maphash.Comparable(branchSeed, pair[int]{name, depth}) % branchCount
+func (p *pair[V]) find(name string) *pair[V] {
+	for p != nil && p.name != name {
+		p = p.earlier
+	}
+	return p
 }
 
-func (p pairs[V]) empty() bool { return len(p.list) == 0 && p.branches == nil }
-
-func (p pairs[V]) get(name string) (value V, ok bool) {
-	for depth := 0; p.branches != nil; depth++ {
-		p = p.branches[branchOf(name, depth)]
+func (p *pair[V]) get(name string) (value V, ok bool) {
+	if p = p.find(name); p == nil {
+		return value, false
 	}
-	for _, entry := range p.list {
-		if entry.name == name {
-			return entry.value, true
-		}
-	}
-	return value, false
+	return p.value, true
 }
 
-func (p pairs[V]) with(name string, value V) pairs[V] { return p.insert(pair[V]{name, value}, 0) }
-
-func (p pairs[V]) insert(added pair[V], depth int) pairs[V] {
-	if p.branches == nil && len(p.list) < maxListed {
-		others := append(make([]pair[V], 0, len(p.list)+1), p.list...)
-		others = slices.DeleteFunc(others, func(entry pair[V]) bool { return entry.name == added.name })
-		return pairs[V]{list: append(others, added)}
-	}
-	branches := new([branchCount]pairs[V])
-	if p.branches != nil {
-		*branches = *p.branches
-	}
-	for _, entry := range append(slices.Clip(p.list), added) {
-		branch := &branches[branchOf(entry.name, depth)]
-		*branch = branch.insert(entry, depth+1)
-	}
-	return pairs[V]{branches: branches}
+// with replaces a value among the latest few, so that setting the same names again and
+// again does not make the list longer.
+func (p *pair[V]) with(name string, value V) *pair[V] {
+	const few = 16
+	return &pair[V]{name, value, p.without(name, few)}
 }
 
-// check returns the first error that f gives for an entry.
-func (p pairs[V]) check(f func(name string, value V) error) error {
-	for _, entry := range p.list {
-		if err := f(entry.name, entry.value); err != nil {
-			return err
-		}
+func (p *pair[V]) without(name string, depth int) *pair[V] {
+	if p == nil || depth == 0 {
+		return p
 	}
-	for i := 0; p.branches != nil && i < branchCount; i++ {
-		if err := p.branches[i].check(f); err != nil {
-			return err
-		}
+	if p.name == name {
+		return p.earlier
 	}
-	return nil
+	if rest := p.earlier.without(name, depth-1); rest != p.earlier {
+		return &pair[V]{p.name, p.value, rest}
+	}
+	return p
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // Reservation is a granted request whose work has not ended. A create's whole
@@ -24,24 +25,12 @@ import (
 type Reservation struct {
 	limiter *CountLimiter
 	rules   *ruleSet // when it was granted
-	mayDraw bool
-
-	// renewing guards holds, also across a round trip. mu guards the rest, and is
-	// locked second.
-	renewing sync.Mutex
-	holds    []quota.Hold
 
 	mu       sync.Mutex
 	req      Request // with what Grow has added
-	reports  []report
 	reported bool
-	ended    bool
 
-	stopRenewal context.CancelFunc // of the last Extend
-
-	// A limiter with one limit needs no further allocation.
-	oneTarget [1]quota.Target
-	oneHold   [1]quota.Hold
+	grant quota.Grant
 }
 
 // Commit says that the create has landed. It takes one round trip, or none if
@@ -56,7 +45,10 @@ type Reservation struct {
 // deadline passed, by at least 50 ms from the call, before a cap was confirmed.
 // To wait for the answer in any case, pass a context with no deadline.
 func (r *Reservation) Commit(ctx context.Context) error {
-	return r.end(ctx, ending{succeeded: true}, func() (Request, error) { return r.req, nil })
+	if r == nil || r.limiter == nil {
+		return nil
+	}
+	return r.grant.End(ctx, quota.Ending{})
 }
 
 // CommitN is Commit when only n of the reserved amount were created or spent. The
@@ -66,13 +58,11 @@ func (r *Reservation) Commit(ctx context.Context) error {
 // own amount from NFor, any n but 0 is ambiguous and an [ErrConfig]: use
 // [Reservation.CommitFor]. After either error the reservation is still open.
 func (r *Reservation) CommitN(ctx context.Context, n int64) error {
-	return r.end(ctx, ending{succeeded: true}, func() (Request, error) {
-		if err := r.checkUnreported("CommitN"); err != nil || n == 0 {
-			return Request{}, err
+	return r.commitPart(ctx, "CommitN", func() (Request, error) {
+		if n == 0 {
+			return Request{}, nil
 		}
-		name, err := r.soleAmount("CommitN", "CommitFor", func(t quota.Target) bool {
-			return t.Rule.Kind.Leased && !t.Rule.Kind.Slots
-		})
+		name, err := r.soleAmount("CommitN", "CommitFor", func(kind *store.Kind) bool { return kind.Leased && !kind.Slots })
 		if err != nil {
 			return Request{}, err
 		}
@@ -83,8 +73,8 @@ func (r *Reservation) CommitN(ctx context.Context, n int64) error {
 // CommitFor is CommitN with an amount for each limit, by Name or Unit. Limits that
 // it leaves out are committed whole.
 func (r *Reservation) CommitFor(ctx context.Context, amounts map[string]int64) error {
-	return r.end(ctx, ending{succeeded: true}, func() (kept Request, err error) {
-		kept, err = r.req, r.checkUnreported("CommitFor")
+	return r.commitPart(ctx, "CommitFor", func() (kept Request, err error) {
+		kept = r.req
 		for _, name := range slices.Sorted(maps.Keys(amounts)) {
 			if !r.rules.has(name) && !r.limiter.core.rules.Load().has(name) {
 				return kept, configErrorf("CommitFor names %q, which is not one of the limiter's limits", name)
@@ -99,14 +89,34 @@ func (r *Reservation) CommitFor(ctx context.Context, amounts map[string]int64) e
 	})
 }
 
+// commitPart commits the amounts that kept returns, unless that fails.
+func (r *Reservation) commitPart(ctx context.Context, method string, kept func() (Request, error)) error {
+	if r == nil || r.limiter == nil || r.grant.Ended() {
+		return nil
+	}
+	r.mu.Lock()
+	amounts, err := kept()
+	if r.reported {
+		err = configErrorf("%s was called after Report: end the reservation with Commit or Cancel", method)
+	}
+	r.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return r.grant.End(ctx, quota.Ending{Kept: func(rule *store.Rule) int64 {
+		amount, _ := amounts.amountOf(rule)
+		return amount
+	}})
+}
+
 // eachCalled calls f for each limit with the given Name or Unit.
 func (r *Reservation) eachCalled(name string, f func(limit string, reserved int64)) {
 	if !r.rules.has(name) {
 		f(name, r.req.AmountFor(name))
 	}
 	for _, rule := range r.rules.rules {
-		if rule.isCalled(name) {
-			reserved, _ := r.req.amountOf(&rule.quota)
+		if isCalled(rule, name) {
+			reserved, _ := r.req.amountOf(rule)
 			f(rule.Name, reserved)
 		}
 	}
@@ -119,121 +129,8 @@ func (r *Reservation) eachCalled(name string, f func(limit string, reserved int6
 // If ctx has ended, the create's write may still land, so a cap's amount comes free
 // only after a tenth of the Lease.
 func (r *Reservation) Cancel(ctx context.Context) error {
-	r.cancel(ctx, ending{lingers: hasEnded(ctx)})
-	return nil
-}
-
-// ending is how a reservation's work has ended.
-type ending struct {
-	succeeded bool
-	charged   bool // it has failed, but budgets are charged as if it had not
-	lingers   bool // it has failed, but its write may still land
-}
-
-// cancel leaves an overrun to the observer.
-func (r *Reservation) cancel(ctx context.Context, how ending) {
-	_ = r.end(ctx, how, func() (Request, error) {
-		if how.charged {
-			return r.req, nil
-		}
-		return Request{}, nil
-	})
-}
-
-// end closes the reservation. committed returns the amounts that were created.
-func (r *Reservation) end(ctx context.Context, how ending, committed func() (Request, error)) error {
-	if r == nil || r.limiter == nil {
-		return nil
-	}
-	holds, err := r.close(how.succeeded, committed)
-	if len(holds) == 0 {
-		return err
-	}
-	if how.succeeded {
-		return r.settle(ctx, OpCommit, holds)
-	}
-	var kept []quota.Hold
-	core, start, first := r.limiter.core, r.limiter.core.quota.Now(), holds[0]
-	if how.lingers {
-		kept = slices.DeleteFunc(slices.Clone(holds), func(h quota.Hold) bool { return !h.Lingers() })
-		holds = slices.DeleteFunc(slices.Clone(holds), func(h quota.Hold) bool { return h.Lingers() })
-	}
-	if len(kept) == 0 {
-		return r.settle(ctx, OpCancel, holds)
-	}
-	core.quota.Linger(ctx, kept, func(ctx context.Context) { _ = r.settle(ctx, "", kept) })
-	core.quota.ReportEnd(ctx, start, quota.Op(OpCancel), &first, nil)
-	return r.settle(ctx, "", holds)
-}
-
-func (r *Reservation) settle(ctx context.Context, op Op, holds []quota.Hold) (err error) {
-	if layer := r.limiter.core.prefetch; r.mayDraw {
-		err = layer.End(ctx, quota.Op(op), holds)
-	} else {
-		err = layer.EndNow(ctx, quota.Op(op), holds)
-	}
-	for i := range holds {
-		if h := &holds[i]; h.Used < h.Amount {
-			r.limiter.running.queues.Wake(h.Key)
-		}
-	}
-	return err
-}
-
-// close returns the holds to end, with what each has used, the first time that it succeeds.
-func (r *Reservation) close(succeeded bool, committed func() (Request, error)) ([]quota.Hold, error) {
-	r.mu.Lock()
-	if r.ended {
-		r.mu.Unlock()
-		return nil, nil
-	}
-	kept, err := committed()
-	r.ended = err == nil
-	stopRenewal := r.stopRenewal
-	r.mu.Unlock()
-	if err != nil {
-		return nil, err
-	}
-	if stopRenewal != nil {
-		stopRenewal() // If Redis is silent, it would keep the caller past its deadline.
-	}
-
-	r.renewing.Lock()
-	defer r.renewing.Unlock()
-	for _, report := range r.reports {
-		if report.Rule.Kind.Metered && !slices.ContainsFunc(r.holds, func(h quota.Hold) bool { return h.Key == report.Key }) {
-			report.Amount = 0 // Nothing was reserved.
-			r.holds = append(r.holds, quota.EmptyHold(new(report)))
-		}
-	}
-	quota.Apportion(r.holds, succeeded, func(h *quota.Hold) (amount int64, reported bool) {
-		if report := r.reportFor(h.Rule.Name); report != nil {
-			return report.Amount, true
-		}
-		amount, _ = kept.amountOf(h.Rule)
-		return amount, false
-	})
-	return r.holds, nil
-}
-
-// noteProgress gives each budget's first hold the report so far. It needs both locks.
-func (r *Reservation) noteProgress() {
-	for _, report := range r.reports {
-		if i := slices.IndexFunc(r.holds, func(h quota.Hold) bool { return h.Key == report.Key && h.Ticket.Leased }); i >= 0 && report.Rule.Kind.Periodic {
-			r.holds[i].Progress = new(report.Amount)
-		}
-	}
-}
-
-func (r *Reservation) hasEnded() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.ended
-}
-
-func (r *Reservation) checkUnreported(method string) error {
-	if r.reported {
-		return configErrorf("%s was called after Report: end the reservation with Commit or Cancel", method)
+	if r != nil && r.limiter != nil {
+		_ = r.grant.End(ctx, quota.Ending{Failed: true, Lingers: hasEnded(ctx)}) // The observer is told of an overrun.
 	}
 	return nil
 }
@@ -247,21 +144,21 @@ func checkKept(n, reserved int64) error {
 
 // soleAmount checks that the limits concerned have one amount. It returns the name
 // by which NFor gave it, or "" if it is the request's N.
-func (r *Reservation) soleAmount(method, instead string, concerns func(quota.Target) bool) (name string, err error) {
-	if r.req.amounts.empty() {
+func (r *Reservation) soleAmount(method, instead string, concerns func(*store.Kind) bool) (name string, err error) {
+	if r.req.amounts == nil {
 		return "", nil
 	}
-	targets, err := r.limiter.core.rules.Load().targets(&r.req, known, nil, func(*rule, error) {})
+	parts, err := r.limiter.core.rules.Load().parts(&r.req, known, nil, func(*store.Rule, error) {})
 	if err != nil {
 		return "", err
 	}
-	targets = slices.DeleteFunc(targets, func(t quota.Target) bool { return !concerns(t) })
+	parts = slices.DeleteFunc(parts, func(p store.Part) bool { return !concerns(p.Rule.Kind) })
 	// Adding a shadow must not turn a call that worked into an error.
-	if quota.FirstEnforced(targets) != nil {
-		targets = quota.DropShadows(targets)
+	if quota.FirstEnforced(parts) != nil {
+		parts = quota.DropShadows(parts)
 	}
-	for i, t := range targets {
-		_, givenAs := r.req.amountOf(t.Rule)
+	for i, p := range parts {
+		_, givenAs := r.req.amountOf(p.Rule)
 		if i > 0 && givenAs != name {
 			return "", configErrorf("%s is ambiguous, since limit %q has its own amount from NFor: use %s",
 				method, cmp.Or(name, givenAs), instead)
@@ -278,7 +175,7 @@ func (r *Reservation) soleAmount(method, instead string, concerns func(quota.Tar
 // and an [ErrConfig]: use [Reservation.GrowFor]. So is Grow after the end.
 func (r *Reservation) Grow(ctx context.Context, n int64) error {
 	return r.grow(ctx, n, func() (string, error) {
-		return r.soleAmount("Grow", "GrowFor", func(quota.Target) bool { return true })
+		return r.soleAmount("Grow", "GrowFor", func(*store.Kind) bool { return true })
 	})
 }
 
@@ -291,6 +188,8 @@ func (r *Reservation) GrowFor(ctx context.Context, limit string, n int64) error 
 func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, error)) error {
 	if r == nil || r.limiter == nil {
 		return nil
+	} else if r.grant.Ended() {
+		return errGrowAfterEnd
 	}
 	r.mu.Lock()
 	name, err := which()
@@ -306,36 +205,27 @@ func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, e
 		more = more.NFor(name, n)
 	}
 
-	// Not under the locks, which a renewal needs while this waits for a recount.
 	core := r.limiter.core
-	holds, err := r.limiter.admit(ctx, core.rules.Load(), &more, grown, quota.Request{}, nil)
-	if err != nil {
-		return err
+	how := quota.Request{Tenant: more.tenant, Start: core.engine.Now(), Wait: more.wait}
+	parts, err := core.match(ctx, core.rules.Load(), OpReserve, &more, grown, nil)
+	if err == nil {
+		err = r.grant.Grow(ctx, parts, how)
 	}
-
-	r.renewing.Lock()
+	if errors.Is(err, quota.ErrEnded) {
+		return errGrowAfterEnd
+	} else if err != nil {
+		return core.admitted(ctx, &how, parts, err)
+	}
 	r.mu.Lock()
-	req, err := r.grownBy(name, n)
-	if err == nil {
-		r.req = req
-		r.noteProgress()
-	}
-	r.mu.Unlock()
-	if err == nil {
-		r.holds, _ = core.prefetch.Renew(ctx, r.holds, holds) // If a lease is lost, the hold stays apart and Commit finds out.
-	}
-	r.renewing.Unlock()
-	if err != nil {
-		core.quota.RollBack(ctx, holds)
-	}
-	return err
+	defer r.mu.Unlock()
+	r.req, _ = r.grownBy(name, n)
+	return nil
 }
+
+var errGrowAfterEnd = configErrorf("Grow was called after Commit or Cancel")
 
 // grownBy returns the request with n more under the given name. It needs mu.
 func (r *Reservation) grownBy(name string, n int64) (req Request, err error) {
-	if r.ended {
-		return req, configErrorf("Grow was called after Commit or Cancel")
-	}
 	if req, err = r.req, checkAmount(n); name == "" {
 		return req.N(req.amount + n), cmp.Or(err, checkAmount(req.amount+n))
 	}
@@ -352,7 +242,7 @@ func (r *Reservation) grownBy(name string, n int64) (req Request, err error) {
 	return req, err
 }
 
-// Extend renews the lease, in one round trip for each limit that is no window.
+// Extend renews the lease, in one round trip, or two with a Global limit.
 // [CountLimiter.Do] does that by itself. A concurrent limit's slot that Redis has
 // lost is taken again, if there is room.
 //
@@ -363,29 +253,5 @@ func (r *Reservation) Extend(ctx context.Context) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	core, start := r.limiter.core, r.limiter.core.quota.Now()
-	renewal, stop := context.WithCancel(ctx)
-	defer stop()
-	r.renewing.Lock()
-	r.mu.Lock()
-	r.stopRenewal = stop
-	r.noteProgress()
-	r.mu.Unlock()
-	if r.hasEnded() || len(r.holds) == 0 {
-		r.renewing.Unlock()
-		return nil
-	}
-	holds, err := core.prefetch.Renew(renewal, r.holds, nil)
-	first := holds[0].Target
-	r.holds = holds
-	r.renewing.Unlock()
-
-	if errors.Is(err, context.Canceled) && r.hasEnded() {
-		return nil
-	}
-	if !quota.IsLost(err) {
-		err = unavailable(ctx, err)
-	}
-	core.observe(ctx, quota.Event{Op: quota.Op(OpExtend), Start: start, Target: first, Amount: first.Amount, Err: err})
-	return err
+	return r.grant.Renew(ctx)
 }

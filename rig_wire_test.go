@@ -1,8 +1,10 @@
 package rediscaps_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"sync"
 	"testing"
@@ -122,12 +124,27 @@ func (w *wire) last(step string) (again func()) {
 	return func() { require.NoError(w.server.t, w.server.admin.Do(context.Background(), args...).Err()) }
 }
 
+// Two scripts do several jobs, and the step is then named for the first action or outcome.
+var (
+	firstAction = regexp.MustCompile(`"(?:action|outcome)":"(\w+)"`)
+	actionSteps = map[string]string{
+		"renew": "extend", "release": "release", "give_back": "give_back", "expire": "invalidate", "expire_others": "invalidate",
+		"reset": "invalidate", "slow": "prolong", "max_known": "setmax",
+	}
+)
+
 func stepOf(cmd redis.Cmder) string {
-	switch name := cmd.Name(); name {
-	case "evalsha":
-		return rediscaps.ScriptNames[fmt.Sprint(cmd.Args()[1])]
-	case "eval":
-		return rediscaps.ScriptNames[link.NewScript(fmt.Sprint(cmd.Args()[1])).SHA()]
+	switch name, args := cmd.Name(), cmd.Args(); name {
+	case "evalsha", "eval":
+		sha := fmt.Sprint(args[1])
+		if name == "eval" {
+			sha = link.NewScript(sha).SHA()
+		}
+		step := rediscaps.ScriptNames[sha]
+		if action := firstAction.FindStringSubmatch(fmt.Sprintf("%s", args[len(args)-1])); action != nil && (step == "apply" || step == "finish") {
+			return cmp.Or(actionSteps[action[1]], step)
+		}
+		return step
 	case "hello", "client", "command", "cluster":
 		return "" // go-redis's own
 	default:

@@ -10,19 +10,10 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/keys"
-	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// rule is a Limit made ready for one limiter. It is immutable once it is in use.
-type rule struct {
-	Limit
-	quota     quota.Rule
-	space     keys.Space
-	variables []string // in the order of the keys
-}
-
-var calendars = map[Period]quota.Calendar{Day: {Days: 1}, Week: {Days: 7}, Month: {Months: 1}, Year: {Months: 12}}
+var calendars = map[Period]store.Calendar{Day: {Days: 1}, Week: {Days: 7}, Month: {Months: 1}, Year: {Months: 12}}
 
 func (l Limit) kind() *store.Kind {
 	switch {
@@ -53,33 +44,26 @@ func (l Limit) countField() string {
 	return ""
 }
 
-func newRule(limit Limit, keyKind keys.Kind, cfg *CountConfig) *rule {
-	r := &rule{
-		Limit:     limit.clone(),
-		space:     keys.NewSpace(string(limit.Namespace), keyKind, limit.Name, ":"+limit.meaning()),
-		variables: slices.Sorted(slices.Values(limit.Variables)),
-		quota: quota.Rule{
-			Rule: store.Rule{
-				Kind: limit.kind(), Max: limit.Max, Window: limit.Window, Shadow: limit.Shadow,
-				Observed: cfg.Observer != nil || cfg.Prefetch > 0,
-			},
-			Namespace: string(limit.Namespace), Name: limit.Name, Unit: limit.Unit,
-			Global: limit.Global, FailOpen: limit.FailOpen, Calendar: calendars[limit.Period],
-			Describe: func(t *quota.Target) string { return keyOf(t).String() },
-		},
+// newRule makes a Limit ready for one limiter.
+func newRule(limit Limit, keyKind keys.Kind, cfg *CountConfig) *store.Rule {
+	r := &store.Rule{
+		Kind: limit.kind(), Namespace: string(limit.Namespace), Name: limit.Name, Unit: limit.Unit,
+		Variables: slices.Sorted(slices.Values(limit.Variables)),
+		Max:       limit.Max, Window: limit.Window, Calendar: calendars[limit.Period],
+		Global: limit.Global, FailOpen: limit.FailOpen, Shadow: limit.Shadow,
+		Describe: func(c store.Counter) string { return keyOf(c).String() },
 	}
 	if keyKind == keys.Size {
-		r.quota.Kind = store.Size
+		r.Kind = store.Size
 	}
-	if limit.Period != "" && len(limit.Conditions) > 0 {
+	bindCallbacks(r, limit, cfg)
+	r.FormerKeys = keys.NewSpace(r.Namespace, keyKind, r.Name, ":"+limit.meaning())
+	if r.Kind.Periodic {
 		// A budget keeps its usage when its conditions are edited. The key that has them in
 		// its meaning is still read, since usage is stored there too.
-		former := r.space
 		limit.Conditions = nil
-		r.space = keys.NewSpace(string(limit.Namespace), keyKind, limit.Name, ":"+limit.meaning())
-		r.quota.FormerKey = func(t *quota.Target) string { return former.Key(t.Tenant, t.Values) }
 	}
-	r.bindCallbacks(cfg)
+	r.Keys = keys.NewSpace(r.Namespace, keyKind, r.Name, ":"+limit.meaning())
 	return r
 }
 
@@ -106,51 +90,51 @@ func (l Limit) meaning() string {
 }
 
 // bindCallbacks gives the rule those callbacks that its kind uses, with checks on their results.
-func (r *rule) bindCallbacks(cfg *CountConfig) {
+func bindCallbacks(r *store.Rule, defined Limit, cfg *CountConfig) {
 	if cfg.MaxFunc != nil {
-		r.quota.MaxFunc = func(ctx context.Context, t *quota.Target) (int64, error) {
-			limit, err := cfg.MaxFunc(ctx, keyOf(t), r.clone())
+		r.MaxFunc = func(ctx context.Context, c store.Counter) (int64, error) {
+			limit, err := cfg.MaxFunc(ctx, keyOf(c), defined.clone())
 			if err != nil {
 				return 0, fmt.Errorf("MaxFunc: %w", err)
 			}
 			if checkMax("", limit) != nil {
-				return 0, checkMax(fmt.Sprintf("MaxFunc's result for %v", t), limit)
+				return 0, checkMax(fmt.Sprintf("MaxFunc's result for %v", c), limit)
 			}
 			return limit, nil
 		}
 	}
-	if r.quota.Kind.Counted {
-		r.quota.CountFunc = func(ctx context.Context, t *quota.Target, _ store.Period) (int64, error) {
-			count, err := cfg.Counter(ctx, keyOf(t))
-			return count, checkCount("Counter", t, count, err)
+	if r.Kind.Counted {
+		r.CountFunc = func(ctx context.Context, c store.Counter, _ store.Period) (int64, error) {
+			count, err := cfg.Counter(ctx, keyOf(c))
+			return count, checkCount("Counter", c, count, err)
 		}
 	}
-	if r.quota.Kind.Periodic && cfg.SpentFunc != nil {
-		r.quota.CountFunc = func(ctx context.Context, t *quota.Target, p store.Period) (int64, error) {
-			spent, err := cfg.SpentFunc(ctx, keyOf(t), time.UnixMilli(p.Start).UTC(), time.UnixMilli(p.End).UTC())
-			return spent, checkCount("SpentFunc", t, spent, err)
+	if r.Kind.Periodic && cfg.SpentFunc != nil {
+		r.CountFunc = func(ctx context.Context, c store.Counter, p store.Period) (int64, error) {
+			spent, err := cfg.SpentFunc(ctx, keyOf(c), time.UnixMilli(p.Start).UTC(), time.UnixMilli(p.End).UTC())
+			return spent, checkCount("SpentFunc", c, spent, err)
 		}
 	}
-	if r.quota.Kind.Periodic && cfg.AnchorFunc != nil {
-		r.quota.AnchorFunc = func(ctx context.Context, t *quota.Target) (time.Time, error) {
-			anchor, err := cfg.AnchorFunc(ctx, keyOf(t))
+	if r.Kind.Periodic && cfg.AnchorFunc != nil {
+		r.AnchorFunc = func(ctx context.Context, c store.Counter) (time.Time, error) {
+			anchor, err := cfg.AnchorFunc(ctx, keyOf(c))
 			if err != nil {
 				return anchor, fmt.Errorf("AnchorFunc: %w", err)
 			}
 			if year := anchor.Year(); !anchor.IsZero() && (year < 1900 || year > 9999) {
-				return anchor, configErrorf("AnchorFunc's result for %v is in the year %d, and must be from 1900 to 9999", t, year)
+				return anchor, configErrorf("AnchorFunc's result for %v is in the year %d, and must be from 1900 to 9999", c, year)
 			}
 			return anchor, nil
 		}
 	}
 }
 
-func checkCount(callback string, t *quota.Target, count int64, err error) error {
+func checkCount(callback string, c store.Counter, count int64, err error) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", callback, err)
 	}
 	if count < 0 || count > MaxAmount {
-		return configErrorf("%s's result for %v is %d, and must be from 0 to %d", callback, t, count, MaxAmount)
+		return configErrorf("%s's result for %v is %d, and must be from 0 to %d", callback, c, count, MaxAmount)
 	}
 	return nil
 }

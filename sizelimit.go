@@ -3,6 +3,7 @@ package rediscaps
 import (
 	"context"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -88,7 +89,7 @@ func (l *SizeLimiter) Max(ctx context.Context, req Request) (int64, error) {
 // Check returns nil if size is allowed, and a [*SizeError] if it is too large.
 // A negative size, such as an unknown Content-Length, is an [ErrInvalid].
 func (l *SizeLimiter) Check(ctx context.Context, req Request, size int64) error {
-	start := l.core.quota.Now()
+	start := l.core.engine.Now()
 	if size < 0 {
 		return l.core.finish(ctx, start, OpCheck, req.tenant, nil, invalidErrorf("the size %d is negative", size))
 	}
@@ -112,64 +113,60 @@ func (l *SizeLimiter) Limits() []Limit { return l.core.rules.Load().limits() }
 func (l *SizeLimiter) SetLimits(limits []Limit) error { return l.core.setLimits(limits) }
 
 // limits reads the limits that apply to req, and rechecks any that size passes.
-func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64) ([]quota.Reading, error) {
-	core, start := l.core, l.core.quota.Now()
-	targets, err := core.targets(ctx, core.rules.Load(), op, &req, enforced, nil)
+func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64) ([]store.Part, error) {
+	core, start := l.core, l.core.engine.Now()
+	parts, err := core.match(ctx, core.rules.Load(), op, &req, enforced, nil)
 	if err != nil {
 		return nil, core.finish(ctx, start, op, req.tenant, nil, err)
 	}
 	if op == OpRead {
-		targets = quota.DropShadows(targets)
+		parts = quota.DropShadows(parts)
 	}
-	for i := range targets {
-		targets[i].Amount = size
+	for i := range parts {
+		parts[i].Amount, parts[i].Usage.Max = size, parts[i].Rule.Max
 	}
 	if core.cfg.MaxFunc == nil {
-		readings := make([]quota.Reading, len(targets))
-		for i := range targets {
-			readings[i] = quota.Reading{Target: &targets[i], Usage: store.Usage{Max: targets[i].Rule.Max}}
-		}
-		return readings, nil
+		slices.SortFunc(parts, func(a, b store.Part) int { return a.Rule.Position - b.Rule.Position })
+		return parts, nil
 	}
-	readings, err := core.quota.Read(ctx, quota.Op(op), targets, quota.ForRoom)
+	readings, err := core.engine.Read(ctx, quota.Op(op), parts, quota.ForRoom)
 	if err != nil {
-		return nil, core.finish(ctx, start, op, req.tenant, targets, err)
+		return nil, core.finish(ctx, start, op, req.tenant, parts, err)
 	}
 	return readings, nil
 }
 
 // strictest returns the least limit that is no shadow, or nil.
-func strictest(readings []quota.Reading) (least *quota.Reading) {
+func strictest(readings []store.Part) (least *store.Part) {
 	for i := range readings {
-		if r := &readings[i]; !r.Target.Rule.Shadow && (least == nil || r.Max < least.Max) {
+		if r := &readings[i]; !r.Rule.Shadow && (least == nil || r.Usage.Max < least.Usage.Max) {
 			least = r
 		}
 	}
 	return least
 }
 
-func largestSize(readings []quota.Reading) int64 {
+func largestSize(readings []store.Part) int64 {
 	if least := strictest(readings); least != nil {
-		return least.Max
+		return least.Usage.Max
 	}
 	return Unlimited
 }
 
 // judge decides on a size, and tells the observer.
-func (l *SizeLimiter) judge(ctx context.Context, start time.Time, readings []quota.Reading, size int64) error {
-	report := func(r *quota.Reading, outcome Outcome, err error) {
-		l.core.observer.emit(ctx, start, &Event{
-			Op: OpCheck, Outcome: outcome, Counter: Counter{Key: keyOf(r.Target), Max: r.Max},
-			Shadow: r.Target.Rule.Shadow, Amount: size, Err: err,
+func (l *SizeLimiter) judge(ctx context.Context, start time.Duration, readings []store.Part, size int64) error {
+	report := func(r *store.Part, outcome Outcome, err error) {
+		l.core.observe(ctx, quota.Event{
+			Op: quota.Op(OpCheck), Outcome: quota.Outcome(outcome), Start: start, Counter: r.Counter, Usage: store.Usage{Max: r.Usage.Max}, Amount: size, Err: err,
 		})
 	}
-	if least := strictest(readings); least != nil && size > least.Max {
-		err := &SizeError{Key: keyOf(least.Target), Max: least.Max, Size: size}
+	if least := strictest(readings); least != nil && size > least.Usage.Max {
+		err := &SizeError{Key: keyOf(least.Counter), Max: least.Usage.Max, Size: size}
 		report(least, OutcomeRefused, err)
 		return err
 	}
 	for i := range readings {
-		if r := &readings[i]; size > r.Max {
+		if r := &readings[i]; size > r.Usage.Max {
 			report(r, OutcomeShadowRefused, nil)
 		} else {
 			report(r, OutcomeGranted, nil)

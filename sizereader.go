@@ -6,7 +6,7 @@ import (
 	"io"
 	"sync/atomic"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // Reader returns a reader that counts the bytes really read from r, in constant
@@ -29,7 +29,7 @@ func (l *SizeLimiter) Reader(ctx context.Context, req Request, r io.Reader) (io.
 // newReader refuses at once a declared size that is too large. A negative one
 // is unknown.
 func (l *SizeLimiter) newReader(ctx context.Context, req Request, source io.Reader, declared int64) (*sizeReader, error) {
-	r, start := &sizeReader{source: source}, l.core.quota.Now()
+	r, start := &sizeReader{source: source}, l.core.engine.Now()
 	r.reload = func(size int64) error {
 		readings, err := l.limits(ctx, OpCheck, req, size)
 		if err != nil {
@@ -55,7 +55,7 @@ type sizeReader struct {
 	reload func(size int64) error
 	judge  func(size int64) error
 
-	readings []quota.Reading
+	readings []store.Part
 	max      int64
 	read     int64
 	judged   bool // the observer has been told of a grant

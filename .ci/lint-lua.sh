@@ -1,22 +1,26 @@
 #!/usr/bin/env bash
-# Runs luacheck on each script in lua/ as Redis gets it: after the files that its
-# "-- include: a, b" lines name, which internal/script joins in the same way.
+# Runs luacheck on each script in lua/ as Redis gets it: with the files that its
+# "-- include: a, b" lines name, which internal/script puts in their place in the same way.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 includes_of() { sed -n 's/^-- include: //p' "$@" | tr ',' ' '; }
 
-# add NAME appends lua/NAME.lua to files, after what it includes, and only once.
+# add NAME appends lua/NAME.lua to source, with what it includes, and only once.
 add() {
-  local name
+  local name line
   [[ -f lua/$1.lua ]] || {
     echo "$script needs lua/$1.lua, which does not exist" >&2
     exit 1
   }
   [[ -z ${joined[$1]:-} ]] || return 0
   joined[$1]=1
-  for name in $(includes_of "lua/$1.lua"); do add "$name"; done
-  files+=("lua/$1.lua")
+  while IFS= read -r line; do
+    source+=$line$'\n'
+    if [[ $line == '-- include: '* ]]; then
+      for name in $(includes_of <<<"$line"); do add "$name"; done
+    fi
+  done <"lua/$1.lua"
   checked["lua/$1.lua"]=1
 }
 
@@ -28,10 +32,10 @@ status=0
 for script in lua/*.lua; do
   name=$(basename "$script" .lua)
   [[ $included != *" $name "* ]] || continue
-  joined=() files=()
+  joined=() source=
   add "$name"
   # Not every script uses all of a prelude, so unused locals are looked for in its own file.
-  cat "${files[@]}" | check --ignore 211 --filename "${files[*]}" - || status=1
+  check --ignore 211 --filename "$script with its includes" - <<<"$source" || status=1
   check "$script" --only 211 || status=1
 done
 

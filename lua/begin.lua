@@ -6,7 +6,7 @@
 --          was not good enough; must_count, true if the caller needs a count even
 --          without a limit; swept, true if it has just run sweep.lua; overrule,
 --          the serial of a recount that it has outwaited; lifetime, the lock's
---          unless prolong.lua follows
+--          unless finish.lua prolongs it
 -- Reply    one of the codes below; a serial; the time left on the lock; the
 --          server's time; a budget's start, and the end that its period first had;
 --          1 if the server has no identity

@@ -179,7 +179,8 @@ kind_builders.budget = function()
   end
 
   function budget.recount(counter, lock, found)
-    if found.ends <= wall_time() or counter.ends > 0 and counter.start ~= found.start and counter.start ~= found.from then
+    local moved = counter.ends > 0 and counter.start ~= found.start and counter.start ~= found.from
+    if moved or found.ends <= wall_time() then
       return false -- The period that was counted is over.
     end
     local first = counter.ends == 0

@@ -1,7 +1,7 @@
 -- A cap limits what exists. Its bound is never less than the rows in the database
 -- plus the creates in flight, so only a recount or a rollback may lower it.
 --
--- include: counter
+-- include: counter, cap_usage
 
 kind_builders.cap = function()
   -- A replay after the commit only holds a slot for one lease, so a cap saves
@@ -43,16 +43,7 @@ kind_builders.cap = function()
     if not counter.rule.observed then
       return size
     end
-    local fields = counter.fields
-    local settled = tonumber(fields[5]) or 0
-    local used = settled
-    if fields[6] ~= '0' or fields[7] ~= '0' then
-      used = math.max(0, settled - (whole(fields[6]) or 0) - (whole(fields[7]) or 0))
-    end
-    reply[size + 1] = counter.max
-    reply[size + 2] = used
-    reply[size + 3] = counter.bound - settled
-    return size + 3
+    return brief_cap(reply, size, counter.max, counter.bound, counter.fields)
   end
 
   -- Their creates may have landed, so they stay in the bound until a recount.

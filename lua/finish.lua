@@ -1,10 +1,10 @@
--- Ends a recount, if it still holds the lock.
+-- Stores what a recount has found, if it still holds the lock.
 --
 -- KEYS[1]  the counter
 -- ARGV[1]  the rule as JSON
--- ARGV[2]  JSON: serial, the recount's; outcome, one of those below; max; count,
---          if it was read; and a budget's start, ends and next_ends, from, the start
---          that it had at Begin, and nonce, a random number
+-- ARGV[2]  JSON: serial, the recount's; outcome, one of those below; lifetime;
+--          max; count, if it was read; and a budget's start, ends and next_ends,
+--          from, the start that it had at Begin, and nonce, a random number
 -- Reply    1 if the findings were stored, else 0; the drift; the counter's state
 --
 -- include: lock, state
@@ -16,6 +16,25 @@ local lock = held_lock(counter, found.serial)
 
 -- Each outcome returns the drift, or false if it has stored nothing.
 local outcomes = {}
+local keeps_lock = { slow = true, max_known = true }
+
+function outcomes.slow()
+  lock.deadline = lock.began + found.lifetime -- Not from now, so a replay adds nothing.
+  redis.call('HSET', counter.key, 'recount', format_lock(lock))
+  return 0
+end
+
+-- The new limit goes beside the old count, so that it holds even if the count then fails or hangs.
+function outcomes.max_known()
+  if not counter.age or counter.max == found.max then
+    return 0
+  elseif counter.max == UNLIMITED and rule.kind.grant_unlimited then
+    redis.call('HDEL', counter.key, 'basis', 'other') -- It has no count to hold the limit against.
+  else
+    set_basis(counter, (string.gsub(counter.basis, '%-?%d+$', digits(found.max))))
+  end
+  return 0
+end
 
 function outcomes.complete()
   local drift = not rule.kind.recount and 0 or rule.kind.recount(counter, lock, found)
@@ -37,7 +56,9 @@ end
 
 local drift = false
 if lock then
-  redis.call('HDEL', counter.key, 'recount')
+  if not keeps_lock[found.outcome] then
+    redis.call('HDEL', counter.key, 'recount')
+  end
   drift = outcomes[found.outcome]()
 end
 local reply = { drift and 1 or 0, drift or 0 }

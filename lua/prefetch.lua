@@ -14,7 +14,7 @@
 local BRIEF, WITH_STATE = 0, 1
 local SHARE = 8 -- A block is at most the room divided by this.
 
-local rules = prepare_all(ARGV[1])
+local rules = prepare_all(cjson.decode(ARGV[1]))
 local input = cjson.decode(ARGV[2])
 local sender, command, nonce = input[1], input[2], input[3]
 

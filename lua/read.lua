@@ -7,7 +7,7 @@
 --
 -- include: state
 
-local rules = prepare_all(ARGV[1])
+local rules = prepare_all(cjson.decode(ARGV[1]))
 local input = cjson.decode(ARGV[2])
 local reply, size = {}, 0
 for index, key in ipairs(KEYS) do

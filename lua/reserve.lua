@@ -15,24 +15,81 @@
 -- Reply    for each group: how many were granted, and the state of each counter;
 --          or ALL_GRANTED and each kind's brief usage, if there is no more to say
 --
--- include: state, reservation, replay
+-- include: number, server, cap_usage
 
 local ALL_GRANTED = -1
 local SEATS = 'abcdefghijklmnopqrstuvwxyzABCDEF'
 
-local rules = prepare_all(ARGV[1])
-local input = cjson.decode(ARGV[2])
+-- The short path, for the usual group: one cap that was counted lately, and that has
+-- room for all. It only ever grants. From the first group that is in any doubt, the
+-- rest of the script decides. It returns the call's progress: the reply so far, the
+-- terms in force, and the places in the input and in KEYS.
+local function grant_usual(rules, input)
+  local reply, size = {}, 0
+  local at, step, terms = 4, 1, nil
+  local call, match, format, tonumber = redis.call, string.match, string.format, tonumber
+  local rule, pattern, amount
+  while input[at] do
+    if type(input[at]) == 'table' then
+      terms = input[at]
+      rule = rules[terms[2]]
+      at = at + 1
+      if #terms > 5 or rule.kind ~= 'cap' or rule.static or rule.since or rule.outage then
+        break
+      end
+      pattern = basis_pattern(rule)
+      amount = terms[3]
+    end
+    local key, wanted, id = KEYS[step], input[at], input[at + 1]
+    local fields = rule.observed
+      and redis.pcall('HMGET', key, 'clock', 'bound', 'basis', id, 'settled', 'freed', 'doubled')
+      or redis.pcall('HMGET', key, 'clock', 'bound', 'basis', id)
+    local clock, bound = tonumber(fields[1]), tonumber(fields[2])
+    local began, max = match(fields[3] or '', pattern)
+    if not (began and clock and bound) or fields[4] or bound < 0 or clock > LARGEST or (clock + bound) % 1 ~= 0 then
+      break
+    end
+    local ttl = call('PTTL', key)
+    local now = clock - ttl
+    local age = now - began
+    max = rule.max or max + 0
+    bound = bound + amount * wanted
+    if ttl <= rule.lease or age < 0 or age >= rule.ahead or bound > max or amount == 0 then
+      break
+    end
+    call('HSET', key, 'bound', format('%d', bound),
+      id, format('%d %d %s', amount, now + rule.lease, wanted == 1 and 'a' or string.sub(SEATS, 1, wanted)))
+    size = size + 1
+    reply[size] = ALL_GRANTED
+    if rule.observed then
+      size = brief_cap(reply, size, max, bound, fields)
+    end
+    at = at + 2
+    step = step + 1
+  end
+  return { reply = reply, terms = terms, at = at, step = step, rules = rules, input = input }
+end
+
+local progress = grant_usual(cjson.decode(ARGV[1]), cjson.decode(ARGV[2]))
+if not progress.input[progress.at] then
+  return progress.reply
+end
+
+-- include: state, reservation, replay
+
+local rules, input, terms = prepare_all(progress.rules), progress.input, progress.terms
+local reply, size, at, step = progress.reply, #progress.reply, progress.at, progress.step
 local sender, command, nonce = input[1], input[2], input[3]
 
 -- granted_before returns how many of the group an earlier run granted, or nil.
-local function granted_before(counter, step)
+local function granted_before(counter)
   if counter.rule.kind.unrecorded then
     local _, _, seats = parse_reservations(counter.marker)
     return #(seats or '')
   end
-  local granted, at, epoch = recall(counter, command, step)
+  local granted, charged_at, epoch = recall(counter, command, step)
   if granted then
-    counter.at = at
+    counter.at = charged_at
     counter.epoch = epoch
   end
   return granted
@@ -51,7 +108,7 @@ local function capacity(counter, rule, amount, fresh_after, wanted)
   return room > 0 and math.floor(room / amount) or 0
 end
 
-local function take(counter, kind, spends, amount, found, granted, id, step)
+local function take(counter, kind, spends, amount, found, granted, id)
   if spends or not kind.hold then
     kind.charge(counter, amount * granted, nonce, nil, found >= 0 and found)
     local record = remember(counter, command, step, granted)
@@ -67,17 +124,16 @@ local function take(counter, kind, spends, amount, found, granted, id, step)
   end
 end
 
-local reply, size = {}, 0
-local terms, counters, count
+local counters, count = {}, (#terms - 1) / 4
 
-local function decide(step, wanted, id)
+local function decide(wanted, id)
   local granted = wanted
   for index = 1, count do
     local rule = rules[terms[4 * index - 2]]
     local counter = load(KEYS[step + index - 1], rule, rule.kind.unrecorded and id or sender, counters[index])
     counters[index] = counter
     counter.at = counter.now
-    counter.replayed = counter.marker and granted_before(counter, step)
+    counter.replayed = counter.marker and granted_before(counter)
     if counter.replayed then -- A replay is told what the first run was.
       granted = math.min(granted, counter.replayed)
     else
@@ -93,7 +149,7 @@ local function decide(step, wanted, id)
       kind.grant_unlimited(counter, terms[4 * index - 1] * granted)
       brief = false
     elseif not counter.replayed then
-      take(counter, kind, terms[1], terms[4 * index - 1], terms[4 * index + 1], granted, id, step)
+      take(counter, kind, terms[1], terms[4 * index - 1], terms[4 * index + 1], granted, id)
     end
     brief = brief and is_brief(counter)
   end
@@ -113,7 +169,6 @@ local function decide(step, wanted, id)
   end
 end
 
-local at, step = 4, 1
 while input[at] do
   if type(input[at]) == 'table' then
     terms = input[at]
@@ -121,7 +176,7 @@ while input[at] do
     counters = {} -- Groups with the same terms use the same tables.
     at = at + 1
   end
-  decide(step, input[at], input[at + 1])
+  decide(input[at], input[at + 1])
   at = at + 2
   step = step + count
 end

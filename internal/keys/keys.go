@@ -55,6 +55,11 @@ func (s Space) Key(tenant, rest string) string {
 	return s.beforeTenant + Escape(tenant) + s.afterTenant + rest
 }
 
+// Append adds a tenant's key to a buffer.
+func (s *Space) Append(buffer []byte, tenant, rest string) []byte {
+	return append(append(append(append(buffer, s.beforeTenant...), Escape(tenant)...), s.afterTenant...), rest...)
+}
+
 // TenantPrefix begins every key of a tenant, and no other key.
 func TenantPrefix(namespace, tenant string) string {
 	return Prefix + Escape(namespace) + ":" + Escape(tenant) + "}:"

@@ -79,7 +79,7 @@ func (b *budget) keep(st step, c *counter, id store.Counter) {
 		left = b.resetsIn(st, id.Rule)
 	}
 	if c.expires <= st.now+left+id.Rule.Lease {
-		st.keep(id.Key, c, left+id.Rule.Keep)
+		st.keep(id, c, left+id.Rule.Keep)
 	}
 }
 
@@ -102,7 +102,7 @@ func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress
 	if c.spend(work.used); work.found != store.Now {
 		b.setOverlap(c, c.overlap+min(work.used, max(0, b.found-work.found)))
 	}
-	if last := c.recountFor(id.Rule); b.period.End == 0 {
+	if last := c.recountFor(st, id.Rule); b.period.End == 0 {
 		b.period.Start = max(b.period.Start, work.at)
 	} else if last != nil { // Otherwise the limit is not known, and the recount raises the peak.
 		b.raisePeak(c, limit(id.Rule, last))
@@ -119,14 +119,14 @@ func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ti
 	}
 }
 
-func (b *budget) commit(st step, c *counter, e *store.Ending, held int64) {
+func (b *budget) commit(st step, c *counter, p *store.Part, held int64) {
 	c.bound -= held
-	rest := e.Used - b.charged[e.Ticket.ID].used
-	delete(b.charged, e.Ticket.ID)
+	rest := p.Used - b.charged[p.Ticket.ID].used
+	delete(b.charged, p.Ticket.ID)
 	if rest < 0 {
-		b.refund(c, e.Rule, -rest, store.Ticket{Epoch: b.period.Start})
+		b.refund(c, p.Rule, -rest, store.Ticket{Epoch: b.period.Start})
 	} else if c.expires != 0 || rest > 0 {
-		b.charge(st, c, e.Counter, rest, e.Ticket.Found)
+		b.charge(st, c, p.Counter, rest, p.Ticket.Found)
 	}
 }
 

@@ -17,9 +17,9 @@ func (c *counter) grantUnlimited(amount int64) {
 
 // What was not created stays in the bound: the caller may be mistaken, and a
 // recount will find out.
-func (capKind) commit(_ step, c *counter, e *store.Ending, held int64) {
+func (capKind) commit(_ step, c *counter, p *store.Part, held int64) {
 	c.settled += held
-	c.freed += max(0, held-e.Used)
+	c.freed += max(0, held-p.Used)
 }
 
 func (capKind) drop(_ step, c *counter, _ store.Counter, _ uint64, r reservation) {
@@ -55,17 +55,17 @@ func (capKind) recount(_ step, c *counter, _ store.Counter, began *lock, found s
 }
 
 // linger notes that interrupted creates keep more, or with a negative amount less.
-func (c *counter) linger(st step, e *store.Ending, amount int64) {
+func (c *counter) linger(st step, p *store.Part, amount int64) {
 	if c.lingerEnds <= st.now {
 		c.lingering = 0
 	}
 	if c.lingering = max(0, c.lingering+amount); amount < 0 {
 		return
 	}
-	ends := st.now + e.Rule.LingerFor()
-	c.lingerEnds = ends + e.Rule.Timeout
-	if r, held := c.reservations[e.Ticket.ID]; held {
+	ends := st.now + p.Rule.LingerFor()
+	c.lingerEnds = ends + p.Rule.Timeout
+	if r, held := c.reservations[p.Ticket.ID]; held {
 		r.deadline, c.due = ends, min(c.due, ends)
-		c.reservations[e.Ticket.ID] = r
+		c.reservations[p.Ticket.ID] = r
 	}
 }

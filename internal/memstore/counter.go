@@ -48,7 +48,7 @@ type kind interface {
 
 	// commit follows the removal of a reservation. held is its amount, which is
 	// still in the bound, or 0 if it was lost.
-	commit(st step, c *counter, e *store.Ending, held int64)
+	commit(st step, c *counter, p *store.Part, held int64)
 
 	// drop notes a reservation whose lease has run out.
 	drop(st step, c *counter, id store.Counter, number uint64, r reservation)
@@ -77,7 +77,7 @@ func (noKind) describe(step, *counter, *store.Rule, int64, *store.State)       {
 func (noKind) resetsIn(step, *store.Rule) time.Duration                        { return 0 }
 func (noKind) charge(step, *counter, store.Counter, int64, int64) store.Ticket { return store.Ticket{} }
 func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)               {}
-func (noKind) commit(step, *counter, *store.Ending, int64)                     {}
+func (noKind) commit(step, *counter, *store.Part, int64)                       {}
 func (noKind) drop(step, *counter, store.Counter, uint64, reservation)         {}
 func (noKind) reset(*counter)                                                  {}
 
@@ -97,9 +97,10 @@ func (c *counter) raise(amount int64) int64 {
 func (c *counter) spend(amount int64) { c.settled += c.raise(max(amount, -c.settled)) }
 
 // recountFor returns the last recount if it suits the rule, or nil.
-func (c *counter) recountFor(rule *store.Rule) *recount {
+func (c *counter) recountFor(st step, rule *store.Rule) *recount {
 	last := c.last
-	if last == nil || rule.Dynamic && last.base != rule.Max && !rule.Listing || last.startedAt.Before(rule.Added) {
+	if last == nil || rule.Dynamic && last.base != rule.Max && !rule.Listing ||
+		!rule.Added.IsZero() && last.began < rule.Added.Sub(st.store.began) {
 		return nil
 	}
 	return last
@@ -117,7 +118,7 @@ func limit(rule *store.Rule, last *recount) int64 {
 }
 
 func (c *counter) state(st step, rule *store.Rule, amount int64) *store.State {
-	last := c.recountFor(rule)
+	last := c.recountFor(st, rule)
 	state := &store.State{
 		Serial: c.serial, Now: st.now, Due: c.due, Max: limit(rule, last), Bound: c.bound, Settled: c.settled,
 		Freed: c.freed, Overlap: c.overlap, Doubled: c.doubled, Count: c.count, ResetsIn: c.kind.resetsIn(st, rule),

@@ -2,7 +2,7 @@
 // scripts in lua/ do, less what only a network needs: no step runs twice, and no
 // write is lost.
 //
-// Counters are spread over shards by their hash tag, so one lock covers a whole
+// Counters are spread over shards by their tenant, so one lock covers a whole
 // request, and different tenants seldom share it. A shard that has counters keeps
 // a timer, which drops those that have expired. There is no goroutine to stop.
 package memstore
@@ -29,6 +29,7 @@ const (
 
 // Store implements [store.Store].
 type Store struct {
+	began   time.Time
 	elapsed func() time.Duration
 	wall    func() time.Time
 	seed    maphash.Seed
@@ -53,7 +54,7 @@ func New() *Store {
 // NewWithClock returns an empty store whose periods go by wall, and whose leases
 // and windows go by elapsed.
 func NewWithClock(wall func() time.Time, elapsed func() time.Duration) *Store {
-	return &Store{elapsed: elapsed, wall: wall, seed: maphash.MakeSeed()}
+	return &Store{began: wall(), elapsed: elapsed, wall: wall, seed: maphash.MakeSeed()}
 }
 
 // step is one atomic step: a locked shard, and the time.
@@ -63,27 +64,18 @@ type step struct {
 	now   time.Duration
 }
 
-// begin locks the shard of key. The caller must unlock it.
-func (s *Store) begin(key string) step {
-	tag, _, _ := strings.Cut(key, "}")
-	sh := &s.shards[maphash.String(s.seed, tag)%shardCount]
+// begin locks the tenant's shard. The caller must unlock it.
+func (s *Store) begin(tenant string) step {
+	sh := &s.shards[maphash.String(s.seed, tenant)%shardCount]
 	sh.mu.Lock()
 	return step{shard: sh, store: s, now: s.elapsed()}
-}
-
-// find returns nil if the counter does not exist.
-func (st step) find(key string) *counter {
-	if c := st.counters[key]; c != nil && c.expires > st.now {
-		return c
-	}
-	return nil
 }
 
 // load returns the counter as it is now. One that does not exist is empty, and
 // is stored only if the caller keeps it.
 func (st step) load(id store.Counter) *counter {
-	c := st.find(id.Key)
-	if c == nil {
+	c := st.counters[string(id.AppendKey(make([]byte, 0, store.KeySize)))]
+	if c == nil || c.expires <= st.now {
 		c = &counter{count: store.NoCount, kind: newKind[id.Rule.Kind]()}
 	}
 	c.kind.advance(st, c, id.Rule)
@@ -91,13 +83,13 @@ func (st step) load(id store.Counter) *counter {
 }
 
 // keep makes the counter exist, and live for at least the given time.
-func (st step) keep(key string, c *counter, lifetime time.Duration) {
+func (st step) keep(id store.Counter, c *counter, lifetime time.Duration) {
 	if c.expires == 0 {
 		if st.counters == nil {
 			st.counters = make(map[string]*counter)
 			st.store.cleanLater(st.shard)
 		}
-		st.counters[key] = c
+		st.counters[id.Key()] = c
 		st.largest = max(st.largest, len(st.counters))
 	}
 	c.expires = max(c.expires, st.now+lifetime)

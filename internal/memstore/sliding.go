@@ -64,7 +64,7 @@ func (s *sliding) charge(st step, c *counter, id store.Counter, amount, _ int64)
 	} else if added > 0 {
 		s.buckets = append(s.buckets, bucket{leaves: leaves, amount: added})
 	}
-	st.keep(id.Key, c, leaves-st.now)
+	st.keep(id, c, leaves-st.now)
 	return store.Ticket{Charged: true, Epoch: s.epoch, At: st.now}
 }
 

@@ -26,7 +26,7 @@ func (w *window) resetsIn(st step, _ *store.Rule) time.Duration { return max(0, 
 func (w *window) charge(st step, c *counter, id store.Counter, amount, _ int64) store.Ticket {
 	if w.resets == 0 {
 		w.resets, w.epoch = st.now+id.Rule.Window, st.newEpoch()
-		st.keep(id.Key, c, id.Rule.Window)
+		st.keep(id, c, id.Rule.Window)
 	}
 	c.spend(amount)
 	return store.Ticket{Charged: true, Epoch: w.epoch, At: st.now}

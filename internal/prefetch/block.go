@@ -5,107 +5,111 @@ import (
 	"slices"
 	"time"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/flight"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // block is an amount that the store has given this process to hand out. Its
-// methods need the shard's lock.
+// methods need the shard's lock, unless they say otherwise.
 type block struct {
-	number  uint64
 	counter *counter
 	ctx     context.Context //nolint:containedctx // its return carries the values of the request that fetched it
-	hold    quota.Hold      // the whole block, as the store sees it
+	part    store.Part      // the whole block, as the store sees it
 
 	asked, renewAt, ends time.Duration
 	timer                *time.Timer
 	closed               bool
 
-	drawn     quota.Drawn
+	drawn     Drawn
 	created   int64 // all of a cap's draws that have committed
-	draws     int   // that have not ended
 	returning *task // that is telling the store, if any
 	outdated  bool  // it has more to tell
 }
 
-func (b *block) left() int64 { return b.hold.Amount - b.drawn.Total }
+func (b *block) left() int64 { return b.part.Amount - b.drawn.Total }
 
 func (b *block) runningOut(now time.Duration) bool {
-	return now >= b.renewAt || b.left() <= b.hold.Amount/2
+	return now >= b.renewAt || b.left() <= b.part.Amount/2
 }
 
-// draw hands out t's amount, as the hold h.
-func (b *block) draw(ctx context.Context, t *quota.Target, now time.Duration, h *quota.Hold) {
-	b.draws++
-	b.drawn.Total += t.Amount
-	h.Target, h.Amount, h.Block, h.Usage = t, t.Amount, b.number, b.hold.Usage
+// draw hands out the part's amount.
+func (b *block) draw(ctx context.Context, p *store.Part, now time.Duration) {
+	c, ticket := b.counter, &b.part.Ticket
+	b.drawn.Total += p.Amount
+	p.Source, p.Usage = b, b.part.Usage
+	p.Ticket = store.Ticket{Leased: ticket.Leased, Charged: ticket.Charged, Epoch: ticket.Epoch, At: ticket.At}
 	switch {
-	case b.hold.Ticket.Leased:
-		b.drawn.Running += t.Amount
-		h.Usage.Used += b.created
-		h.Usage.Reserved += b.drawn.Running - b.hold.Amount
-	case b.hold.Ticket.Charged:
-		h.Usage.Used -= b.left()
-		h.Usage.ResetsIn = max(time.Millisecond, h.Usage.ResetsIn-(now-b.asked))
+	case ticket.Leased:
+		b.drawn.Running += p.Amount
+		p.Usage.Used += b.created
+		p.Usage.Reserved += b.drawn.Running - b.part.Amount
+	case ticket.Charged:
+		p.Usage.Used -= b.left()
+		p.Usage.ResetsIn = max(time.Millisecond, p.Usage.ResetsIn-(now-b.asked))
 	}
 
-	c := b.counter
-	c.lastDraw = now
-	c.noteDemand(t, now)
-	if b.left() <= 0 {
+	c.draws, c.lastDraw = c.draws+1, now
+	if c.noteDemand(p, now); b.left() <= 0 {
 		b.close()
 	}
 	if b.runningOut(now) {
-		c.fetch(ctx, t, now)
+		c.fetch(ctx, p, now)
 	}
 }
 
-// endDraw settles a drawn hold with its block, and takes the lock to do so. If it
-// is too late for that, it makes the hold an ordinary one and returns false.
-//
-// It returns a task if the store's numbers mislead others until that is done, and
-// then the caller should wait: a create has failed and no listed block stands for its
-// amount any more, or a report is more than the block had. excess is how much more.
-func (s *shard) endDraw(h *quota.Hold) (settled bool, urgent *task, excess charge) {
+// Apply implements [store.Source] for one draw, and takes the lock. It waits for the store
+// only if the store's numbers mislead others until then: a create has failed and no listed
+// block stands for its amount any more, or a report is more than the block had.
+func (b *block) Apply(ctx context.Context, step store.Step) error {
+	p, s := &step.Parts[0], b.counter.shard
+	if p.Action == store.Linger { // Only the store can have others wait.
+		p.Source, p.Ticket = nil, store.Ticket{}
+		return nil
+	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	b := s.blocks[h.Block]
-	b.draws--
-	settled = true
-	switch ticket := &b.hold.Ticket; {
-	case ticket.Leased:
-		b.drawn.Running -= h.Amount
-		b.drawn.Created += h.Used
-		b.drawn.Failed += h.Amount - h.Used
-		if b.created += h.Used; b.closed {
-			if b.tellStore(); h.Used < h.Amount {
+	if p.Action == store.Renew {
+		if p.Action = store.None; b.closed { // An open block has most of its lease left.
+			b.tellStore()
+		}
+		s.mu.Unlock()
+		return nil
+	}
+	urgent, excess := b.endDraw(p)
+	s.mu.Unlock()
+	if excess.amount > 0 {
+		awaitCharge(ctx, urgent, excess)
+	} else if urgent != nil {
+		_ = flight.Await(ctx, urgent.told) // It goes on without the caller.
+	}
+	return nil
+}
+
+// endDraw commits a draw. If it is too late for that, it leaves the commit to the store.
+func (b *block) endDraw(p *store.Part) (urgent *task, excess charge) {
+	b.counter.draws--
+	switch p.Source = nil; {
+	case p.Ticket.Leased:
+		b.drawn.Running -= p.Amount
+		b.drawn.Created += p.Used
+		b.drawn.Failed += p.Amount - p.Used
+		if b.created += p.Used; b.closed {
+			if b.tellStore(); p.Used < p.Amount {
 				urgent = b.returning
 			}
 		}
-	case !ticket.Charged || h.Used == h.Amount:
-	case b.closed || s.limiter.now() >= b.ends: // The block's window may be over.
-		h.Block, h.Ticket = 0, store.Ticket{Charged: true, Epoch: ticket.Epoch, At: ticket.At}
-		settled = false
+	case !p.Ticket.Charged || p.Used == p.Amount:
+	case b.closed || b.counter.shard.pool.Now() >= b.ends: // The block's window may be over.
+		return nil, charge{}
 	default:
-		if b.drawn.Total = min(b.drawn.Total+h.Used-h.Amount, store.MaxAmount); b.left() <= 0 {
+		if b.drawn.Total = min(b.drawn.Total+p.Used-p.Amount, store.MaxAmount); b.left() <= 0 {
 			b.close()
 		}
-		if b.left() < 0 && !h.Rule.Shadow {
+		if b.left() < 0 && canOverspend(p.Rule) {
 			urgent, excess = b.returning, b.counter.charge(-b.left())
 		}
 	}
-	b.forgetIfDone()
-	return settled, urgent, excess
-}
-
-// renewDraw keeps a slow create's part of a closed block reserved. An open block
-// has most of its lease left. It takes the lock.
-func (s *shard) renewDraw(h *quota.Hold) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if b := s.blocks[h.Block]; b.closed && b.hold.Ticket.Leased {
-		b.tellStore()
-	}
+	p.Action, p.Ticket = store.None, store.Ticket{}
+	return urgent, excess
 }
 
 // close ends the drawing, and gives back the rest.
@@ -117,14 +121,6 @@ func (b *block) close() {
 	b.timer.Stop()
 	b.counter.open = slices.DeleteFunc(b.counter.open, func(other *block) bool { return other == b })
 	b.tellStore()
-	b.forgetIfDone()
-}
-
-func (b *block) forgetIfDone() {
-	if c := b.counter; b.closed && b.draws == 0 && c.shard.blocks[b.number] == b {
-		delete(c.shard.blocks, b.number)
-		c.liveBlocks--
-	}
 }
 
 // tellStore sends the block's numbers in the background, one call at a time.
@@ -134,19 +130,19 @@ func (b *block) tellStore() {
 	}
 	s := b.counter.shard
 	b.returning = b.counter.inBackground(func() (report func()) {
-		var unseen quota.Drawn // by a store that has lost the block, or did not answer
+		var unseen Drawn // by a store that has lost the block, or did not answer
 		s.mu.Lock()
 		for b.outdated {
 			drawn := b.drawn
 			b.outdated, b.drawn.Created, b.drawn.Failed = false, 0, 0
 			s.mu.Unlock()
-			if !s.limiter.quota.ReturnBlock(b.ctx, &b.hold, drawn) {
+			if !s.pool.supplier.ReturnBlock(b.ctx, b.part, drawn) {
 				unseen.Created, unseen.Failed = unseen.Created+drawn.Created, unseen.Failed+drawn.Failed
 			}
 			s.mu.Lock()
 		}
 		b.returning = nil
 		s.mu.Unlock()
-		return func() { s.limiter.quota.CheckBlock(b.ctx, &b.hold, unseen) }
+		return func() { s.pool.supplier.CheckBlock(b.ctx, b.part, unseen) }
 	})
 }

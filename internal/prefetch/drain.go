@@ -6,11 +6,11 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // Drain gives back every block, and waits until the store knows of all that has ended.
-func (l *Limiter) Drain(ctx context.Context) error {
+func (l *Pool) Drain(ctx context.Context) error {
 	var tasks []*task
 	for i := range l.shards {
 		s := &l.shards[i]
@@ -26,52 +26,29 @@ func (l *Limiter) Drain(ctx context.Context) error {
 			return err
 		}
 	}
-	return l.quota.Flush(ctx)
+	return nil
 }
 
-// Refresh is [quota.Reader.Refresh]. It also ends the blocks that rest on the old numbers.
-func (l *Limiter) Refresh(ctx context.Context, targets []quota.Target) error {
-	return l.around(ctx, targets, func() error { return l.quota.Refresh(ctx, targets) })
-}
-
-// Expire is [quota.Reader.Expire], likewise.
-func (l *Limiter) Expire(ctx context.Context, targets []quota.Target) error {
-	return l.around(ctx, targets, func() error { return l.quota.Expire(ctx, targets) })
-}
-
-// Reset is [quota.Reader.Reset], likewise.
-func (l *Limiter) Reset(ctx context.Context, t *quota.Target) error {
-	return l.around(ctx, []quota.Target{*t}, func() error { return l.quota.Reset(ctx, t) })
-}
-
-// around forgets the counters before a change, so that a recount sees what was
-// drawn, and after it, since blocks may have been fetched meanwhile.
-func (l *Limiter) around(ctx context.Context, targets []quota.Target, change func() error) error {
-	_ = awaitStore(ctx, l.forget(targets)) // If ctx has ended, change says so.
-	defer l.forget(targets)
-	return change()
-}
-
-// forget drains the counters and forgets their refusals. It returns the tasks under way.
-func (l *Limiter) forget(targets []quota.Target) (tasks []*task) {
-	for i := range targets {
-		s := l.shardOf(&targets[i])
-		s.mu.Lock()
-		c := s.counter(&targets[i])
+// Forget drains the parts' counters and forgets their refusals. It returns a function that
+// waits until the store has heard of that, or ctx ends.
+func (l *Pool) Forget(parts []store.Part) (wait func(ctx context.Context)) {
+	var tasks []*task
+	for i := range parts {
+		s := l.lock(parts[i].Counter)
+		c := s.counter(parts[i].Counter)
 		c.noteChange()
 		c.drain()
 		tasks = append(tasks, c.tasks...)
 		s.mu.Unlock()
 	}
-	return tasks
+	return func(ctx context.Context) { _ = awaitStore(ctx, tasks) }
 }
 
-// giveBack drains a counter that has refused, if that may help. It reports whether
+// GiveBack drains a counter that has refused, if that may help. It reports whether
 // the store has heard anything from this process since the request was sent.
-func (l *Limiter) giveBack(ctx context.Context, refusal *quota.Refusal, asked time.Duration) bool {
-	s := l.shardOf(refusal.Target)
-	s.mu.Lock()
-	c := s.counters[refusal.Target.Key]
+func (l *Pool) GiveBack(ctx context.Context, refusal *store.Refusal, asked time.Duration) bool {
+	s := l.lock(refusal.Counter)
+	c := s.find(refusal.Counter)
 	if c == nil {
 		s.mu.Unlock()
 		return false
@@ -84,15 +61,14 @@ func (l *Limiter) giveBack(ctx context.Context, refusal *quota.Refusal, asked ti
 	return awaitStore(ctx, tasks) == nil && (changed || len(tasks) > 0)
 }
 
-// drainBypassed drains each cap on which Counter has granted a hold in an outage, or
-// its blocks would hand out the same room again. It reports whether something was
-// drawn after the request was sent, which the count may have missed.
-func (l *Limiter) drainBypassed(holds []quota.Hold, asked time.Duration) (missed bool) {
-	for i := range holds {
-		if h := &holds[i]; h.ByCallbacks() && !h.Rule.Shadow {
-			s := l.shardOf(h.Target)
-			s.mu.Lock()
-			if c := s.counters[h.Key]; c != nil {
+// DrainBypassed drains each counter on which another source has granted a part, as in an
+// outage, or its blocks would hand out the same room again. It reports whether something
+// was drawn after the request was sent, which that source may have missed.
+func (l *Pool) DrainBypassed(parts []store.Part, asked time.Duration) (missed bool) {
+	for i := range parts {
+		if p := &parts[i]; p.Source != nil && !p.Rule.Shadow {
+			s := l.lock(p.Counter)
+			if c := s.find(p.Counter); c != nil {
 				missed = missed || c.lastDraw > asked
 				c.drain()
 			}

@@ -1,22 +1,21 @@
 package prefetch
 
 import (
+	"slices"
 	"sync/atomic"
 	"time"
-
-	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Control lets a test move a Limiter's clock, and see what it holds.
+// Control lets a test move a Pool's clock, and see what it holds.
 type Control struct {
-	limiter *Limiter
+	pool    *Pool
 	skipped atomic.Int64
 }
 
-// Control has l take its blocks from the given store. Call it before l is used.
-func (l *Limiter) Control(from store.BlockStore) *Control {
-	c, now := &Control{limiter: l}, l.now
-	l.store, l.now = from, func() time.Duration { return now() + time.Duration(c.skipped.Load()) }
+// Control must be called before l is used.
+func (l *Pool) Control() *Control {
+	c, now := &Control{pool: l}, l.Now
+	l.Now = func() time.Duration { return now() + time.Duration(c.skipped.Load()) }
 	return c
 }
 
@@ -24,8 +23,8 @@ func (l *Limiter) Control(from store.BlockStore) *Control {
 func (c *Control) Skip(d time.Duration) { c.skipped.Add(int64(d)) }
 
 func (c *Control) eachShard(f func(*shard)) {
-	for i := range c.limiter.shards {
-		s := &c.limiter.shards[i]
+	for i := range c.pool.shards {
+		s := &c.pool.shards[i]
 		s.mu.Lock()
 		f(s)
 		s.mu.Unlock()
@@ -34,14 +33,14 @@ func (c *Control) eachShard(f func(*shard)) {
 
 // FireTimers does what the timers that Skip has passed would have done.
 func (c *Control) FireTimers() {
-	now := c.limiter.now()
+	now := c.pool.Now()
 	c.eachShard(func(s *shard) {
-		for _, b := range s.blocks {
-			if now >= b.ends {
-				b.close()
-			}
-		}
 		for key, counter := range s.counters {
+			for _, b := range slices.Clone(counter.open) {
+				if now >= b.ends {
+					b.close()
+				}
+			}
 			if counter.idle(now) {
 				delete(s.counters, key)
 			}
@@ -65,20 +64,20 @@ func (c *Control) AwaitTasks() {
 // Held returns the whole amount of the open blocks.
 func (c *Control) Held() (amount int64) {
 	c.eachShard(func(s *shard) {
-		for _, b := range s.blocks {
-			if !b.closed {
-				amount += b.hold.Amount
+		for _, counter := range s.counters {
+			for _, b := range counter.open {
+				amount += b.part.Amount
 			}
 		}
 	})
 	return amount
 }
 
-// Remains returns how many counters, blocks and shards with a timer there are.
+// Remains returns how many counters and shards with a timer there are.
 func (c *Control) Remains() (n int) {
 	c.eachShard(func(s *shard) {
 		if s.counters != nil {
-			n += 1 + len(s.counters) + len(s.blocks)
+			n += 1 + len(s.counters)
 		}
 	})
 	return n

@@ -4,12 +4,12 @@ import (
 	"context"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // canOverspend reports whether a report can use up room that the counter's blocks stand for.
-func canOverspend(t *quota.Target) bool {
-	return t.Rule.Kind.Blocks && t.Rule.Kind.Metered && !t.Rule.Shadow
+func canOverspend(r *store.Rule) bool {
+	return r.Kind.Blocks && r.Kind.Metered && !r.Shadow
 }
 
 // charge is an amount that no block covers, on its way to the store.
@@ -37,39 +37,25 @@ func markTold(charges []charge) {
 	}
 }
 
-// awaitCharges waits for the tasks that carry the charges, also if ctx is cancelled:
+// awaitCharge waits for the task that carries a charge, also if ctx is cancelled:
 // until then the store would admit the next request.
-func awaitCharges(ctx context.Context, tasks []*task, charges []charge) {
+func awaitCharge(ctx context.Context, carrier *task, sent charge) {
 	_ = flight.Finish(ctx, nil, func(ctx context.Context) error {
-		defer markTold(charges)
-		return awaitStore(ctx, tasks)
+		defer markTold([]charge{sent})
+		return flight.Await(ctx, carrier.told)
 	})
 }
 
-// chargeReports charges what was reported beyond the holds' amounts.
-func (l *Limiter) chargeReports(holds []quota.Hold) (charges []charge) {
-	for i := range holds {
-		if h := &holds[i]; h.Used > h.Amount && canOverspend(h.Target) {
-			s := l.shardOf(h.Target)
-			s.mu.Lock()
-			charges = append(charges, s.counter(h.Target).charge(h.Used-h.Amount))
+// ChargeReports takes parts that are about to be committed in the store, and charges what
+// they have used beyond their amounts. Call told once the store has answered.
+func (l *Pool) ChargeReports(parts []store.Part) (told func()) {
+	var charges []charge
+	for i := range parts {
+		if p := &parts[i]; p.Action != store.None && p.Used > p.Amount && canOverspend(p.Rule) {
+			s := l.lock(p.Counter)
+			charges = append(charges, s.counter(p.Counter).charge(p.Used-p.Amount))
 			s.mu.Unlock()
 		}
 	}
-	return charges
-}
-
-// chargeGrants charges what the store has granted, which leaves less for reports.
-func (l *Limiter) chargeGrants(holds []quota.Hold) {
-	for i := range holds {
-		if h := &holds[i]; canOverspend(h.Target) {
-			s := l.shardOf(h.Target)
-			s.mu.Lock()
-			if c := s.counters[h.Key]; c != nil {
-				c.charge(h.Amount)
-				c.told, c.room = c.told+h.Amount, min(c.room, h.Usage.Available())
-			}
-			s.mu.Unlock()
-		}
-	}
+	return func() { markTold(charges) }
 }

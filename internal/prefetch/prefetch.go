@@ -1,10 +1,9 @@
 // Package prefetch decides in memory, and still never admits too many: a process
 // takes a block of a busy counter from the store first, and hands it out later.
 //
-// It is a layer over package quota, with the same Admit, Renew and End. A request
-// draws from a block on each of its counters that has one, and asks the store for
-// the rest. Blocks are fetched in the background, sized by the demand seen, and
-// given back when they end, less what was drawn.
+// A [Pool] keeps the blocks. They are fetched in the background, sized by the demand
+// seen, and given back when they end, less what was drawn. Package quota draws from
+// the pool, asks the store for the rest, and tells the pool what the store has said.
 //
 // The store counts a whole block as taken, so whatever happens to this process,
 // nobody else can use the same room. The price is that numbers and changes of
@@ -15,21 +14,43 @@ package prefetch
 import (
 	"context"
 	"hash/maphash"
-	"slices"
 	"time"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Limiter is the [Layer] that prefetches. It is safe for concurrent use. It keeps
-// nothing of a counter that has been idle for a few times the life of a block.
-type Limiter struct {
-	quota *quota.Limiter
-	store store.BlockStore
-	life  time.Duration // the longest that a block lasts
+// Supplier is the pool's way to the store.
+type Supplier interface {
+	// TakeBlock returns a block of up to the wanted amount, which is 0 if there is none now,
+	// and how long it may be drawn from. report tells the observer, and is called later.
+	TakeBlock(ctx context.Context, wanted store.Part, longest time.Duration) (block store.Part, life time.Duration, report func())
 
-	now  func() time.Duration // on the monotonic clock
+	// ReturnBlock gives back what was not drawn from a block, and settles what has ended. For
+	// a cap it also renews the rest, and must be called again until nothing is running. It
+	// returns false if the store had lost the block or did not answer.
+	ReturnBlock(ctx context.Context, block store.Part, drawn Drawn) (seen bool)
+
+	// CheckBlock deals with the creates from a block whose end the store did not see.
+	CheckBlock(ctx context.Context, block store.Part, unseen Drawn)
+}
+
+// Drawn is what has become of a block.
+type Drawn struct {
+	Total   int64
+	Running int64 // of Total
+
+	// What has ended on a cap since the block was last returned.
+	Created, Failed int64
+}
+
+// Pool is safe for concurrent use. It keeps nothing of a counter that has been idle
+// for a few times the life of a block.
+type Pool struct {
+	supplier Supplier
+	life     time.Duration // the longest that a block lasts
+
+	// Now is the time on the monotonic clock.
+	Now  func() time.Duration
 	seed maphash.Seed
 
 	// A tenant's counters share a shard. The last is for the global counters, and
@@ -37,232 +58,101 @@ type Limiter struct {
 	shards [tenantShards + 1]shard
 }
 
-func newLimiter(limiter *quota.Limiter, from store.BlockStore, life time.Duration) *Limiter {
+// New returns a pool whose blocks last for at most life.
+func New(supplier Supplier, life time.Duration) *Pool {
 	began := time.Now()
-	l := &Limiter{quota: limiter, store: from, life: life, seed: maphash.MakeSeed()}
-	l.now = func() time.Duration { return time.Since(began) }
+	l := &Pool{supplier: supplier, life: life, seed: maphash.MakeSeed(), Now: func() time.Duration { return time.Since(began) }}
 	for i := range l.shards {
-		l.shards[i].limiter, l.shards[i].lastBlock = l, uint64(i)
+		l.shards[i].pool = l
 	}
 	return l
 }
 
-// Admit is [quota.Admitter.Admit], from memory as far as the request allows.
-func (l *Limiter) Admit(ctx context.Context, req quota.Request, holds []quota.Hold) ([]quota.Hold, error) {
-	if !req.Draw || len(req.Targets) == 0 || ctx.Err() != nil {
-		return l.ask(ctx, req, holds)
+// Draw takes the amounts of all the parts from blocks, or else of none, and then returns
+// copies of those that lack a block. With remembered, the error may be a remembered refusal.
+func (l *Pool) Draw(ctx context.Context, parts []store.Part, remembered bool) (lacking []store.Part, _ error) {
+	if len(parts) == 0 {
+		return nil, nil
 	}
-	drawn, lacking, err := l.draw(ctx, req, holds)
-	if len(lacking) > 0 && l.awaitBlocks(ctx, lacking) {
-		drawn, lacking, err = l.draw(ctx, req, holds)
-	}
-	if err != nil || len(lacking) == 0 {
-		return drawn, err
-	}
-
-	// Ask first and draw second, since a draw can't be undone once its block has ended.
-	rest := req
-	rest.Remembered = false
-	rest.Targets = slices.DeleteFunc(slices.Clone(req.Targets), func(t quota.Target) bool {
-		return slices.ContainsFunc(lacking, func(asked quota.Target) bool { return asked.Rule == t.Rule })
-	})
-	first := req
-	first.Targets = lacking
-	asked, err := l.ask(ctx, first, holds)
-	if err != nil || len(rest.Targets) == 0 {
-		return asked, err
-	}
-	all, lacking, err := l.draw(ctx, rest, asked)
-	if len(lacking) > 0 { // A block has ended meanwhile.
-		all, err = l.ask(ctx, rest, asked)
-	}
-	if err != nil {
-		l.quota.RollBack(ctx, asked[len(holds):])
-		return nil, err
-	}
-	// Events go by the order of the holds, which must not depend on what had a block.
-	position := func(h *quota.Hold) int {
-		i := slices.IndexFunc(req.Targets, func(t quota.Target) bool { return t.Rule == h.Rule })
-		if h.Rule.Global {
-			i += len(req.Targets)
-		}
-		return i
-	}
-	slices.SortFunc(all[len(holds):], func(a, b quota.Hold) int { return position(&a) - position(&b) })
-	return all, nil
-}
-
-// draw takes the amounts of all the targets from blocks, or else of none, and then
-// returns those that lack a block. The error is a remembered refusal.
-func (l *Limiter) draw(ctx context.Context, req quota.Request, holds []quota.Hold) (_ []quota.Hold, lacking []quota.Target, _ error) {
-	var own, global *shard
-	for i := range req.Targets {
-		if t := &req.Targets[i]; t.Rule.Global {
-			global = l.shardOf(t)
-		} else if own == nil {
-			own = l.shardOf(t)
-		}
-	}
-	if own != nil {
-		own.mu.Lock()
-		defer own.mu.Unlock()
-	}
-	if global != nil {
-		global.mu.Lock()
-		defer global.mu.Unlock()
+	first := l.lock(parts[0].Counter)
+	defer first.mu.Unlock()
+	last := first
+	if end := parts[len(parts)-1].Counter; end.Rule.Global != parts[0].Rule.Global {
+		last = l.lock(end)
+		defer last.mu.Unlock()
 	}
 
 	var few [4]*block
-	blocks, now := few[:0], l.now() // after the locks, which may have taken long
-	for i := range req.Targets {
-		t, s := &req.Targets[i], own
-		if t.Rule.Global {
-			s = global
+	blocks, now := few[:0], l.Now() // after the locks, which may have taken long
+	for i := range parts {
+		p, s := &parts[i], first
+		if p.Rule.Global {
+			s = last
 		}
-		c := s.counters[t.Key]
-		if c != nil && req.Remembered && now < c.refusalEnds {
-			if refusal := c.rememberedRefusal(t, now); refusal != nil {
-				return nil, nil, refusal
-			}
+		c := s.find(p.Counter)
+		if c != nil && remembered && now < c.refusalEnds && c.refusalAnswers(p) {
+			return nil, c.rememberedRefusal(p, now)
 		}
-		if b := c.blockFor(t, now); b != nil {
+		if b := c.blockFor(p, now); b != nil {
 			blocks = append(blocks, b)
 		} else {
-			lacking = append(lacking, *t)
+			lacking = append(lacking, *p)
 		}
 	}
-	if len(lacking) > 0 {
-		return nil, lacking, nil
+	for i := 0; len(lacking) == 0 && i < len(parts); i++ {
+		blocks[i].draw(ctx, &parts[i], now)
 	}
-	for i, b := range blocks {
-		holds = append(holds, quota.Hold{})
-		b.draw(ctx, &req.Targets[i], now, &holds[len(holds)-1])
-	}
-	return holds, nil, nil
+	return lacking, nil
 }
 
-// ask gets the request's amounts from the store.
-func (l *Limiter) ask(ctx context.Context, req quota.Request, holds []quota.Hold) ([]quota.Hold, error) {
-	asked := l.now()
-	granted, err := l.quota.AdmitNow(ctx, req, holds)
-	// What this process holds or has yet to settle may be all that is in the way.
-	for range req.Targets {
-		refusal := quota.AsRefusal(err)
-		if refusal == nil || refusal.RetryAfter == 0 || !l.giveBack(ctx, refusal, asked) {
-			break
+// IsDrawn reports whether the part came from a block.
+func IsDrawn(p *store.Part) bool {
+	_, drawn := p.Source.(*block)
+	return drawn
+}
+
+// NoteGrant takes parts that the store has granted. With fetch, it asks for a block on
+// each counter that has had to ask the store again.
+func (l *Pool) NoteGrant(ctx context.Context, parts []store.Part, fetch bool) {
+	for i := range parts {
+		p := &parts[i]
+		if inStore := p.Source == nil && p.Ticket.Held() || p.Rule.Kind.Counted && p.Usage.Max == store.Unlimited; p.Skipped || !p.Rule.Kind.Blocks || !inStore {
+			continue
 		}
-		asked = l.now()
-		granted, err = l.quota.AdmitNow(ctx, req, holds)
-	}
-	if refusal := quota.AsRefusal(err); refusal != nil && refusal.BlockedFor > 0 {
-		granted, err = l.quota.Admit(ctx, req, holds)
-	}
-	if err == nil && l.drainBypassed(granted[len(holds):], asked) {
-		l.quota.RollBack(ctx, granted[len(holds):])
-		granted, err = l.quota.Admit(ctx, req, holds)
-	}
-
-	if refusal := quota.AsRefusal(err); refusal != nil && req.Remembered {
-		l.remember(refusal, asked)
-	}
-	if err == nil {
-		l.chargeGrants(granted[len(holds):])
-	}
-	for i := len(holds); err == nil && req.Draw && i < len(granted); i++ {
-		l.noteGrant(ctx, &granted[i])
-	}
-	return granted, err
-}
-
-// Renew is [quota.Admitter.Renew] for drawn holds too.
-func (l *Limiter) Renew(ctx context.Context, holds, later []quota.Hold) ([]quota.Hold, error) {
-	for i := range holds {
-		if h := &holds[i]; h.Block != 0 && h.Leased() {
-			l.shardOfBlock(h.Block).renewDraw(h)
+		s := l.lock(p.Counter)
+		if c := s.find(p.Counter); c != nil && canOverspend(p.Rule) { // It leaves less for reports.
+			c.charge(p.Amount)
+			c.told, c.room = c.told+p.Amount, min(c.room, p.Usage.Available())
 		}
-	}
-	return l.quota.Renew(ctx, holds, later)
-}
-
-// End is [quota.Settler.End] for holds from a request that was allowed to draw.
-// It waits for the store only if the work gives something back, or reports more.
-func (l *Limiter) End(ctx context.Context, op quota.Op, holds []quota.Hold) error {
-	var start time.Time
-	if op != "" {
-		start = l.quota.Now()
-	}
-	var (
-		urgent  []*task
-		charges []charge
-	)
-	drawn := 0
-	for i := range holds {
-		if h := &holds[i]; h.Block != 0 {
-			settled, t, excess := l.shardOfBlock(h.Block).endDraw(h)
-			if settled {
-				drawn++
-			}
-			if t != nil {
-				urgent = append(urgent, t)
-			}
-			if excess.amount > 0 {
-				charges = append(charges, excess)
+		if fetch {
+			c, now := s.counter(p.Counter), l.Now()
+			if c.noteDemand(p, now) > 0 && (p.Rule.Shadow || p.Usage.Available()/leastRoom >= p.Need()) {
+				c.fetch(ctx, p, now)
 			}
 		}
+		s.mu.Unlock()
 	}
-	if len(charges) > 0 {
-		awaitCharges(ctx, urgent, charges)
-	} else {
-		_ = awaitStore(ctx, urgent) // They go on without the caller.
-	}
-	if drawn < len(holds) {
-		return l.endRest(ctx, op, holds)
-	}
-	if op != "" && drawn > 0 {
-		l.quota.ReportEnd(ctx, start, op, &holds[0], nil)
-	}
-	return nil
 }
 
-// endRest ends the holds that were not settled with a block.
-func (l *Limiter) endRest(ctx context.Context, op quota.Op, holds []quota.Hold) error {
-	rest := slices.Clone(holds)
-	var leased, waits bool
-	for i := range rest {
-		h := &rest[i]
-		if h.Block != 0 { // It stays for the observer, as a charge with nothing to correct.
-			h.Block, h.Ticket, h.Used = 0, store.Ticket{Charged: true}, h.Amount
+// Await fetches a block for each part and waits for them, if they all had a large
+// enough one lately. That costs the store no more than to ask for the request's
+// amounts would, and serves the requests that follow too.
+func (l *Pool) Await(ctx context.Context, parts []store.Part) bool {
+	var few [4]*task
+	tasks := few[:0]
+	for i := range parts {
+		p, s := &parts[i], l.lock(parts[i].Counter)
+		c, now := s.find(p.Counter), l.Now()
+		dependable := c != nil && c.lastAmount >= max(p.Need(), 1) && now >= c.paused
+		if dependable {
+			if c.fetch(ctx, p, now); c.fetching != nil {
+				tasks = append(tasks, c.fetching)
+			}
 		}
-		leased, waits = leased || h.Leased(), waits || !h.Rule.Kind.Blocks || h.Used != h.Amount
-	}
-	if waits || !leased {
-		return l.EndNow(ctx, op, rest)
-	}
-
-	t := newTask()
-	var counters []*counter
-	for i := range rest {
-		if h := &rest[i]; h.Leased() {
-			s := l.shardOf(h.Target)
-			s.mu.Lock()
-			c := s.counter(h.Target)
-			c.tasks, counters = append(c.tasks, t), append(counters, c)
-			s.mu.Unlock()
+		s.mu.Unlock()
+		if !dependable {
+			return false
 		}
 	}
-	detached := context.WithoutCancel(ctx)
-	go t.run(func() (report func()) { return l.quota.EndInBackground(detached, op, rest) }, counters...)
-	return nil
-}
-
-// EndNow is [quota.Settler.End] for holds that were not drawn.
-func (l *Limiter) EndNow(ctx context.Context, op quota.Op, holds []quota.Hold) error {
-	defer markTold(l.chargeReports(holds))
-	err := l.quota.End(ctx, op, holds)
-	for i := range holds {
-		if h := &holds[i]; h.Used < h.Amount && !h.Rule.Kind.Slots {
-			l.Freed(h.Target)
-		}
-	}
-	return err
+	return awaitStore(ctx, tasks) == nil
 }

@@ -3,21 +3,20 @@ package prefetch
 import (
 	"time"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// remember keeps a refusal, so that a flood of requests costs the store nothing.
+// Remember keeps a refusal, so that a flood of requests costs the store nothing.
 // One that rests on work in flight can pass at any moment, and is not kept.
-func (l *Limiter) remember(refusal *quota.Refusal, asked time.Duration) {
-	if refusal.InFlight || refusal.BlockedFor > 0 || refusal.Target.Rule.Kind.Slots {
+func (l *Pool) Remember(refusal *store.Refusal, asked time.Duration) {
+	if refusal.InFlight || refusal.BlockedFor > 0 || refusal.Rule.Kind.Slots {
 		return
 	}
-	s := l.shardOf(refusal.Target)
-	s.mu.Lock()
+	s := l.lock(refusal.Counter)
 	defer s.mu.Unlock()
-	c := s.counter(refusal.Target)
+	c := s.counter(refusal.Counter)
 	// Keep one that answers more requests, and drop one that is outdated already.
-	if c.changed >= asked || asked < c.refusalEnds && c.refusalAnswers(refusal.Target) {
+	if c.changed >= asked || asked < c.refusalEnds && c.refusalAnswers(&refusal.Part) {
 		return
 	}
 	c.refusal, c.refusedAt, c.refusalEnds = refusal, asked, asked+l.life
@@ -26,28 +25,24 @@ func (l *Limiter) remember(refusal *quota.Refusal, asked time.Duration) {
 	}
 }
 
-// refusalAnswers reports whether the counter's refusal holds for t too.
-func (c *counter) refusalAnswers(t *quota.Target) bool {
-	return t.Rule == c.refusal.Target.Rule && t.Need() >= c.refusal.Target.Need()
+// refusalAnswers reports whether the counter's refusal holds for p too.
+func (c *counter) refusalAnswers(p *store.Part) bool {
+	return p.Rule == c.refusal.Rule && p.Need() >= c.refusal.Need()
 }
 
-// rememberedRefusal returns the counter's refusal as it applies to t now, or nil.
-func (c *counter) rememberedRefusal(t *quota.Target, now time.Duration) *quota.Refusal {
-	if !c.refusalAnswers(t) {
-		return nil
-	}
+// rememberedRefusal returns the counter's refusal as it applies to p now.
+func (c *counter) rememberedRefusal(p *store.Part, now time.Duration) *store.Refusal {
 	refusal, age := *c.refusal, now-c.refusedAt
-	refusal.Target, refusal.ResetsIn, refusal.RetryAfter = t, max(0, refusal.ResetsIn-age), max(0, refusal.RetryAfter-age)
-	if t.Need() > refusal.Max {
+	refusal.Amount, refusal.Usage.ResetsIn, refusal.RetryAfter = p.Amount, max(0, refusal.Usage.ResetsIn-age), max(0, refusal.RetryAfter-age)
+	if p.Need() > refusal.Usage.Max {
 		refusal.RetryAfter = 0
 	}
 	return &refusal
 }
 
 // Freed forgets the counter's refusal, after this process has made room on it.
-func (l *Limiter) Freed(t *quota.Target) {
-	s := l.shardOf(t)
-	s.mu.Lock()
+func (l *Pool) Freed(c store.Counter) {
+	s := l.lock(c)
 	defer s.mu.Unlock()
-	s.counter(t).noteChange() // This also outdates a refusal that is on its way.
+	s.counter(c).noteChange() // This also outdates a refusal that is on its way.
 }

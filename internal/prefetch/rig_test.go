@@ -183,13 +183,13 @@ func (w *world) start(options ...option) *process {
 	require.NoError(w.t, err)
 
 	core := reflect.ValueOf(p.CountLimiter).Elem().FieldByName("core").Elem()
-	protocol := (*quota.Limiter)(core.FieldByName("quota").UnsafePointer())
+	protocol := (*quota.Engine)(core.FieldByName("engine").UnsafePointer())
 	blocks, ok := protocol.Store.(store.BlockStore)
 	require.True(w.t, ok)
 	p.store = &spy{BlockStore: blocks}
 	protocol.Store = p.store
 	if cfg.Prefetch > 0 {
-		p.control = (*prefetch.Limiter)(core.FieldByName("prefetch").Elem().UnsafePointer()).Control(p.store)
+		p.control = (*prefetch.Pool)(reflect.ValueOf(protocol).Elem().FieldByName("blocks").UnsafePointer()).Control()
 	}
 	w.processes = append(w.processes, p)
 	return p

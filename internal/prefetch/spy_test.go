@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -82,7 +83,7 @@ func (s *spy) run(of step, call func()) {
 	}
 }
 
-func (s *spy) Reserve(ctx context.Context, claims []store.Claim, options store.ReserveOptions) (granted bool, err error) {
+func (s *spy) Take(ctx context.Context, step store.Step) (granted bool, err error) {
 	const polls = 4
 	s.mu.Lock()
 	waiting := s.waiting
@@ -96,23 +97,31 @@ func (s *spy) Reserve(ctx context.Context, claims []store.Claim, options store.R
 		waiting()
 	}
 
-	s.run(reserve, func() { granted, err = s.BlockStore.Reserve(ctx, claims, options) })
+	s.run(reserve, func() { granted, err = s.BlockStore.Take(ctx, step) })
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !granted && slices.ContainsFunc(claims, func(c store.Claim) bool { return c.State != nil && c.State.Blocked > 0 }) {
+	if !granted && slices.ContainsFunc(step.Parts, func(c store.Part) bool { return c.State != nil && c.State.Blocked > 0 }) {
 		s.blocked++
 	}
 	return granted, err
 }
 
-func (s *spy) TakeBlock(ctx context.Context, c *store.Claim, life time.Duration, abandon func(store.Ending)) (b store.Block, err error) {
-	s.run(fetch, func() { b, err = s.BlockStore.TakeBlock(ctx, c, life, abandon) })
-	return b, err
+func (s *spy) TakeBlock(ctx context.Context, step store.Step, longest time.Duration) (life time.Duration, err error) {
+	wanted := step.Parts[0]
+	step.Parts[0].Amount = 0 // A trap may leave the call out.
+	s.run(fetch, func() {
+		step.Parts[0] = wanted
+		life, err = s.BlockStore.TakeBlock(ctx, step, longest)
+	})
+	return life, err
 }
 
-func (s *spy) Settle(ctx context.Context, endings []store.Ending) (receipts []store.Receipt, err error) {
-	s.run(settle, func() { receipts, err = s.BlockStore.Settle(ctx, endings) })
-	return receipts, err
+func (s *spy) Apply(ctx context.Context, step store.Step) (err error) {
+	if slices.ContainsFunc(step.Parts, func(p store.Part) bool { return p.Action == store.Renew || p.Action >= store.Release }) {
+		return s.BlockStore.Apply(ctx, step)
+	}
+	s.run(settle, func() { err = s.BlockStore.Apply(ctx, step) })
+	return err
 }
 
 // wire is a hook that counts, breaks and repeats a client's commands.
@@ -127,9 +136,9 @@ type wire struct {
 }
 
 var (
-	fetchSHA    = link.NewScript(script.Source(os.DirFS("../.."), "prefetch")).SHA()
-	adjustSHA   = link.NewScript(script.Source(os.DirFS("../.."), "adjust")).SHA()
-	giveBackSHA = link.NewScript(script.Source(os.DirFS("../.."), "give_back")).SHA()
+	fetchSHA  = link.NewScript(script.Source(os.DirFS("../.."), "prefetch")).SHA()
+	applySHA  = link.NewScript(script.Source(os.DirFS("../.."), "apply")).SHA()
+	endsGrant = regexp.MustCompile(`"action":"(commit|roll_back|revoke|give_back)"`)
 )
 
 // replyError is an error as a server would send it.
@@ -204,7 +213,7 @@ func (w *wire) send(cmds []redis.Cmder, next func() error) error {
 		if sha == fetchSHA && w.loseBlock.Swap(false) {
 			return failAll(cmds, errGarbled)
 		}
-		if sha == adjustSHA || sha == giveBackSHA || sha == fetchSHA && firstNumber(cmd) > 0 {
+		if sha == applySHA && endsGrant.MatchString(fmt.Sprintf("%s", cmd.Args())) || sha == fetchSHA && firstNumber(cmd) > 0 {
 			w.mu.Lock()
 			w.sent = append(w.sent, slices.Clone(cmd.Args()))
 			w.mu.Unlock()

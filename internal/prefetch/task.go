@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // task is a call of the store in the background.
@@ -24,6 +25,19 @@ func (c *counter) inBackground(call func() (report func())) *task {
 	c.tasks = append(c.tasks, t)
 	go t.run(call, c)
 	return t
+}
+
+// InBackground runs a call of the store as a task on the given counters, so that a request
+// which they refuse waits for it. report follows the call.
+func (l *Pool) InBackground(on []store.Counter, call func() (report func())) {
+	t, counters := newTask(), make([]*counter, len(on))
+	for i, id := range on {
+		s := l.lock(id)
+		counters[i] = s.counter(id)
+		counters[i].tasks = append(counters[i].tasks, t)
+		s.mu.Unlock()
+	}
+	go t.run(call, counters...)
 }
 
 // run takes the task off the given counters at its end.

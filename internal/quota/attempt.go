@@ -7,20 +7,14 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-const (
-	// maxRounds bounds a call's looks at the store. Four are enough unless the
-	// state is lost again and again under the call.
-	maxRounds = 16
-
-	// maxShadowRecounts is how many of those a shadow may use.
-	maxShadowRecounts = 3
-)
+// maxRounds bounds a call's looks at the store. Four are enough unless the
+// state is lost again and again under the call.
+const maxRounds = 16
 
 // attempt is what one call knows of one counter. A call may read the store several
 // times, with recounts in between, and each read is a look.
 type attempt struct {
-	*Target
-	state *store.State // at the last look
+	*store.Part // with the State at the last look
 
 	// A recount with a serial above baseline began after the call did. The call
 	// accepts it however slow it was, so that nothing loops.
@@ -34,49 +28,41 @@ type attempt struct {
 	waived   bool  // it is a shadow, and the call goes on without it
 }
 
-func newAttempts(targets []Target) []attempt {
-	attempts := make([]attempt, len(targets))
-	for i := range targets {
-		attempts[i].Target = &targets[i]
+// see takes the states of a look. attempts are nil at the first.
+func see(attempts []attempt, parts []store.Part) []attempt {
+	for i := range parts {
+		s := parts[i].State
+		if i == len(attempts) {
+			attempts = append(attempts, attempt{Part: &parts[i], baseline: s.Serial, found: s.Found})
+		}
+		// A serial falls only if the counter was lost, with every recount before it.
+		attempts[i].baseline = min(attempts[i].baseline, s.Serial)
 	}
 	return attempts
 }
 
 // tooManyRounds is the error of a call that has reached maxRounds.
-func tooManyRounds(targets []Target, attempts []attempt) error {
-	if attempts == nil {
-		attempts = newAttempts(targets)
+func tooManyRounds(parts []store.Part, attempts []attempt) error {
+	worst := parts[0].Counter
+	if attempts != nil {
+		worst = slices.MaxFunc(attempts, func(a, b attempt) int { return a.recounts - b.recounts }).Counter
 	}
-	worst := slices.MaxFunc(attempts, func(a, b attempt) int { return a.recounts - b.recounts })
-	return fmt.Errorf("%v was lost or refreshed during every recount", worst.Target)
+	return fmt.Errorf("%v was lost or refreshed during every recount", worst)
 }
-
-func (a *attempt) see(s *store.State) {
-	if a.state == nil {
-		a.found = s.Found
-	}
-	// A serial falls only if the counter was lost, with every recount before it.
-	if a.state == nil || s.Serial < a.baseline {
-		a.baseline = s.Serial
-	}
-	a.state = s
-}
-
-func (a *attempt) reading() Reading { return readingOf(a.Target, a.state) }
 
 // fresh reports whether the counter has had a recount that began after the call.
-func (a *attempt) fresh() bool { return a.state.LastRecount > a.baseline }
+func (a *attempt) fresh() bool { return a.State.LastRecount > a.baseline }
 
 // uncounted reports whether the counter has no numbers to decide by.
-func (a *attempt) uncounted() bool { return !a.Rule.Static && a.state.LastRecount == 0 }
+func (a *attempt) uncounted() bool { return !a.Rule.Static && a.State.LastRecount == 0 }
 
-// freshAfter is the serial above which the call accepts a recount of any age. After a
-// failed recount an old one will do, unless it is from before an outage.
-func (a *attempt) freshAfter() int64 {
-	if a.failure != nil && !a.state.Outdated {
-		return 0
+// retry returns the terms of the call's next try. After a failed recount an old one
+// will do, unless it is from before an outage.
+func (a *attempt) retry() *store.Extra {
+	if a.failure != nil && (a.State == nil || !a.State.Outdated) {
+		return &store.Extra{Found: a.found}
 	}
-	return a.baseline
+	return &store.Extra{FreshAfter: a.baseline, Found: a.found}
 }
 
 // need is why a counter should be recounted before a call goes on.
@@ -95,6 +81,8 @@ type Query struct {
 	strict    bool // a failed recount fails the call, even for a shadow
 	hurried   bool // the call does not care for expired reservations
 	patient   bool // the call waits for interrupted creates
+
+	waiter *waiter // of a request with a Wait
 }
 
 var (
@@ -119,9 +107,9 @@ func needRecent(a *attempt) need {
 	switch {
 	case a.Rule.Static || a.fresh():
 		return noNeed
-	case a.uncounted() || a.state.Outdated:
+	case a.uncounted() || a.State.Outdated:
 		return needNew
-	case a.state.Age >= a.Rule.RefreshEvery:
+	case a.State.Age >= a.Rule.RefreshEvery:
 		return needAged
 	}
 	return noNeed
@@ -129,28 +117,25 @@ func needRecent(a *attempt) need {
 
 // needRoom also wants a recount before a refusal that it could change.
 func needRoom(a *attempt) need {
-	basic, r := needRecent(a), a.reading()
+	basic := needRecent(a)
 	switch {
-	case basic == needNew || a.Rule.Shadow || r.fits():
+	case basic == needNew || a.FitsWithout(0):
 	case a.fresh():
 		// A create that committed during the recount is counted twice, though
 		// nothing is in flight any more. That is worth one more try.
-		if !a.retried && r.fitsWithout(a.state.EndedOverlap()) {
+		if !a.retried && a.FitsWithout(a.State.EndedOverlap()) {
 			return needNew
 		}
-	case r.fitsWithout(r.slack):
+	case a.FitsWithout(a.State.Slack()):
 		return needNew
-	case !a.Rule.Static && a.state.Age >= a.Rule.RecheckAfter:
+	case !a.Rule.Static && a.State.Age >= a.Rule.RecheckAfter:
 		return needAged
 	}
 	return basic
 }
 
 // full reports whether the counter would refuse by the numbers that it has.
-func (a *attempt) full() bool {
-	r := a.reading()
-	return !a.Rule.Shadow && !a.uncounted() && !r.fits()
-}
+func (a *attempt) full() bool { return !a.uncounted() && !a.FitsWithout(0) }
 
 func needRoomIfFull(a *attempt) need {
 	if a.full() {
@@ -160,21 +145,21 @@ func needRoomIfFull(a *attempt) need {
 }
 
 func needExact(a *attempt) need {
-	basic, r := needRecent(a), a.reading()
+	basic := needRecent(a)
 	switch {
-	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.state.Overlap > 0:
+	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.State.Overlap > 0:
 		return needNew // Calls have ended while it ran.
-	case basic == needNew || a.fresh() || a.Rule.Kind.Counted && r.Max == store.Unlimited:
-	case r.slack > 0:
+	case basic == needNew || a.fresh() || a.Rule.Kind.Counted && a.State.Max == store.Unlimited:
+	case a.State.Slack() > 0:
 		return needNew
-	case !a.Rule.Static && r.Available() == 0 && a.state.Age >= a.Rule.RecheckAfter:
+	case !a.Rule.Static && a.State.Bound >= a.State.Max && a.State.Age >= a.Rule.RecheckAfter:
 		return needAged
 	}
 	return basic
 }
 
 func needUsage(a *attempt) need {
-	if a.Rule.Kind.Counted && a.state.Max == store.Unlimited && (!a.fresh() || a.state.Count == store.NoCount) {
+	if a.Rule.Kind.Counted && a.State.Max == store.Unlimited && (!a.fresh() || a.State.Count == store.NoCount) {
 		return needNew
 	}
 	return needExact(a)
@@ -190,12 +175,11 @@ func needFresh(a *attempt) need {
 
 // firmRefusal returns the hardest refusal among the counters that have had the
 // recounts they need, or nil.
-func firmRefusal(attempts []attempt) (refusal *Refusal) {
+func firmRefusal(attempts []attempt) (refusal *store.Refusal) {
 	for i := range attempts {
 		a := &attempts[i]
 		if why := needRoom(a); why == noNeed || why == needAged && a.failure != nil {
-			r := a.reading()
-			refusal = harder(refusal, r.refusal())
+			refusal = store.Harder(refusal, a.Refusal())
 		}
 	}
 	return refusal

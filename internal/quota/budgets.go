@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,17 +16,17 @@ const maxRemembered = 50_000
 // usage of those that have no SpentFunc. If a server may have lost writes, that
 // usage is restored.
 type budgetMemory struct {
-	outbox *outbox
-	skew   atomic.Int64 // the store's time less ours, in milliseconds
+	restore func(store.Part) // queues it for the store
+	skew    atomic.Int64     // the store's time less ours, in milliseconds
 
 	mu            sync.Mutex
-	recent, older map[string]sighting
+	recent, older map[string]*sighting
 	servers       map[int64]bool
 }
 
 // sighting is a budget's usage at one time.
 type sighting struct {
-	target           *Target
+	counter          store.Counter
 	period           store.Period
 	used, at, server int64
 }
@@ -33,17 +34,14 @@ type sighting struct {
 // now returns the store's time in Unix milliseconds, also while it is down.
 func (m *budgetMemory) now() int64 { return time.Now().UnixMilli() + m.skew.Load() }
 
-// see takes any state from the store, and what the step that gave it has charged. It
-// reports whether the state lacks usage which this process has seen, and then the
-// restore is in the outbox.
-func (m *budgetMemory) see(t *Target, s *store.State, charged int64) (behind bool) {
-	if s == nil || !t.Rule.Kind.Periodic {
-		return false
-	}
+// see takes any State from the store, and what the step that gave it has charged. It
+// reports whether that lacks usage which this process has seen, and then queues the restore.
+func (m *budgetMemory) see(p *store.Part, charged int64) (behind bool) {
+	s := p.State
 	if s.Period.End != 0 {
 		m.skew.Store(s.Time() - time.Now().UnixMilli())
 	}
-	if s.Server == 0 || t.Rule.CountFunc != nil {
+	if s.Server == 0 || p.Rule.CountFunc != nil {
 		return false
 	}
 	m.mu.Lock()
@@ -51,57 +49,51 @@ func (m *budgetMemory) see(t *Target, s *store.State, charged int64) (behind boo
 	if !m.servers[s.Server] {
 		m.meet(s.Server)
 	}
-	last, known := m.recent[t.Key]
-	if !known {
-		last, known = m.older[t.Key]
-	}
-	if known && last.server != s.Server && last.period == s.Period && charged > 0 {
+	key := p.Key()
+	last := cmp.Or(m.recent[key], m.older[key])
+	moved := last != nil && last.server != s.Server
+	if moved && last.period == s.Period {
 		// The charge went on top of an older snapshot, and a restore only raises that.
 		last.used = min(last.used+charged, store.MaxAmount)
-		m.recent[t.Key] = last
 	}
 	switch {
-	case known && last.server != s.Server && last.used > s.Settled && last.period.End > m.now():
-		m.restore(last)
+	case moved && last.used > s.Settled && last.period.End > m.now():
+		m.restore(last.restoration())
 		return true
 	// Replies can overtake each other. A later one is lower after a flush or a Reset.
-	case !known || last.server != s.Server || s.Period.End == 0 || s.Time() > last.at || s.Time() == last.at && s.Settled > last.used:
-		m.remember(t, s)
+	case last == nil || moved || s.Period.End == 0 || s.Time() > last.at || s.Time() == last.at && s.Settled > last.used:
+		m.remember(key, p.Counter, s)
 	}
 	return false
 }
 
-// seeAll is see for the claims of one call.
-func (m *budgetMemory) seeAll(targets []Target, claims []store.Claim) (behind bool) {
-	for i := range claims {
-		behind = m.see(&targets[i], claims[i].State, 0) || behind
+// seeAll is see for the budgets of one call that has charged nothing for good yet.
+func (m *budgetMemory) seeAll(parts []store.Part) (behind bool) {
+	for i := range parts {
+		if p := &parts[i]; p.State != nil && p.Rule.Kind.Periodic {
+			behind = m.see(p, 0) || behind
+		}
 	}
 	return behind
 }
 
-// restored takes the state that followed a restore.
-func (m *budgetMemory) restored(t *Target, s *store.State) {
+// replace takes a state that stands whatever was seen before, as after a restore.
+func (m *budgetMemory) replace(c store.Counter, s *store.State) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.remember(t, s)
+	m.remember(c.Key(), c, s)
 }
 
-func (m *budgetMemory) forget(t *Target) { m.restored(t, new(store.State)) }
-
-func (m *budgetMemory) remember(t *Target, s *store.State) {
-	delete(m.older, t.Key)
+func (m *budgetMemory) remember(key string, c store.Counter, s *store.State) {
+	delete(m.older, key)
 	if s.Period.End == 0 || s.Settled == 0 {
-		delete(m.recent, t.Key)
+		delete(m.recent, key)
 		return
 	}
-	seen, known := m.recent[t.Key]
-	if !known || seen.target.Rule != t.Rule {
-		if m.recent == nil || len(m.recent) >= maxRemembered {
-			m.recent, m.older = make(map[string]sighting), m.recent
-		}
-		seen.target = new(*t) // t may be part of a larger allocation.
+	if m.recent == nil || len(m.recent) >= maxRemembered && m.recent[key] == nil {
+		m.recent, m.older = make(map[string]*sighting), m.recent
 	}
-	m.recent[t.Key] = sighting{target: seen.target, period: s.Period, used: s.Settled, at: s.Time(), server: s.Server}
+	m.recent[key] = &sighting{counter: c, period: s.Period, used: s.Settled, at: s.Time(), server: s.Server}
 }
 
 // meet restores all budgets, since the new server may stand in for any of theirs, and
@@ -113,15 +105,13 @@ func (m *budgetMemory) meet(server int64) {
 		m.servers = make(map[int64]bool)
 	}
 	m.servers[server] = true
-	for _, generation := range []map[string]sighting{m.recent, m.older} {
+	for _, generation := range []map[string]*sighting{m.recent, m.older} {
 		for _, last := range generation {
-			m.restore(last)
+			m.restore(last.restoration())
 		}
 	}
 }
 
-func (m *budgetMemory) restore(last sighting) {
-	m.outbox.retry(last.target, store.Ending{
-		Counter: last.target.counter(), Action: store.Restore, Used: last.used, Ended: last.at, Period: last.period, Server: last.server,
-	})
+func (s *sighting) restoration() store.Part {
+	return store.Part{Counter: s.counter, Action: store.Restore, Used: s.used, Extra: &store.Extra{Ended: s.at, Period: s.period, Server: s.server}}
 }

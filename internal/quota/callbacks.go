@@ -9,23 +9,9 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// callbacks asks the user's database, a bounded number of questions at a time.
-type callbacks struct {
-	cfg *Config
-
-	// Shadows have a pool of their own, so that a slow one starves no real limit.
-	enforced, shadows fairPool
-}
-
-func newCallbacks(cfg *Config) *callbacks {
-	c := &callbacks{cfg: cfg}
-	c.enforced.free, c.shadows.free = cfg.MaxCallbacks, cfg.MaxCallbacks
-	return c
-}
-
 // question is what one run of the callbacks is for.
 type question struct {
-	*Target
+	store.Counter
 	mustCount bool // count a cap even if it is unlimited
 
 	// These place a budget's period.
@@ -37,63 +23,61 @@ type question struct {
 	beforeCount func(limit int64)
 }
 
-// ask runs the callbacks. The error is a callback's answer or an ErrUnavailable.
-func (c *callbacks) ask(ctx context.Context, q question) (store.Findings, error) {
-	t := q.Target
-	ctx, cancel := context.WithTimeout(ctx, c.cfg.CallbackTimeout)
+// runCallbacks asks the user's database, a bounded number of questions at a time.
+// The error is a callback's answer or an ErrUnavailable.
+func (e *Engine) runCallbacks(ctx context.Context, q question) (store.Findings, error) {
+	c := q.Counter
+	ctx, cancel := context.WithTimeout(ctx, e.CallbackTimeout)
 	defer cancel()
-	pool := &c.enforced
-	if t.Rule.Shadow {
-		pool = &c.shadows
-	}
-	if pool.acquire(ctx, t.Tenant) != nil {
+	pool := e.poolFor(c.Rule)
+	if pool.acquire(ctx, c.Tenant) != nil {
 		return store.Findings{Outcome: store.Failed}, fmt.Errorf("%w: %v: its share of the %d of MaxCallbacks stayed busy for %v",
-			ErrUnavailable, t, c.cfg.MaxCallbacks, c.cfg.CallbackTimeout)
+			ErrUnavailable, c, e.MaxCallbacks, e.CallbackTimeout)
 	}
 
 	found, err := flight.Guard(ctx, func(ctx context.Context) (found store.Findings, err error) {
-		defer pool.release(t.Tenant) // Not before: a callback that overstays still loads the database.
-		found = store.Findings{Outcome: store.Complete, Max: t.Rule.Max, Count: store.NoCount}
-		if t.Rule.Dynamic {
-			if found.Max, err = t.Rule.MaxFunc(ctx, t); err != nil {
+		defer pool.release(c.Tenant) // Not before: a callback that overstays still loads the database.
+		found = store.Findings{Outcome: store.Complete, Max: c.Rule.Max, Count: store.NoCount}
+		if c.Rule.Dynamic {
+			if found.Max, err = c.Rule.MaxFunc(ctx, c); err != nil {
 				return found, err
 			}
 		}
-		if !t.Rule.Kind.Periodic && (!t.Rule.Kind.Counted || found.Max == store.Unlimited && !q.mustCount) {
+		if !c.Rule.Kind.Periodic && (!c.Rule.Kind.Counted || found.Max == store.Unlimited && !q.mustCount) {
 			return found, nil
 		}
 		if q.beforeCount != nil {
 			q.beforeCount(found.Max)
 		}
-		if t.Rule.Kind.Periodic {
-			err = c.countPeriod(ctx, t, &found, q.now, q.underWay)
+		if c.Rule.Kind.Periodic {
+			err = e.countPeriod(ctx, c, &found, q.now, q.underWay)
 		} else {
-			found.Count, err = t.Rule.CountFunc(ctx, t, store.Period{})
+			found.Count, err = c.Rule.CountFunc(ctx, c, store.Period{})
 		}
 		return found, err
 	})
 	switch {
 	case err == nil:
 		return found, nil
-	case c.cfg.IsAnswer(err):
+	case e.IsAnswer(err):
 		return store.Findings{Outcome: store.Rejected}, err
 	}
-	return store.Findings{Outcome: store.Failed}, fmt.Errorf("%w: %v: %w", ErrUnavailable, t, err)
+	return store.Findings{Outcome: store.Failed}, fmt.Errorf("%w: %v: %w", ErrUnavailable, c, err)
 }
 
-func (c *callbacks) countPeriod(ctx context.Context, t *Target, found *store.Findings, now int64, underWay store.Period) (err error) {
+func (e *Engine) countPeriod(ctx context.Context, c store.Counter, found *store.Findings, now int64, underWay store.Period) (err error) {
 	var anchor time.Time
-	if t.Rule.AnchorFunc != nil {
-		if anchor, err = t.Rule.AnchorFunc(ctx, t); err != nil {
+	if c.Rule.AnchorFunc != nil {
+		if anchor, err = c.Rule.AnchorFunc(ctx, c); err != nil {
 			return err
 		}
 	}
-	found.Period, found.NextEnd = t.Rule.Calendar.Period(anchor, now, underWay)
-	if found.Count = 0; t.Rule.CountFunc == nil {
+	found.Period, found.NextEnd = c.Rule.Calendar.Period(anchor, now, underWay)
+	if found.Count = 0; c.Rule.CountFunc == nil {
 		return nil
 	}
-	found.Count, err = t.Rule.CountFunc(ctx, t, found.Period)
-	if err != nil && found.Max == store.Unlimited && !c.cfg.IsAnswer(err) {
+	found.Count, err = c.Rule.CountFunc(ctx, c, found.Period)
+	if err != nil && found.Max == store.Unlimited && !e.IsAnswer(err) {
 		found.Count, err = store.NoCount, nil // No decision rests on it.
 	}
 	return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/rediscaps/rediscaps/internal/prefetch"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
@@ -17,6 +18,8 @@ type Outcome string
 const (
 	OpReserve  Op = "reserve"
 	OpCommit   Op = "commit"
+	OpCancel   Op = "cancel"
+	OpExtend   Op = "extend"
 	OpSettle   Op = "settle"
 	OpPrefetch Op = "prefetch"
 	OpRelease  Op = "release"
@@ -32,16 +35,14 @@ const (
 	outcomeDiscarded     Outcome = "discarded"
 )
 
-// Event is what the observer is told. An empty Outcome follows from Err.
+// Event is what the public package makes its own event from.
 type Event struct {
 	Op      Op
-	Outcome Outcome
-	Start   time.Time
+	Outcome Outcome       // "" if it follows from Err
+	Start   time.Duration // see Engine.Now
 
-	// Target is the counter concerned. An event about a whole request may have
-	// none, and then names the Tenant.
-	Target *Target
-	Tenant string
+	// Counter has no Rule if the event is about no single counter.
+	Counter store.Counter
 
 	Usage  store.Usage
 	Period store.Period
@@ -51,80 +52,70 @@ type Event struct {
 	Err    error
 }
 
-// Rise is how far an event took its counter towards the limit, for the warning
-// marks. Unless it is Known, that follows from a grant's amount.
+// Rise is how an event has changed a counter's usage, where its amount does not tell.
 type Rise struct {
 	Known    bool
 	From, To int64
 }
 
-// Now returns the time to measure an event from. The clock is read only if the
-// observer wants every event.
-func (cfg *Config) Now() time.Time {
-	if !cfg.Verbose {
-		return time.Time{}
+// Now returns the time for an event's Start. It reads no clock unless every event is wanted.
+func (e *Engine) Now() time.Duration {
+	if !e.Verbose {
+		return 0
 	}
-	return cfg.began.Add(time.Since(cfg.began)) // This reads one clock, and time.Now two.
+	return time.Since(e.began)
 }
 
-func (cfg *Config) emit(ctx context.Context, e Event) {
-	if cfg.Verbose || e.Err != nil || e.Drift != 0 {
-		cfg.Observer(ctx, e)
+// Emit tells the observer of an event, if that is wanted.
+func (e *Engine) Emit(ctx context.Context, event Event) {
+	if e.Verbose || event.Err != nil || event.Drift != 0 {
+		e.Observer(ctx, event)
 	}
 }
 
-// RequestEvent starts an event about a whole request, under its first counter.
-func RequestEvent(op Op, start time.Time, tenant string, targets []Target) Event {
-	e := Event{Op: op, Start: start, Tenant: tenant, Target: FirstEnforced(targets)}
-	if e.Target != nil {
-		e.Amount = e.Target.Amount
+// RequestEvent is an event for a whole request, which names its first enforced counter.
+func RequestEvent(op Op, start time.Duration, tenant string, parts []store.Part) Event {
+	event := Event{Op: op, Start: start, Counter: store.Counter{Tenant: tenant}}
+	if p := FirstEnforced(parts); p != nil {
+		event.Counter, event.Amount = p.Counter, p.Amount
 	}
-	return e
+	return event
 }
 
-// ReportGrant tells the observer of a grant, with an event for each counter.
-func (cfg *Config) ReportGrant(ctx context.Context, start time.Time, tenant string, holds []Hold) {
-	if !cfg.Verbose {
+func (e *Engine) reportGrant(ctx context.Context, req *Request, parts []store.Part) {
+	if len(parts) == 0 {
+		e.Emit(ctx, Event{Op: OpReserve, Outcome: outcomeGranted, Start: req.Start, Counter: store.Counter{Tenant: req.Tenant}})
+	}
+	for i := range parts {
+		p := &parts[i]
+		e.Observer(ctx, Event{
+			Op: OpReserve, Outcome: grantOutcome(p), Start: req.Start, Counter: p.Counter, Usage: p.Usage, Period: p.Period(), Amount: p.Amount,
+			Rise: Rise{Known: p.Rule.Kind.Periodic || prefetch.IsDrawn(p)},
+		})
+		if p.Rule.Kind.Periodic && p.Ticket.Charged {
+			e.reportSettlement(ctx, req.Start, p, p.Amount)
+		}
+	}
+}
+
+// reportEnd tells of a grant's end, unless op is empty.
+func (e *Engine) reportEnd(ctx context.Context, start time.Duration, op Op, first *store.Part, outage error) {
+	if op == "" || !e.Verbose && outage == nil {
 		return
 	}
-	if len(holds) == 0 {
-		cfg.Observer(ctx, Event{Op: OpReserve, Outcome: outcomeGranted, Start: start, Tenant: tenant})
-	}
-	for i := range holds {
-		h := &holds[i]
-		e := Event{
-			Op: OpReserve, Outcome: outcomeGranted, Start: start, Target: h.Target,
-			Usage: h.Usage, Period: h.Period, Amount: h.Amount,
-		}
-		// A budget's marks go by real usage, and a block's by the whole block.
-		e.Rise.Known = h.Rule.Kind.Periodic || h.Block != 0
-		if h.Rule.Shadow && h.Usage.Used+h.Usage.Reserved+h.Need()-h.Amount > h.Usage.Max {
-			e.Outcome = outcomeShadowRefused
-		}
-		cfg.Observer(ctx, e)
-		if h.spent != nil {
-			cfg.reportSettlement(ctx, start, h.Target, h.Amount, h.spent)
-		}
-	}
-}
-
-// ReportEnd tells the observer that a grant has ended, under its first counter.
-func (cfg *Config) ReportEnd(ctx context.Context, start time.Time, op Op, first *Hold, outage error) {
-	if !cfg.Verbose && outage == nil {
-		return
-	}
-	e := Event{Op: op, Start: start, Target: first.Target, Amount: first.Target.Amount, Err: outage}
+	event := Event{Op: op, Start: start, Counter: first.Counter, Amount: first.Amount, Err: outage}
 	if outage != nil {
-		e.Outcome = outcomeFallback
+		event.Outcome = outcomeFallback
 	}
-	cfg.Observer(ctx, e)
+	e.Observer(ctx, event)
 }
 
-// reportSettlement tells the observer what a budget was really charged.
-func (cfg *Config) reportSettlement(ctx context.Context, start time.Time, t *Target, used int64, s *store.State) {
-	e := Event{Op: OpSettle, Start: start, Target: t, Usage: s.Likely(t.Rule.Kind), Period: s.Period, Amount: used, Rise: Rise{Known: true}}
+// reportSettlement tells that a budget was charged, and is now in the part's State.
+func (e *Engine) reportSettlement(ctx context.Context, start time.Duration, p *store.Part, used int64) {
+	s := p.State
+	event := Event{Op: OpSettle, Start: start, Counter: p.Counter, Usage: s.Likely(p.Rule.Kind), Period: s.Period, Amount: used, Rise: Rise{Known: true}}
 	if s.LastRecount != 0 { // Otherwise the limit is not known, and the next recount has the rise.
-		e.Rise.From, e.Rise.To = s.Peak, e.Usage.Used
+		event.Rise.From, event.Rise.To = s.Peak, event.Usage.Used
 	}
-	cfg.emit(ctx, e)
+	e.Emit(ctx, event)
 }

@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -31,7 +32,7 @@ type ledger struct {
 }
 
 type countKey struct {
-	rule      *Rule
+	rule      *store.Rule
 	mustCount bool
 }
 
@@ -44,7 +45,7 @@ type localCount struct {
 
 // countWaiter is a caller's share in a local count.
 type countWaiter struct {
-	*Target
+	*store.Part
 	ledger *ledger
 	run    *flight.Run[localCount]
 	count  localCount // once it has waited
@@ -88,38 +89,35 @@ func (l *ledgers) ended(book *ledger) int64 {
 	return book.ended
 }
 
-// reading must be called with ledgers.mu held. What has ended since the count began may or may not be
-// in it, so it is added on top, as overlap is in the store.
-func (w *countWaiter) reading() Reading {
-	overlap := w.ledger.ended - w.count.endedBefore
-	r := Reading{Target: w.Target, Period: w.count.Period, slack: overlap, Usage: store.Usage{
-		Max: w.count.Max, Used: max(0, w.count.Count) + overlap, Reserved: w.ledger.granted - w.ledger.ended,
-	}}
-	if left := time.Until(w.ledger.lingerEnds); left > 0 {
-		r.blocked, r.blockedFor, r.now = w.ledger.lingering, left, time.Duration(time.Now().UnixNano())
+// read sets the part's State, and needs ledgers.mu. What has ended since the count began may
+// or may not be in it, so it is added on top, as overlap is in the store.
+func (w *countWaiter) read() {
+	book, count := w.ledger, max(0, w.count.Count)
+	s := &store.State{Max: w.count.Max, Count: count, Overlap: book.ended - w.count.endedBefore, Period: w.count.Period}
+	s.Settled, s.Now, s.Due = count+s.Overlap, time.Duration(time.Now().UnixNano()), time.Duration(store.Unlimited)
+	s.Bound = s.Settled + book.granted - book.ended
+	if left := time.Until(book.lingerEnds); left > 0 {
+		s.Lingering, s.LingersFor = book.lingering, left
 	}
-	if r.Period.End != 0 {
-		r.ResetsIn = max(time.Millisecond, time.Until(time.UnixMilli(r.Period.End)))
-		r.retryIn = r.ResetsIn
+	if s.Period.End != 0 {
+		s.ResetsIn = max(time.Millisecond, time.Until(time.UnixMilli(s.Period.End)))
+		s.RetryIn = s.ResetsIn
 	}
-	return r
+	w.State = s
 }
 
-func (l *ledgers) readings(waiters []countWaiter) []Reading {
+func (l *ledgers) read(waiters []countWaiter) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	readings := make([]Reading, len(waiters))
 	for i := range waiters {
-		readings[i] = waiters[i].reading()
+		waiters[i].read()
 	}
-	return readings
 }
 
 // localDecision is a grant or a refusal. If awaited is set, the request fits but
 // must wait for that turn, and the refusal is for one that can't.
 type localDecision struct {
-	holds   []Hold
-	refusal *Refusal
+	refusal *store.Refusal
 	recount bool // a new count could change the refusal
 	awaited *turn
 }
@@ -129,42 +127,38 @@ func (l *ledgers) take(waiters []countWaiter, turns map[*ledger]*turn) (d localD
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	d.recount = true
-	for i := range waiters {
-		r := waiters[i].reading()
-		waiters[i].ledger.turns.setRoom(r.Max - r.Used)
-		if refused := r.refusal(); refused != nil {
-			d.refusal, d.recount = harder(d.refusal, refused), d.recount && r.fitsWithout(r.slack)
+	for _, w := range waiters {
+		w.read()
+		w.ledger.turns.setRoom(w.State.Max - w.State.Settled)
+		if refused := w.Refusal(); refused != nil {
+			d.refusal, d.recount = store.Harder(d.refusal, refused), d.recount && w.FitsWithout(w.State.Slack())
 		}
 	}
-	for i := 0; i < len(waiters) && d.refusal == nil; i++ {
-		w := &waiters[i]
-		if w.Rule.Kind.Counted && !w.Rule.Shadow && w.count.Max != store.Unlimited && !turns[w.ledger].hasCome() {
+	for _, w := range waiters {
+		if d.refusal == nil && w.Rule.Kind.Counted && w.Rule.Enforced(w.count.Max) != store.Unlimited && !turns[w.ledger].hasCome() {
 			if turns[w.ledger] = w.ledger.turns.join(w.Amount, w.Rule.LingerFor()); !turns[w.ledger].hasCome() {
-				d.awaited, d.refusal = turns[w.ledger], &Refusal{Reading: w.reading(), RetryAfter: retryInFlight, InFlight: true}
+				d.awaited, d.refusal = turns[w.ledger], &store.Refusal{Part: *w.Part, RetryAfter: store.RetryInFlight, InFlight: true}
+				d.refusal.Usage = w.State.Upper()
 			}
 		}
 	}
-	if d.refusal != nil {
-		return d
-	}
-	for i := range waiters {
-		w := &waiters[i]
-		h := EmptyHold(w.Target)
-		if h.Period = w.count.Period; w.count.Max != store.Unlimited {
+	for _, w := range waiters {
+		if d.refusal == nil && w.count.Max != store.Unlimited {
 			w.ledger.users++
 			w.ledger.granted += w.Amount
-			local := &localHold{ledgers: l, ledger: w.ledger, amount: w.Amount, turn: turns[w.ledger]}
+			entry := &ledgerEntry{ledgers: l, ledger: w.ledger, amount: w.Amount, turn: turns[w.ledger]}
 			delete(turns, w.ledger)
-			local.lease = time.AfterFunc(w.Rule.Lease, func() { local.end(0) })
-			h.Usage, h.local = w.reading().Usage, local
+			entry.lease = time.AfterFunc(w.Rule.Lease, func() { _ = entry.Apply(context.Background(), store.Step{Parts: []store.Part{{Action: store.Commit}}}) })
+			w.read()
+			w.Source, w.Ticket, w.Usage = entry, store.Ticket{Leased: true}, w.State.Upper()
 		}
-		d.holds = append(d.holds, h)
 	}
 	return d
 }
 
-// localHold is a reservation in a ledger. Its fields are guarded by ledgers.mu.
-type localHold struct {
+// ledgerEntry is a reservation in a ledger, and the source of one part. Its fields are
+// guarded by ledgers.mu.
+type ledgerEntry struct {
 	ledgers *ledgers
 	ledger  *ledger // nil once it has ended
 	amount  int64
@@ -173,58 +167,47 @@ type localHold struct {
 	lingers bool
 }
 
-// linger has the requests that lack only this hold wait, for at most d. h may be nil.
-func (h *localHold) linger(d time.Duration) {
-	if h == nil {
-		return
-	}
-	h.ledgers.mu.Lock()
-	defer h.ledgers.mu.Unlock()
-	if book := h.ledger; book != nil {
-		book.lingering, book.lingerEnds, h.lingers = book.lingering+h.amount, time.Now().Add(d), true
-	}
-}
-
-// end is for work that may have run. It counts as its amount, or more if it used more.
-func (h *localHold) end(used int64) {
-	h.close(func(book *ledger) {
-		book.granted += max(0, used-h.amount)
-		book.ended += max(used, h.amount)
-	})
-}
-
-// rollBack is for work that has not run.
-func (h *localHold) rollBack() { h.close(func(book *ledger) { book.granted -= h.amount }) }
-
-func (h *localHold) close(enter func(*ledger)) {
-	h.ledgers.mu.Lock()
-	defer h.ledgers.mu.Unlock()
-	if h.ledger != nil {
-		if enter(h.ledger); h.lingers {
-			h.ledger.lingering -= h.amount
+// Apply implements [store.Source]. It leaves the commit of a budget's usage to the store.
+func (en *ledgerEntry) Apply(_ context.Context, step store.Step) error {
+	en.ledgers.mu.Lock()
+	defer en.ledgers.mu.Unlock()
+	p, book := &step.Parts[0], en.ledger
+	action := p.Action
+	if p.Action = store.None; action == store.Commit {
+		if p.Source, p.Ticket, p.Lost = nil, (store.Ticket{}), true; p.Used > 0 && p.Rule.Kind.Metered {
+			p.Action = action
 		}
-		h.turn.end()
-		h.lease.Stop()
-		h.ledgers.release(h.ledger)
-		h.ledger = nil
 	}
+	switch {
+	case book == nil: // Its lease has run out.
+		p.Lost = true
+	case action == store.Commit: // The work may have run, so it counts as its amount at least.
+		book.granted += max(0, p.Used-en.amount)
+		book.ended += max(p.Used, en.amount)
+		en.close()
+	case action == store.Rollback:
+		book.granted -= en.amount
+		en.close()
+	case action == store.Linger:
+		book.lingering, book.lingerEnds, en.lingers = book.lingering+en.amount, time.Now().Add(p.Rule.LingerFor()+p.Rule.Timeout), true
+	case action == store.Renew:
+		en.lease.Reset(p.Rule.Lease)
+		if later := p.Extras().Later; later != nil {
+			if later, ok := later.Source.(*ledgerEntry); ok && later.ledger != nil {
+				en.amount += later.amount
+				later.close()
+			}
+		}
+	}
+	return nil
 }
 
-// renew restarts the lease and folds later, which may be nil, into the hold. It
-// reports whether the hold was still there.
-func (h *localHold) renew(lease time.Duration, later *localHold) bool {
-	h.ledgers.mu.Lock()
-	defer h.ledgers.mu.Unlock()
-	if h.ledger == nil {
-		return false
+func (en *ledgerEntry) close() {
+	if en.lingers {
+		en.ledger.lingering -= en.amount
 	}
-	h.lease.Reset(lease)
-	if later != nil && later.ledger != nil {
-		h.amount += later.amount
-		later.turn.end()
-		later.lease.Stop()
-		h.ledgers.release(later.ledger)
-		later.ledger = nil
-	}
-	return true
+	en.turn.end()
+	en.lease.Stop()
+	en.ledgers.release(en.ledger)
+	en.ledger = nil
 }

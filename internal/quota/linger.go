@@ -2,66 +2,69 @@ package quota
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Lingers reports whether an interrupted create must keep this hold for a while.
-func (h *Hold) Lingers() bool { return h.Rule.Kind.Counted && h.Leased() }
+// lingers reports whether an interrupted create must keep this part for a while.
+func lingers(p store.Part) bool { return p.Rule.Kind.Counted && p.Ticket.Leased }
 
-// Linger keeps the holds of a create that has failed, but whose write may still land.
-// After a tenth of a lease it calls end, which must cancel them. Meanwhile the store
-// has the requests that lack only these slots wait.
-func (s *Settler) Linger(ctx context.Context, holds []Hold, end func(context.Context)) {
-	s.background.Add(1)
-	for i := range holds {
-		holds[i].local.linger(holds[i].Rule.LingerFor() + s.cfg.Timeout)
-	}
-	noted := make(chan []Hold, 1)
+// linger cancels a grant whose create has failed, but whose write may still land. The
+// parts on caps end only after a tenth of a lease. Meanwhile their sources have the
+// requests that lack only these slots wait.
+func (e *Engine) linger(ctx context.Context, parts []store.Part, mayDefer bool) error {
+	start := e.Now()
+	kept := slices.DeleteFunc(slices.Clone(parts), func(p store.Part) bool { return !lingers(p) })
+	noted := make(chan []store.Part, 1)
+	e.background.Add(1)
 	_ = flight.Finish(ctx, nil, func(ctx context.Context) error {
-		noted <- s.noteLingering(ctx, holds, store.Linger)
+		noted <- e.noteLingering(ctx, kept, store.Linger)
 		return nil
 	})
-	ctx = detach(ctx)
-	time.AfterFunc(holds[0].Rule.LingerFor(), func() {
-		defer s.background.Add(-1)
-		lingering := <-noted
-		for i := range holds {
-			holds[i].Ticket.Renewed = true // It may have left its group.
+	time.AfterFunc(kept[0].Rule.LingerFor(), func() {
+		defer e.background.Add(-1)
+		ctx, notes := detach(ctx), <-noted
+		for i := range kept {
+			kept[i].Ticket.Renewed = true // It may have left its group.
 		}
-		end(ctx)
-		s.noteLingering(ctx, lingering, store.EndLinger)
+		_ = e.end(ctx, "", kept, mayDefer)
+		e.noteLingering(ctx, notes, store.EndLinger)
 	})
+	e.reportEnd(ctx, start, OpCancel, &parts[0], nil)
+	return e.end(ctx, "", slices.DeleteFunc(slices.Clone(parts), lingers), mayDefer)
 }
 
-// noteLingering returns the holds of which the store has been told. It tries only once,
+// noteLingering returns the parts of which the store has been told. It tries only once,
 // since the note runs out by itself.
-func (s *Settler) noteLingering(ctx context.Context, holds []Hold, action store.Action) (noted []Hold) {
-	for _, h := range holds {
-		if h.local == nil {
-			if _, err := s.cfg.Store.Settle(ctx, []store.Ending{{Counter: h.counter(), Ticket: h.Ticket, Action: action, Amount: h.Amount}}); err == nil {
-				noted = append(noted, h)
-			}
+func (e *Engine) noteLingering(ctx context.Context, parts []store.Part, action store.Action) (noted []store.Part) {
+	for _, p := range parts {
+		note := []store.Part{{Counter: p.Counter, Amount: p.Amount, Ticket: p.Ticket, Source: p.Source, Action: action}}
+		if p.Source != nil {
+			_ = p.Source.Apply(ctx, store.Step{Parts: note}) // Only the store can fail.
+		}
+		if note[0].Action != store.None && e.send(ctx, note) == nil {
+			noted = append(noted, note[0])
 		}
 	}
 	return noted
 }
 
-// outwaitLingering waits for the interrupted creates that a first look has found,
-// and looks again. It leaves the caller time for that.
-func (r *Reader) outwaitLingering(ctx context.Context, targets []Target, q Query) ([]attempt, error) {
+// outwaitLingering is look, but it waits for the interrupted creates that it finds, and
+// looks again. It leaves the caller time for that.
+func (e *Engine) outwaitLingering(ctx context.Context, parts []store.Part, q Query) ([]attempt, error) {
 	var (
 		poll    flight.Poller
 		limited context.Context
 	)
 	for {
-		attempts, err := r.look(ctx, targets, q)
+		attempts, err := e.look(ctx, parts, q)
 		var longest time.Duration
-		for i := range attempts {
-			if !attempts[i].Rule.Shadow {
-				longest = max(longest, attempts[i].state.LingersFor)
+		for _, a := range attempts {
+			if binding(a.Rule) {
+				longest = max(longest, a.State.LingersFor)
 			}
 		}
 		if longest == 0 {

@@ -26,17 +26,11 @@ var errOutboxFull = fmt.Errorf("it will not be retried, since %d counters alread
 // it answers. A call sends a counter's writes before it uses that counter, so a
 // process never acts on a count that it knows to be stale.
 type outbox struct {
-	cfg     *Config
-	budgets *budgetMemory
-
 	endings pending.Queue[backlog]
 
 	// stale has the counters whose stored count has missed something. A mark never
 	// expires: an old count is relied on for as long as Counter fails.
-	stale pending.Queue[struct{}]
-
-	// check tells the observer if a budget in the given state is over its limit.
-	check func(ctx context.Context, start time.Time, t *Target, s *store.State)
+	stale pending.Queue[store.Counter]
 
 	// dropped is why writes were given up, if any were.
 	dropped atomic.Pointer[error]
@@ -45,32 +39,27 @@ type outbox struct {
 // backlog is one counter's endings, oldest first.
 type backlog []*pendingEnding
 
+// pendingEnding has been delivered once its Action is None.
 type pendingEnding struct {
-	store.Ending
-	target *Target // nil for a rollback
+	store.Part
 	queued time.Time
 
 	// sumsUntil is set on usage that holds no ticket and has not been sent. What ends
 	// before that time, on the store's clock, is added to it.
 	sumsUntil int64
-
-	done bool
 }
 
-func newOutbox(cfg *Config) *outbox {
-	o := &outbox{cfg: cfg}
-	o.budgets = &budgetMemory{outbox: o}
-	o.endings.Send, o.endings.Merge = o.send, mergeBacklogs
+// open takes the functions that send the two kinds of write.
+func (o *outbox) open(send func(context.Context, backlog) error, expire func(context.Context, store.Counter) error) {
+	o.endings.Send = func(ctx context.Context, _ string, b backlog) error { return send(ctx, b) }
+	o.endings.Merge = mergeBacklogs
 	o.endings.Retry = func(b backlog, err error) (backlog, bool) {
-		b = slices.DeleteFunc(b, func(e *pendingEnding) bool { return e.done })
+		b = slices.DeleteFunc(b, func(e *pendingEnding) bool { return e.Action == store.None })
 		return b, len(b) > 0 && o.mayRetry(err)
 	}
-	o.stale.Send = func(ctx context.Context, key string, _ struct{}) error {
-		return cfg.Store.Invalidate(ctx, key, store.LastRecount)
-	}
-	o.stale.Merge = func(mark, _ struct{}) struct{} { return mark }
-	o.stale.Retry = func(mark struct{}, err error) (struct{}, bool) { return mark, o.mayRetry(err) }
-	return o
+	o.stale.Send = func(ctx context.Context, _ string, c store.Counter) error { return expire(ctx, c) }
+	o.stale.Merge = func(c, _ store.Counter) store.Counter { return c }
+	o.stale.Retry = func(c store.Counter, err error) (store.Counter, bool) { return c, o.mayRetry(err) }
 }
 
 func (o *outbox) mayRetry(err error) bool {
@@ -85,12 +74,12 @@ func (o *outbox) mayRetry(err error) bool {
 func mergeBacklogs(older, newer backlog) backlog {
 	for _, e := range newer {
 		if len(older) > 0 {
-			last := older[len(older)-1]
-			if e.sumsUntil != 0 && e.Ended < last.sumsUntil {
-				last.Used, last.Ended, last.queued = min(last.Used+e.Used, store.MaxAmount), e.Ended, e.queued
+			last, ended := older[len(older)-1], e.Extras().Ended
+			if e.sumsUntil != 0 && ended < last.sumsUntil {
+				last.Used, last.Extra, last.queued = min(last.Used+e.Used, store.MaxAmount), e.Extra, e.queued
 				continue
 			}
-			if e.Action == store.Restore && last.Action == store.Restore && e.Ended == last.Ended && e.Used <= last.Used {
+			if e.Action == store.Restore && last.Action == store.Restore && ended == last.Extra.Ended && e.Used <= last.Used {
 				continue
 			}
 		}
@@ -104,7 +93,7 @@ func (e *pendingEnding) isMoot() bool {
 	switch age := time.Since(e.queued); {
 	case e.Ticket.Leased || e.Action != store.Commit && e.Action != store.Rollback:
 		return false
-	case e.Used < e.Amount: // The record that would tell a repeated refund may be gone.
+	case e.Used < e.Taken(): // The record that would tell a repeated refund may be gone.
 		return age > e.Rule.Lease && e.Sent != nil && e.Sent.Load() != nil
 	default: // No window that is still running has that usage.
 		return age > e.Rule.Window
@@ -112,52 +101,53 @@ func (e *pendingEnding) isMoot() bool {
 }
 
 // markStale has a cap or a budget recounted before its next use.
-func (o *outbox) markStale(t *Target) { o.stale.Add(t.Key, struct{}{}) }
+func (o *outbox) markStale(c store.Counter) { o.stale.Add(c.Key(), c) }
 
 // markStaleNow is markStale, and tries to tell the store before it returns.
-func (o *outbox) markStaleNow(ctx context.Context, t *Target) error {
-	return o.stale.Write(ctx, t.Key, struct{}{})
+func (o *outbox) markStaleNow(ctx context.Context, c store.Counter) error {
+	return o.stale.Write(ctx, c.Key(), c)
 }
 
 // hasRoomFor reports whether marking the counter keeps the outbox within its bound.
-func (o *outbox) hasRoomFor(t *Target) bool {
-	return o.stale.Len() < maxStaleCounters || o.stale.Has(t.Key)
+func (o *outbox) hasRoomFor(c store.Counter) bool {
+	return o.stale.Len() < maxStaleCounters || o.stale.Has(c.Key())
 }
 
-func (o *outbox) has(t *Target) bool { return o.endings.Has(t.Key) || o.stale.Has(t.Key) }
+func (o *outbox) hasEndings(c store.Counter) bool {
+	return o.endings.Len() > 0 && o.endings.Has(c.Key())
+}
 
-// retry queues an ending that may have run.
-func (o *outbox) retry(t *Target, e store.Ending) {
-	o.endings.Add(e.Key, backlog{{Ending: e, target: t, queued: time.Now()}})
+// retry queues a part whose action may have run.
+func (o *outbox) retry(p store.Part) {
+	o.endings.Add(p.Key(), backlog{{Part: p, queued: time.Now()}})
 }
 
 // addUsage queues usage that has no ticket, and tries to send the counter's backlog.
-func (o *outbox) addUsage(ctx context.Context, h *Hold, e store.Ending) error {
-	e.Ended = o.budgets.now()
-	sum := &pendingEnding{Ending: e, target: h.Target, queued: time.Now()}
-	switch rule := h.Rule; {
+func (o *outbox) addUsage(ctx context.Context, p store.Part, ended int64) error {
+	p.Extra = &store.Extra{Ended: ended}
+	sum := &pendingEnding{Part: p, queued: time.Now()}
+	switch rule := p.Rule; {
 	case !rule.Kind.Periodic:
-		sum.sumsUntil = e.Ended + rule.Window.Milliseconds()/30 + 1
-	case h.Period.End > e.Ended:
-		sum.sumsUntil = h.Period.End
+		sum.sumsUntil = ended + rule.Window.Milliseconds()/30 + 1
+	case p.Period().End > ended:
+		sum.sumsUntil = p.Period().End
 	case rule.AnchorFunc == nil:
-		period, _ := rule.Calendar.Period(time.Time{}, e.Ended, store.Period{})
+		period, _ := rule.Calendar.Period(time.Time{}, ended, store.Period{})
 		sum.sumsUntil = period.End
 	default: // Its period could end at any time.
-		sum.sumsUntil = time.UnixMilli(e.Ended).Truncate(time.Minute).Add(time.Minute).UnixMilli()
+		sum.sumsUntil = time.UnixMilli(ended).Truncate(time.Minute).Add(time.Minute).UnixMilli()
 	}
-	return o.endings.Write(ctx, e.Key, backlog{sum})
+	return o.endings.Write(ctx, p.Key(), backlog{sum})
 }
 
-// abandon queues the rollback of a grant that its caller never saw.
-func (o *outbox) abandon(e store.Ending) { o.retry(nil, e) }
-
-func (o *outbox) flush(ctx context.Context, targets []Target) error {
-	for i := 0; i < len(targets) && o.endings.Len()+o.stale.Len() > 0; i++ {
-		if err := o.endings.Flush(ctx, targets[i].Key); err != nil {
+// flush sends the writes for the parts' counters.
+func (o *outbox) flush(ctx context.Context, parts []store.Part) error {
+	for i := 0; i < len(parts) && o.endings.Len()+o.stale.Len() > 0; i++ {
+		key := parts[i].Key()
+		if err := o.endings.Flush(ctx, key); err != nil {
 			return err
 		}
-		if err := o.stale.Flush(ctx, targets[i].Key); err != nil {
+		if err := o.stale.Flush(ctx, key); err != nil {
 			return err
 		}
 	}
@@ -176,15 +166,15 @@ func (o *outbox) flushAll(ctx context.Context) error {
 	return err
 }
 
-// send goes on to a sum only once all before it has arrived. A sum that has been
+// sendBacklog goes on to a sum only once all before it has arrived. A sum that has been
 // sent can't grow, so otherwise each failed try would leave one more.
-func (o *outbox) send(ctx context.Context, _ string, rest backlog) error {
+func (e *Engine) sendBacklog(ctx context.Context, rest backlog) error {
 	for len(rest) > 0 {
 		n := 1
 		for n < min(len(rest), endingsPerCall) && rest[n].sumsUntil == 0 {
 			n++
 		}
-		if err := o.sendEndings(ctx, rest[:n]); err != nil {
+		if err := e.sendEndings(ctx, rest[:n]); err != nil {
 			return err
 		}
 		rest = rest[n:]
@@ -192,35 +182,27 @@ func (o *outbox) send(ctx context.Context, _ string, rest backlog) error {
 	return nil
 }
 
-func (o *outbox) sendEndings(ctx context.Context, queued backlog) error {
-	var (
-		live    backlog
-		endings []store.Ending
-		start   = time.Now()
-	)
-	for _, e := range queued {
-		if e.sumsUntil, e.done = 0, e.isMoot(); !e.done {
-			live, endings = append(live, e), append(endings, e.Ending)
+func (e *Engine) sendEndings(ctx context.Context, queued backlog) error {
+	parts, start := make([]store.Part, len(queued)), e.Now()
+	for i, ending := range queued {
+		if ending.sumsUntil, ending.State = 0, nil; ending.isMoot() {
+			ending.Action = store.None
 		}
+		parts[i] = ending.Part
 	}
-	if len(endings) == 0 {
-		return nil
-	}
-	receipts, err := o.cfg.Store.Settle(ctx, endings)
-	for i, e := range live {
-		e.Ending, e.done = endings[i], err == nil // It now knows how it was sent.
-	}
-	for _, receipt := range receipts {
-		switch e := live[receipt.Index]; {
-		case e.target == nil:
-		case e.Action == store.Restore:
-			o.budgets.restored(e.target, receipt.State)
-		case receipt.State != nil:
-			o.budgets.see(e.target, receipt.State, e.Used)
+	err := e.send(ctx, parts)
+	for i, ending := range queued {
+		p, action := &parts[i], ending.Action
+		switch ending.Part = *p; { // It now knows how it was sent.
+		case p.Action != store.None:
+		case action == store.Restore && p.State != nil:
+			e.budgets.replace(p.Counter, p.State)
+		case action == store.Commit && p.State != nil:
+			e.budgets.see(p, p.Used)
 			// The observer may call the limiter, which would wait for this send.
-			o.endings.AfterSend(e.Key, func() { o.reportLateUsage(ctx, start, e, receipt) })
-		case e.Rule.Kind.Counted:
-			o.markStale(e.target)
+			e.outbox.endings.AfterSend(p.Key(), func() { e.reportLateUsage(ctx, start, p) })
+		case p.Lost && p.Rule.Kind.Counted && (action == store.Commit || p.Used > 0):
+			e.outbox.markStale(p.Counter)
 		}
 	}
 	return err
@@ -228,10 +210,9 @@ func (o *outbox) sendEndings(ctx context.Context, queued backlog) error {
 
 // reportLateUsage tells the observer of usage that has arrived, and whether it passed
 // the budget while the store held nothing for it.
-func (o *outbox) reportLateUsage(ctx context.Context, start time.Time, e *pendingEnding, receipt store.Receipt) {
-	s := receipt.State
-	o.cfg.reportSettlement(ctx, start, e.target, e.Used, s)
-	if unreserved := receipt.Lost || !e.Ticket.Leased; unreserved && e.Used > 0 && !e.Rule.Shadow {
-		o.check(ctx, start, e.target, s)
+func (e *Engine) reportLateUsage(ctx context.Context, start time.Duration, p *store.Part) {
+	e.reportSettlement(ctx, start, p, p.Used)
+	if unreserved := p.Lost || !p.Ticket.Leased; unreserved && p.Used > 0 && binding(p.Rule) && inDoubt(p.State) {
+		_ = e.check(detach(ctx), start, p)
 	}
 }

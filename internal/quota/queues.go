@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 const (
@@ -24,11 +25,11 @@ const (
 	maxCalled = 1024
 )
 
-// Queues lets requests wait for room. Each counter that has refused has a queue.
+// queues lets requests wait for room. Each counter that has refused has a queue.
 // While the counter is full, only the first waiter asks the store. When a grant shows
-// that there is room, all those at the front that fit ask together. The zero Queues
+// that there is room, all those at the front that fit ask together. The zero value
 // is ready to use.
-type Queues struct {
+type queues struct {
 	size  atomic.Int32 // of byKey
 	mu    sync.Mutex   // also for the queues and their waiters
 	byKey map[string]*queue
@@ -38,7 +39,7 @@ type queue struct {
 	key     string
 	waiters list.List // of *waiter
 
-	refusal   *Refusal // the latest
+	refusal   *store.Refusal // the latest
 	refusedAt time.Time
 
 	room    int64 // that the counter is thought to have
@@ -51,14 +52,16 @@ type queue struct {
 
 // waiter is a request with a Wait.
 type waiter struct {
-	queues  *Queues
-	targets []Target
-	turn    chan struct{} // tells it to ask
+	queues   *queues
+	parts    []store.Part
+	keys     []string // of the parts
+	deadline time.Time
+	turn     chan struct{} // tells it to ask
 
 	queue   *queue // or nil
 	place   *list.Element
-	need    int64    // of the queue's counter
-	refusal *Refusal // its own latest, or else the one that it expects
+	need    int64          // of the queue's counter
+	refusal *store.Refusal // its own latest, or else the one that it expects
 
 	called        bool     // it has been given a turn
 	grantedBefore int64    // the queue's granted at that time
@@ -66,35 +69,31 @@ type waiter struct {
 	slow          []string // the keys of the counters that hold up its ask
 }
 
-// Wait calls try until it returns anything but a refusal, or waiting cannot help
-// before the deadline. try asks for the given targets, and holds nothing after a refusal.
-func (qs *Queues) Wait(ctx context.Context, targets []Target, deadline time.Time, try func() ([]Hold, error)) (holds []Hold, err error) {
-	w := &waiter{queues: qs, targets: targets, turn: make(chan struct{}, 1)}
-	for i := range targets {
-		targets[i].waiter = w
+// wait calls try until it returns anything but a refusal, or waiting cannot help within d.
+// try asks for the given parts, and holds nothing after a refusal.
+func (qs *queues) wait(ctx context.Context, parts []store.Part, d time.Duration, try func(*waiter) error) (err error) {
+	deadline := time.Now().Add(d)
+	w := &waiter{queues: qs, parts: parts, deadline: deadline, turn: make(chan struct{}, 1)}
+	for i := range parts {
+		w.keys = append(w.keys, parts[i].Key())
 	}
-	w.joinExisting(deadline)
-	defer func() {
-		if err != nil {
-			holds = nil
-		}
-		w.leave(holds, AsRefusal(err))
-	}()
+	w.joinExisting()
+	defer func() { w.leave(err) }()
 	var poll flight.Poller
 	for pause := time.Until(deadline); ; {
 		if w.queue != nil && !w.await(ctx, pause) {
-			return nil, interrupted(ctx, w.refusal)
+			return interrupted(ctx, w.refusal)
 		}
-		holds, err = try()
-		refusal := AsRefusal(err)
+		err = try(w)
+		refusal := store.AsRefusal(err)
 		if w.queue != nil && refusal == nil && err != nil && ctx.Err() != nil {
-			return nil, interrupted(ctx, w.refusal)
+			return interrupted(ctx, w.refusal)
 		}
-		if pause = time.Until(deadline); refusal == nil || refusal.Cause != nil || !refusal.mayPassWithin(pause) {
-			return holds, err
+		if pause = time.Until(deadline); refusal == nil || refusal.Cause != nil || !mayPassWithin(refusal, pause) {
+			return err
 		}
-		if w.queue != nil && w.queue.key != refusal.Target.Key {
-			w.leave(nil, refusal)
+		if w.queue != nil && w.queue.key != refusal.Key() {
+			w.leave(refusal)
 		}
 		switch first := w.refused(refusal); {
 		case first && refusal.InFlight:
@@ -105,7 +104,7 @@ func (qs *Queues) Wait(ctx context.Context, targets []Target, deadline time.Time
 	}
 }
 
-func (r *Refusal) mayPassWithin(d time.Duration) bool {
+func mayPassWithin(r *store.Refusal, d time.Duration) bool {
 	return d > 0 && r.RetryAfter > 0 && (r.InFlight || r.RetryAfter <= d)
 }
 
@@ -124,7 +123,7 @@ func (w *waiter) await(ctx context.Context, pause time.Duration) bool {
 
 // interrupted is the error for a wait that its context has ended. A deadline is no
 // failure of the limiter's, so it is reported with the refusal.
-func interrupted(ctx context.Context, last *Refusal) error {
+func interrupted(ctx context.Context, last *store.Refusal) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return ctx.Err()
 	}
@@ -135,24 +134,23 @@ func interrupted(ctx context.Context, last *Refusal) error {
 
 // joinExisting joins the queue of one of the targets, unless the request should ask
 // at once since it is bound to be refused.
-func (w *waiter) joinExisting(deadline time.Time) {
+func (w *waiter) joinExisting() {
 	qs := w.queues
 	if qs.size.Load() == 0 {
 		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	for i := range w.targets {
-		t := &w.targets[i]
-		q := qs.byKey[t.Key]
+	for i, key := range w.keys {
+		p, q := &w.parts[i], qs.byKey[key]
 		if q == nil {
 			continue
 		}
 		expected := *q.refusal
-		expected.Target = t
-		tooLate := q.room == 0 && t.Amount >= q.refusal.Target.Amount && !expected.mayPassWithin(deadline.Sub(q.refusedAt))
-		if t.Need() <= expected.Max && !tooLate {
-			w.queue, w.place, w.need, w.refusal = q, q.waiters.PushBack(w), t.Need(), &expected
+		expected.Counter, expected.Amount = p.Counter, p.Amount
+		tooLate := q.room == 0 && p.Amount >= q.refusal.Amount && !mayPassWithin(&expected, w.deadline.Sub(q.refusedAt))
+		if p.Need() <= expected.Usage.Max && !tooLate {
+			w.queue, w.place, w.need, w.refusal = q, q.waiters.PushBack(w), p.Need(), &expected
 			q.callNext()
 		}
 		return
@@ -161,8 +159,8 @@ func (w *waiter) joinExisting(deadline time.Time) {
 
 // refused keeps or puts w in the queue of the counter that refused. It reports whether
 // w is the first, and so must ask again by itself.
-func (w *waiter) refused(refusal *Refusal) (first bool) {
-	qs, key := w.queues, refusal.Target.Key
+func (w *waiter) refused(refusal *store.Refusal) (first bool) {
+	qs, key := w.queues, refusal.Key()
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	q := qs.byKey[key]
@@ -175,7 +173,7 @@ func (w *waiter) refused(refusal *Refusal) (first bool) {
 		qs.size.Add(1)
 	}
 	if w.queue == nil {
-		w.queue, w.place, w.need = q, q.waiters.PushBack(w), refusal.Target.Need()
+		w.queue, w.place, w.need = q, q.waiters.PushBack(w), refusal.Need()
 	}
 	q.refusal, q.refusedAt, q.room, q.misses = refusal, time.Now(), 0, 0
 	w.refusal, w.refusals, w.slow, w.grantedBefore = refusal, w.refusals+1, nil, q.granted
@@ -189,21 +187,22 @@ func (w *waiter) refused(refusal *Refusal) (first bool) {
 	return w.called
 }
 
-// leave takes w out of its queue, if it has one. The holds or the refusal are its last answer.
-func (w *waiter) leave(holds []Hold, refusal *Refusal) {
+// leave takes w out of its queue, if it has one. err is its last answer.
+func (w *waiter) leave(err error) {
 	qs, q := w.queues, w.queue
 	if q == nil {
 		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	if i := slices.IndexFunc(holds, func(h Hold) bool { return h.waiter == w && h.Key == q.key }); i >= 0 {
+	if i := slices.Index(w.keys, q.key); err == nil && !w.parts[i].Skipped {
 		// Answers come in any order, so this one may not know of the grants since w was called.
-		room := holds[i].Usage.Available()
+		room := w.parts[i].Usage.Available()
 		q.room = min(room, max(0, q.room-w.need, room-(q.granted-w.grantedBefore)))
 		q.granted, q.misses = q.granted+w.need, 0
 	} else if w.called {
-		if q.misses++; refusal != nil && refusal.Target.Key == q.key {
+		q.misses++
+		if refusal := store.AsRefusal(err); refusal != nil && refusal.Key() == q.key {
 			q.room = 0
 		}
 	}
@@ -221,10 +220,10 @@ func (w *waiter) leave(holds []Hold, refusal *Refusal) {
 // up, and those behind it that need the same counter.
 func (q *queue) inLine(yield func(*waiter) bool) {
 	var slow []string
-	isSlow := func(t Target) bool { return slices.Contains(slow, t.Key) }
+	isSlow := func(key string) bool { return slices.Contains(slow, key) }
 	for place := q.waiters.Front(); place != nil; place = place.Next() {
 		w := place.Value.(*waiter) //nolint:forcetypeassert // the list has nothing else
-		if slow = append(slow, w.slow...); !slices.ContainsFunc(w.targets, isSlow) && !yield(w) {
+		if slow = append(slow, w.slow...); !slices.ContainsFunc(w.keys, isSlow) && !yield(w) {
 			return
 		}
 	}
@@ -259,24 +258,38 @@ func (w *waiter) wake() {
 	}
 }
 
-// noteDelay says that t's request is about to wait for t's callbacks, blocks or turns. If
-// that lasts, the waiters behind it that don't need t go first.
-func (t *Target) noteDelay() {
-	w := t.waiter
+// bound runs a wait for the room that a refusal lacks. If the request's Wait ends first,
+// it returns the refusal. w is nil if the request has no Wait.
+func (w *waiter) bound(ctx context.Context, last *store.Refusal, wait func(context.Context) error) error {
+	if w == nil {
+		return wait(ctx)
+	}
+	w.noteDelay(last.Counter)
+	patience, cancel := context.WithDeadline(ctx, w.deadline)
+	defer cancel()
+	if wait(patience) != nil {
+		return interrupted(ctx, last)
+	}
+	return nil
+}
+
+// noteDelay says that the request is about to wait for a counter's callbacks, blocks or turns.
+// If that lasts, the waiters behind it that don't need that counter go first. w may be nil.
+func (w *waiter) noteDelay(c store.Counter) {
 	if w == nil {
 		return
 	}
 	w.queues.mu.Lock()
-	q, refusals := w.queue, w.refusals
+	q, refusals, key := w.queue, w.refusals, c.Key()
 	w.queues.mu.Unlock()
-	if q == nil || q.key == t.Key {
+	if q == nil || q.key == key {
 		return
 	}
 	time.AfterFunc(longestHoldUp, func() {
 		w.queues.mu.Lock()
 		defer w.queues.mu.Unlock()
-		if w.queue == q && w.refusals == refusals && !slices.Contains(w.slow, t.Key) {
-			if w.slow = append(w.slow, t.Key); w.called {
+		if w.queue == q && w.refusals == refusals && !slices.Contains(w.slow, key) {
+			if w.slow = append(w.slow, key); w.called {
 				q.misses++
 			}
 			q.callNext()
@@ -284,14 +297,14 @@ func (t *Target) noteDelay() {
 	})
 }
 
-// Wake has the first request that waits for the counter ask again now.
-func (qs *Queues) Wake(key string) {
+// wake has the first request that waits for the counter ask again now.
+func (qs *queues) wake(c store.Counter) {
 	if qs.size.Load() == 0 {
 		return
 	}
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	if q := qs.byKey[key]; q != nil {
+	if q := qs.byKey[c.Key()]; q != nil {
 		if w := q.first(); w != nil {
 			w.wake()
 		}

@@ -16,16 +16,16 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-var sharedSlots = &Rule{Rule: store.Rule{Kind: store.Concurrent}, Global: true}
+var sharedSlots = &store.Rule{Kind: store.Concurrent, Global: true}
 
 // distantCounter is a Global counter with a queue, a round trip away. It needs synctest.
 type distantCounter struct {
-	queues    Queues
+	queues    queues
 	roundTrip time.Duration
 
 	mu      sync.Mutex
 	room    int64
-	answer  func(t *Target) ([]Hold, error) // if set, in place of the counter's own
+	answer  func(p *store.Part) error // if set, in place of the counter's own
 	asks    int
 	granted []int
 	longest time.Duration // that a request has taken
@@ -41,15 +41,15 @@ func (c *distantCounter) change(f func()) {
 // arrive starts request i, for a tenant of its own.
 func (c *distantCounter) arrive(ctx context.Context, i int) {
 	tenant, start := strconv.Itoa(i), time.Now()
-	targets := []Target{{Rule: &Rule{}, Key: tenant, Tenant: tenant}, {Rule: sharedSlots, Key: "shared", Amount: 1}}
+	parts := []store.Part{{Counter: store.Counter{Rule: new(store.Rule), Tenant: tenant}}, {Counter: store.Counter{Rule: sharedSlots}, Amount: 1}}
 	c.all.Go(func() {
-		_, _ = c.queues.Wait(ctx, targets, start.Add(time.Hour), func() ([]Hold, error) { return c.ask(&targets[1], i) })
+		_ = c.queues.wait(ctx, parts, time.Hour, func(*waiter) error { return c.ask(&parts[1], i) })
 		c.change(func() { c.longest = max(c.longest, time.Since(start)) })
 	})
 	synctest.Wait()
 }
 
-func (c *distantCounter) ask(t *Target, i int) ([]Hold, error) {
+func (c *distantCounter) ask(p *store.Part, i int) error {
 	time.Sleep(c.roundTrip / 2)
 	defer time.Sleep(c.roundTrip / 2)
 	c.mu.Lock()
@@ -57,12 +57,13 @@ func (c *distantCounter) ask(t *Target, i int) ([]Hold, error) {
 	const limit = 1 << 20
 	switch c.asks++; {
 	case c.answer != nil:
-		return c.answer(t)
+		return c.answer(p)
 	case c.room == 0:
-		return nil, &Refusal{Reading: Reading{Target: t, Usage: store.Usage{Max: limit, Reserved: limit}}, RetryAfter: time.Second, InFlight: true}
+		return &store.Refusal{Part: store.Part{Counter: p.Counter, Amount: p.Amount, Usage: store.Usage{Max: limit, Reserved: limit}}, RetryAfter: time.Second, InFlight: true}
 	}
 	c.room, c.granted = c.room-1, append(c.granted, i)
-	return []Hold{{Target: t, Usage: store.Usage{Max: limit, Reserved: limit - c.room}}}, nil
+	p.Usage = store.Usage{Max: limit, Reserved: limit - c.room}
+	return nil
 }
 
 // fullWith returns a full counter for which n requests wait, in the order of their numbers.
@@ -110,10 +111,12 @@ func TestRoomGoesToThoseWhoCameFirst(t *testing.T) {
 }
 
 func TestAQueueDrainsWhateverItsAnswersAre(t *testing.T) {
-	for name, answer := range map[string]func(*Target) ([]Hold, error){
-		"a grant with no usage": func(t *Target) ([]Hold, error) { return []Hold{EmptyHold(t)}, nil },
-		"an error":              func(*Target) ([]Hold, error) { return nil, errors.New("it failed") },
-		"a refusal for good":    func(t *Target) ([]Hold, error) { return nil, &Refusal{Reading: Reading{Target: t}} },
+	for name, answer := range map[string]func(*store.Part) error{
+		"a grant with no usage": func(p *store.Part) error { p.Usage.Max = store.Unlimited; return nil },
+		"an error":              func(*store.Part) error { return errors.New("it failed") },
+		"a refusal for good": func(p *store.Part) error {
+			return &store.Refusal{Part: store.Part{Counter: p.Counter, Amount: p.Amount}}
+		},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			c := fullWith(t.Context(), 1000, 10*time.Millisecond)

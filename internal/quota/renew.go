@@ -3,129 +3,115 @@ package quota
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
+	"github.com/rediscaps/rediscaps/internal/prefetch"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// Renew restarts the leases of holds, and folds each of the later holds into the
-// last on its counter. It returns the holds that remain. An error about a shadow
-// is dropped.
-func (a *Admitter) Renew(ctx context.Context, holds, later []Hold) (_ []Hold, err error) {
-	for i := len(holds) - 1; i >= 0; i-- {
-		h := &holds[i]
-		var next *Hold
-		at := slices.IndexFunc(later, func(next Hold) bool { return h.canFold(&next) })
-		if at >= 0 {
-			next = &later[at]
+// renew restarts the leases of parts, and folds each of the later parts into the last
+// on its counter. It returns the parts that remain.
+func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports []report) (_ []store.Part, err error) {
+	sent, later := time.Now(), slices.Clone(later)
+	for i := len(parts) - 1; i >= 0; i-- {
+		p, extra := &parts[i], parts[i].Extras()
+		if at := slices.IndexFunc(later, func(next store.Part) bool { return canFold(p, &next) }); at >= 0 {
+			extra.Later, later = new(later[at]), slices.Delete(later, at, at+1)
+			p.Extra = &extra
 		}
-		failure := a.renew(ctx, h, next)
-		if failure == nil && next != nil {
-			h.Amount += next.Amount
-			later = slices.Delete(later, at, at+1)
-		} else if h.Rule.Kind.Slots && IsLost(failure) {
-			failure = a.retakeSlots(ctx, h, failure)
+		if !p.Ticket.Leased {
+			continue
 		}
-		if !h.Rule.Shadow {
-			err = cmp.Or(err, failure)
+		p.Action, p.Used, p.Ticket.Renewed = store.Renew, store.NoCount, true // Even if the reply is lost.
+		isFirst := !slices.ContainsFunc(parts[:i], func(other store.Part) bool { return other.Ticket.Leased && other.Is(p.Counter) })
+		if r := reportFor(reports, p); r != nil && isFirst && p.Rule.Kind.Periodic {
+			p.Used = r.used
+		}
+		if p.Source != nil {
+			_ = p.Source.Apply(ctx, store.Step{Parts: parts[i : i+1]}) // Only the store can fail.
+		}
+	}
+	own, global := split(parts)
+	for _, some := range [][]store.Part{own, global} {
+		failure := e.send(ctx, some)
+		for i := range some {
+			apart, failure := e.afterRenewal(ctx, &some[i], sent, failure)
+			if apart != nil {
+				later = append(later, *apart)
+			}
+			if binding(some[i].Rule) {
+				err = cmp.Or(err, failure)
+			}
 		}
 	}
 	for i := range later {
-		holds = append(foldPast(holds, &later[i]), later[i])
+		parts = append(foldPast(parts, &later[i]), later[i])
 	}
-	return holds, err
+	Order(parts)
+	return parts, err
+}
+
+// afterRenewal returns the later part that could not be folded into p, if any, and why p was not renewed.
+func (e *Engine) afterRenewal(ctx context.Context, p *store.Part, sent time.Time, failure error) (apart *store.Part, err error) {
+	extra := p.Extras()
+	apart, extra.Later = extra.Later, nil
+	switch {
+	case p.Action != store.None:
+		p.Action, err = store.None, failure
+	case p.Lost && p.Ticket.Leased:
+		err = fmt.Errorf("%w: %v", ErrLeaseLost, p.Counter)
+	default:
+		if !extra.Renewed.IsZero() {
+			extra.Renewed = sent
+		}
+		if apart != nil {
+			p.Amount, apart = p.Amount+apart.Amount, nil
+		}
+	}
+	if p.Extra = &extra; p.Rule.Kind.Slots && errors.Is(err, ErrLeaseLost) {
+		// A concurrent limit's slots are taken again, if there is room.
+		again := []store.Part{{Counter: p.Counter, Amount: p.Amount}}
+		if failure := e.takeInStore(ctx, new(Request), again, nil); failure == nil {
+			*p, err = again[0], nil
+		} else if store.AsRefusal(failure) == nil {
+			p.Lost, err = false, failure // The next renewal finds out.
+		}
+	}
+	return apart, err
 }
 
 // foldPast folds into one the charges whose buckets had left the window when next was
-// granted. So work that keeps growing has no more holds than the limit has buckets.
-func foldPast(holds []Hold, next *Hold) []Hold {
+// granted. So work that keeps growing has no more parts than the limit has buckets.
+func foldPast(parts []store.Part, next *store.Part) []store.Part {
 	if !next.Rule.Kind.Buckets {
-		return holds
+		return parts
 	}
-	kept, first := holds[:0], -1
-	for _, h := range holds {
-		switch past := h.sameClaim(next) && h.Ticket.Charged && h.bucketEnd()+h.Rule.Window <= next.Ticket.At; {
+	kept, first := parts[:0], -1
+	for _, p := range parts {
+		switch past := alike(&p, next) && p.Ticket.Charged && bucketEnd(&p)+p.Rule.Window <= next.Ticket.At; {
 		case past && first >= 0:
-			kept[first].Amount += h.Amount
+			kept[first].Amount += p.Amount
 			continue
 		case past:
 			first = len(kept)
 		}
-		kept = append(kept, h)
+		kept = append(kept, p)
 	}
 	return kept
 }
 
-func (h *Hold) bucketEnd() time.Duration { return h.Rule.BucketEnd(h.Ticket.At) }
+func bucketEnd(p *store.Part) time.Duration { return p.Rule.BucketEnd(p.Ticket.At) }
 
-// canFold reports whether one hold can stand for both.
-func (h *Hold) canFold(next *Hold) bool {
-	return h.sameClaim(next) && (!h.Rule.Kind.Buckets || h.bucketEnd() == next.bucketEnd())
+// canFold reports whether one part can stand for both.
+func canFold(p, next *store.Part) bool {
+	return alike(p, next) && (!p.Rule.Kind.Buckets || bucketEnd(p) == bucketEnd(next))
 }
 
-// sameClaim reports whether both holds have the same sort of claim on one counter.
-func (h *Hold) sameClaim(next *Hold) bool {
-	return next.Key == h.Key && (next.local == nil) == (h.local == nil) &&
-		next.Ticket.Leased == h.Ticket.Leased && next.Ticket.Charged == h.Ticket.Charged && next.Ticket.Epoch == h.Ticket.Epoch
-}
-
-type leaseLost struct{ target *Target }
-
-func (e leaseLost) Error() string { return fmt.Sprintf("%v: %v", ErrLeaseLost, e.target) }
-func (leaseLost) Unwrap() error   { return ErrLeaseLost }
-
-// IsLost reports whether an error of Renew says that the store has dropped a hold.
-func IsLost(err error) bool {
-	_, lost := err.(leaseLost) //nolint:errorlint // it is fresh from renew
-	return lost
-}
-
-func (a *Admitter) renew(ctx context.Context, h, later *Hold) (err error) {
-	var (
-		held    = true
-		local   *localHold
-		renewal = store.Renewal{Report: store.NoCount}
-		sent    = time.Now()
-	)
-	if later != nil {
-		local, renewal.Later = later.local, &later.Ticket
-	}
-	if h.Progress != nil {
-		renewal.Report = *h.Progress
-	}
-	switch {
-	case h.local != nil:
-		held = h.local.renew(a.cfg.Lease, local)
-	case h.Ticket.Leased:
-		h.Ticket.Renewed = true // Even if the reply is lost.
-		if held, err = a.cfg.Store.Renew(ctx, h.counter(), h.Ticket, renewal); err != nil {
-			return err
-		}
-	}
-	if !held {
-		return leaseLost{h.Target}
-	}
-	if h.slot != nil {
-		h.slot.renewed = sent
-	}
-	return nil
-}
-
-// retakeSlots takes a concurrent limit's lost slots again, if there is room.
-func (a *Admitter) retakeSlots(ctx context.Context, h *Hold, lost error) error {
-	target := *h.Target
-	target.Amount = h.Amount
-	again, err := a.takeInStore(ctx, false, []Target{target}, nil, nil)
-	switch {
-	case err == nil:
-		h.Ticket, h.slot = again[0].Ticket, again[0].slot
-		return nil
-	case AsRefusal(err) == nil:
-		return err
-	case h.slot != nil:
-		h.slot.lost = true
-	}
-	return lost
+// alike reports whether both parts have the same sort of ticket on one counter.
+func alike(p, next *store.Part) bool {
+	return next.Is(p.Counter) && !prefetch.IsDrawn(p) && (next.Source == nil) == (p.Source == nil) &&
+		next.Ticket.Leased == p.Ticket.Leased && next.Ticket.Charged == p.Ticket.Charged && next.Ticket.Epoch == p.Ticket.Epoch
 }

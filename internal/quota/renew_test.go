@@ -9,17 +9,17 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-func TestGrowingWorkKeepsAboutOneHoldForEachBucket(t *testing.T) {
-	target := &Target{Rule: &Rule{Rule: store.Rule{Kind: store.Sliding, Window: time.Minute}}, Key: "key"}
-	var holds []Hold
+func TestGrowingWorkKeepsAboutOnePartForEachBucket(t *testing.T) {
+	c := store.Counter{Rule: &store.Rule{Kind: store.Sliding, Window: time.Minute}}
+	var parts []store.Part
 	for second := range time.Duration(600) {
-		next := Hold{Target: target, Amount: 1, Ticket: store.Ticket{Charged: true, At: second * time.Second}}
-		holds, _ = new(Admitter).Renew(t.Context(), holds, []Hold{next})
+		next := store.Part{Counter: c, Amount: 1, Ticket: store.Ticket{Charged: true, At: second * time.Second}}
+		parts, _ = new(Engine).renew(t.Context(), parts, []store.Part{next}, nil)
 	}
 	var total int64
-	for _, h := range holds {
-		total += h.Amount
+	for _, p := range parts {
+		total += p.Amount
 	}
 	require.EqualValues(t, 600, total)
-	require.Len(t, holds, 32, "30 buckets, the current one, and all that are past")
+	require.Len(t, parts, 32, "30 buckets, the current one, and all that are past")
 }

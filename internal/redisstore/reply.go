@@ -72,6 +72,8 @@ func (r *reply) brief(rule *store.Rule) (usage store.Usage, charge store.Ticket)
 		charge = store.Ticket{Epoch: r.number(), At: r.duration()}
 	case rule.Observed || !rule.Kind.Counted:
 		usage = store.Usage{Max: r.max(), Used: r.number(), Reserved: r.number()}
+	default:
+		usage.Max = store.Unlimited
 	}
 	return usage, charge
 }

@@ -16,15 +16,15 @@ import (
 // the command ran.
 type senderPool struct {
 	mu   sync.Mutex
-	idle []store.Step // The last in is the first out, so that few are in use.
+	idle []store.Delivery // The last in is the first out, so that few are in use.
 }
 
 // take returns a sender with the number of its next command.
-func (p *senderPool) take() store.Step {
+func (p *senderPool) take() store.Delivery {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.idle) == 0 {
-		return store.Step{Sender: newID(), Command: 1}
+		return store.Delivery{Sender: newID(), Command: 1}
 	}
 	next := p.idle[len(p.idle)-1]
 	p.idle = p.idle[:len(p.idle)-1]
@@ -33,7 +33,7 @@ func (p *senderPool) take() store.Step {
 }
 
 // answered takes back the sender of a command that has run.
-func (p *senderPool) answered(command store.Step) {
+func (p *senderPool) answered(command store.Delivery) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.idle = append(p.idle, command)
@@ -45,6 +45,6 @@ func appendSender(text []byte, sender uint64) []byte {
 }
 
 // appendCommand begins the input of a script that records its steps.
-func appendCommand(text []byte, command store.Step) []byte {
+func appendCommand(text []byte, command store.Delivery) []byte {
 	return appendNumber(appendNumber(appendSender(text, command.Sender), command.Command), newNonce())
 }

@@ -11,70 +11,47 @@ import (
 // While a Cluster moves a slot, a tenant's keys are on two servers, and only a script
 // with one key runs. This file does a step on several counters one by one.
 
-func mustSplit(err error, counters int) bool {
-	return counters > 1 && errors.Is(err, link.ErrSlotMoving)
+func mustSplit(err error, step store.Step) bool {
+	return err != nil && len(step.Parts) > 1 && errors.Is(err, link.ErrSlotMoving)
 }
 
-func oneByOne(claims []store.Claim, step func(one []store.Claim) error) error {
-	for i := range claims {
-		if err := step(claims[i : i+1]); err != nil {
+// single returns the step for one of the parts.
+func single(step store.Step, part int) store.Step {
+	step.Parts = step.Parts[part : part+1]
+	return step
+}
+
+func oneByOne(ctx context.Context, step store.Step, do func(context.Context, store.Step) error) error {
+	for i := range step.Parts {
+		if err := do(ctx, single(step, i)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// reserveOneByOne rolls back what it has taken, unless it gets all.
-func (s *Store) reserveOneByOne(ctx context.Context, claims []store.Claim, options store.ReserveOptions) (bool, error) {
-	var rollbacks []store.Ending
-	for i := range claims {
-		granted, err := s.Reserve(ctx, claims[i:i+1], options)
-		if c := &claims[i]; granted {
-			if c.Ticket.Held() {
-				rollbacks = append(rollbacks, store.Ending{Counter: c.Counter, Ticket: c.Ticket, Action: store.Rollback, Amount: c.Amount})
+// takeOneByOne rolls back what it has taken, unless it gets all.
+func (s *Store) takeOneByOne(ctx context.Context, step store.Step) (bool, error) {
+	var undo []store.Part
+	for i := range step.Parts {
+		granted, err := s.Take(ctx, single(step, i))
+		if p := &step.Parts[i]; granted {
+			if p.Ticket.Held() {
+				undo = append(undo, store.Part{Counter: p.Counter, Ticket: p.Ticket, Action: store.Rollback, Amount: p.Amount})
 			}
 			continue
 		}
-		if len(rollbacks) > 0 {
-			if _, err := s.Settle(ctx, rollbacks); err != nil {
-				for _, e := range rollbacks {
-					options.Abandon(e)
-				}
+		if s.Apply(ctx, store.Step{Parts: undo}) != nil {
+			for _, p := range undo {
+				step.Abandon(p)
 			}
 		}
-		if err != nil {
-			return false, err
+		for j := 0; j < len(step.Parts) && err == nil; j++ { // They get what one refusal of all would give.
+			if step.Parts[j].Ticket = (store.Ticket{}); j != i {
+				err = s.Read(ctx, single(step, j))
+			}
 		}
-		return false, s.describeRefusal(ctx, claims, i)
+		return false, err
 	}
 	return true, nil
-}
-
-// describeRefusal gives the claims the results that one script would have, had it refused them together.
-func (s *Store) describeRefusal(ctx context.Context, claims []store.Claim, refused int) error {
-	for i := range claims {
-		if i == refused {
-			continue
-		}
-		if err := s.Read(ctx, claims[i:i+1]); err != nil {
-			return err
-		}
-		c := &claims[i]
-		c.Ticket, c.Usage = store.Ticket{}, c.State.Likely(c.Rule.Kind)
-	}
-	return nil
-}
-
-func (s *Store) endOneByOne(ctx context.Context, command *link.Command[endOp], endings []store.Ending) (receipts []store.Receipt, _ error) {
-	for i := range endings {
-		more, err := s.end(ctx, command, endings[i:i+1])
-		if err != nil {
-			return nil, err
-		}
-		for _, receipt := range more {
-			receipt.Index = i
-			receipts = append(receipts, receipt)
-		}
-	}
-	return receipts, nil
 }

@@ -8,11 +8,11 @@ type LockAttempt struct {
 	Owner     uint64 // the same for every try of one recount
 	Seen      int64  // the LastRecount that was not good enough
 	MustCount bool   // a newer recount will do only if it has a count
-	Swept     bool   // the caller has just swept
+	Hurried   bool   // it need not drop every expired reservation
 	Overrule  int64  // the serial of a holder whose time is up on the caller's clock
 	Lifetime  time.Duration
 
-	// Abandon is called if the lock may have been taken although BeginRecount failed.
+	// Abandon is called if the lock may have been taken although Lock failed.
 	Abandon func()
 }
 
@@ -21,13 +21,12 @@ type LockStatus int
 
 // The values are those of lua/begin.lua.
 const (
-	Started    LockStatus = iota + 1
-	NotNeeded             // a newer recount has finished
-	Busy                  // another recount holds the lock
-	SweepFirst            // some reservations may have expired
+	Started   LockStatus = iota + 1
+	NotNeeded            // a newer recount has finished
+	Busy                 // another recount holds the lock
 )
 
-// Lock is the result of BeginRecount.
+// Lock is the result of an attempt.
 type Lock struct {
 	Status LockStatus
 	Serial int64         // of the recount that holds the lock
@@ -47,6 +46,13 @@ type Outcome string
 
 // The values are those of lua/finish.lua.
 const (
+	// Slow keeps the lock, and gives it Lifetime from when it was taken.
+	Slow Outcome = "slow"
+
+	// MaxKnown keeps the lock, and gives the last recount the new Max, so that it holds
+	// even if the count fails. A cap that was unlimited has no count, and loses its recount.
+	MaxKnown Outcome = "max_known"
+
 	// Complete replaces the last recount.
 	Complete Outcome = "complete"
 
@@ -63,6 +69,8 @@ type Findings struct {
 	Max     int64
 	Count   int64 // or NoCount
 
+	Lifetime time.Duration // for Slow
+
 	// For a budget: the period that was counted, the end of the one after it, and the
 	// start of the Lock's period.
 	Period  Period
@@ -70,7 +78,7 @@ type Findings struct {
 	From    int64
 }
 
-// Stored is the result of FinishRecount.
+// Stored is the result of Finish.
 type Stored struct {
 	OK    bool  // false if the lock was lost, or the period has ended
 	Drift int64 // what the count found beyond what the store expected

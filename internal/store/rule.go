@@ -1,6 +1,12 @@
 package store
 
-import "time"
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/keys"
+)
 
 // Kind is a kind of limit. This table is all that the protocol knows of the
 // kinds. The arithmetic of each is in a file of its name, in memstore and in lua/.
@@ -41,36 +47,70 @@ var (
 	Size       = &Kind{Name: "cap"}
 )
 
+// Settings are a limiter's, for all of its rules.
+type Settings struct {
+	Lease        time.Duration
+	RefreshEvery time.Duration // no recount older than this is relied on
+	RecheckAfter time.Duration
+	Timeout      time.Duration // also how long a block may take to come back after its end
+}
+
 // Rule is a limit with its limiter's settings. It is immutable once prepared.
 type Rule struct {
 	Kind *Kind
+	Settings
 
-	// Max is the limit, or if Dynamic is set, the default that MaxFunc is given.
-	Max     int64
-	Dynamic bool
+	Namespace, Name, Unit string
+	Position              int      // among the limiter's limits
+	Variables             []string // in the order of the keys
+
+	// FormerKeys differ from Keys if a budget's usage was once stored elsewhere.
+	Keys, FormerKeys keys.Space
+
+	// Max is the limit, or the default that MaxFunc is given.
+	Max int64
 
 	// Window is a window's length, or the longest that a budget's period can be.
-	Window time.Duration
+	Window   time.Duration
+	Calendar Calendar
 
-	Static   bool // it can decide without a recount
-	Shadow   bool // it never refuses
-	Observed bool // a grant's Usage is wanted
-	Listing  bool // a recount will do even if it was for another Max or another server
-	Bypassed bool // while the store is down, the callbacks may admit without it
+	Global, FailOpen bool
+	Shadow           bool // it never refuses
 
 	// Added is when the limit came into force, if that was after the limiter
 	// started. Older recounts have missed the creates that it did not see.
 	Added time.Time
 
-	Lease        time.Duration
-	RefreshEvery time.Duration // no recount older than this is relied on
-	RecheckAfter time.Duration
-	Timeout      time.Duration // how long a block may take to come back after its end
-	Keep         time.Duration // how long an idle counter lives
+	// The callbacks, for package quota. Each is nil if the limit has none, and returns only valid results.
+	MaxFunc    func(ctx context.Context, c Counter) (int64, error)
+	CountFunc  func(ctx context.Context, c Counter, period Period) (int64, error)
+	AnchorFunc func(ctx context.Context, c Counter) (time.Time, error)
+
+	// Describe names a counter in an error.
+	Describe func(c Counter) string
+
+	// Package quota sets the rest.
+
+	Dynamic  bool          // it has a MaxFunc
+	Static   bool          // it can decide without a recount
+	Observed bool          // a grant's Usage is wanted
+	Listing  bool          // a recount will do even if it was for another Max or another server
+	Bypassed bool          // while the store is down, the callbacks may admit without it
+	Keep     time.Duration // how long an idle counter lives
+
+	// These are copies that have Listing, Observed, no limit at all, or the FormerKeys.
+	// AsFormer may be nil. A copy's Origin is the rule itself.
+	AsListing, AsObserved, AsUnlimited, AsFormer, Origin *Rule
+
+	// Refusing says that this Global limit refused the last request that it saw.
+	Refusing *atomic.Bool
 
 	// Prepared is the store's own form of the rule.
 	Prepared string
 }
+
+// Refreshable reports whether the rule's counters may hold a callback's result.
+func (r *Rule) Refreshable() bool { return !r.Static || r.Kind.Counted }
 
 // RefreshAhead is the age at which a counter in use is recounted in the
 // background, so that no caller has to wait at RefreshEvery.
@@ -87,6 +127,28 @@ func (r *Rule) BucketEnd(at time.Duration) time.Duration {
 
 // Counter names one counter.
 type Counter struct {
-	Rule *Rule
-	Key  string
+	Rule   *Rule
+	Tenant string // empty for a Global limit
+	Values string // of the limit's variables, encoded
 }
+
+// Key returns the counter's name in a store.
+func (c Counter) Key() string { return string(c.AppendKey(make([]byte, 0, KeySize))) }
+
+// KeySize is room for nearly every key. A buffer of this size stays on the stack.
+const KeySize = 128
+
+// AppendKey is Key for a lookup that should not allocate.
+func (c Counter) AppendKey(buffer []byte) []byte {
+	return c.Rule.Keys.Append(buffer, c.Tenant, c.Values)
+}
+
+// Is reports whether both have the same key, also under two versions of a limit.
+func (c Counter) Is(other Counter) bool {
+	return c.Tenant == other.Tenant && c.Values == other.Values && c.Rule.Keys == other.Rule.Keys
+}
+
+// Under returns the same tenant's counter under another rule.
+func (c Counter) Under(rule *Rule) Counter { return Counter{rule, c.Tenant, c.Values} }
+
+func (c Counter) String() string { return c.Rule.Describe(c) }

@@ -1,14 +1,11 @@
 // Package store is the boundary between the protocol and the place where
-// counters are kept. [Store] has one method for each atomic step, and the rest of
+// counters are kept. Each method of [Store] is one atomic step, and the rest of
 // the package is the plain values that those steps take and return.
 //
 // A store does arithmetic and keeps time. It never calls the user's code, and
 // never decides to recount: it only says what it holds, and package quota acts
 // on that. Each counter has an upper bound on its usage, which a grant raises and
 // which only a rollback, a refund, the passing of time or a recount lowers.
-//
-// The counters of one call share a hash tag, which means that they belong to one
-// tenant, or are all global.
 package store
 
 import (
@@ -42,49 +39,36 @@ var (
 	ErrCannotScan = errors.New("the store cannot list its keys")
 )
 
+// Source is where a grant's parts come from, and so where they end: the store, a
+// prefetched block, or the ledger of an outage.
+type Source interface {
+	// Apply does the Action of each part that has one, and then clears it, so that
+	// applying the part again changes nothing. After an error the same parts can be
+	// applied again, and none counts twice.
+	//
+	// A source in this process may leave an Action for the store to do.
+	Apply(ctx context.Context, step Step) error
+}
+
 // Store keeps counters. It is safe for concurrent use. After an error a step may
-// or may not have run, and each is safe to repeat.
+// or may not have run.
 type Store interface {
+	Source
+
 	// Prepare is called once for a rule, before any other method sees it.
 	Prepare(rule *Rule)
 
-	// Reserve grants all the claims or none, and fills in their results.
-	Reserve(ctx context.Context, claims []Claim, options ReserveOptions) (granted bool, err error)
+	// Take grants the amounts of all the parts or of none.
+	Take(ctx context.Context, step Step) (granted bool, err error)
 
-	// Read sets each claim's State, and changes nothing.
-	Read(ctx context.Context, claims []Claim) error
+	// Read sets each part's State, and changes nothing.
+	Read(ctx context.Context, step Step) error
 
-	// Renew restarts a reservation's lease. One that was dropped stays dropped.
-	Renew(ctx context.Context, c Counter, ticket Ticket, renewal Renewal) (held bool, err error)
+	// Lock drops the counter's expired reservations, and tries to begin a recount.
+	Lock(ctx context.Context, c Counter, attempt LockAttempt) (Lock, error)
 
-	// Settle ends grants. It returns a receipt for each ending that has news. To
-	// try again after an error, pass the same values: Settle has marked them so
-	// that none counts twice.
-	Settle(ctx context.Context, endings []Ending) ([]Receipt, error)
-
-	// Release notes that the claims' amounts were deleted. It frees nothing, but
-	// makes a recount worth running.
-	Release(ctx context.Context, claims []Claim) error
-
-	// Invalidate forgets part of what is known of a counter.
-	Invalidate(ctx context.Context, key string, scope Scope) error
-
-	// BeginRecount tries to take the counter's recount lock.
-	BeginRecount(ctx context.Context, c Counter, attempt LockAttempt) (Lock, error)
-
-	// ProlongRecount gives a lock that is still held a new total lifetime.
-	ProlongRecount(ctx context.Context, c Counter, serial int64, lifetime time.Duration) error
-
-	// SetMax gives the last recount a new limit, for a recount that still holds the
-	// lock. The count keeps its age. A cap that was unlimited has none, and so
-	// loses its last recount.
-	SetMax(ctx context.Context, c Counter, serial, limit int64) error
-
-	// FinishRecount stores what a recount found, if it still holds the lock.
-	FinishRecount(ctx context.Context, c Counter, serial int64, found Findings) (Stored, error)
-
-	// Sweep drops expired reservations. Unless all is set, it may look at only some.
-	Sweep(ctx context.Context, c Counter, all bool) error
+	// Finish stores what a recount has found, if it still holds the lock.
+	Finish(ctx context.Context, c Counter, serial int64, found Findings) (Stored, error)
 
 	// Scan yields keys in pages, and stops after an error. They are all those that
 	// begin with prefix and later have infix. A key may come twice.
@@ -95,30 +79,21 @@ type Store interface {
 type BlockStore interface {
 	Store
 
-	// TakeBlock reserves up to the claim's amount for a process to hand out, and
-	// fills in the claim's results. A block is a small share of the room left, and
-	// lasts for at most life. It ends with an [Ending] whose action is [Return].
-	TakeBlock(ctx context.Context, claim *Claim, life time.Duration, abandon func(Ending)) (Block, error)
+	// TakeBlock reserves up to the amount of the step's one part, for a process to hand
+	// out. It sets the Amount to what it gave, which is a small share of the room left
+	// and may be 0. life counts from the call. The block ends with [Return].
+	TakeBlock(ctx context.Context, step Step, longest time.Duration) (life time.Duration, err error)
 }
 
-// Block is what TakeBlock gave. Its Amount is 0 if it gave nothing.
-type Block struct {
-	Amount int64
-	Life   time.Duration // from when it was asked for
+// Step is what one call does, atomically. Its results go into the parts.
+type Step struct {
+	// Parts are all on one tenant's counters, or all on global ones.
+	Parts []Part
+
+	// Spend has Take charge for good. Every part's kind must be Metered.
+	Spend bool
+
+	// Abandon is given the rollback of what a failed call may have taken. It may be
+	// called after that call has returned.
+	Abandon func(Part)
 }
-
-// Scope is how much Invalidate forgets.
-type Scope string
-
-const (
-	// LastRecount makes a recount come before the next decision. A recount that
-	// is running may have read the old state, so it loses its lock.
-	LastRecount Scope = "count"
-
-	// AllUsage also forgets what a window or a budget has used.
-	AllUsage Scope = "usage"
-
-	// OtherRecount forgets the recount that is kept for processes with another
-	// Limit.Max.
-	OtherRecount Scope = "others"
-)

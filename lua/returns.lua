@@ -1,20 +1,17 @@
--- Takes back what was not drawn from blocks. Each entry has totals, so order and
--- repeats don't matter.
+-- Takes back what was not used of a charge or a block.
 --
--- KEYS     each block's counter
--- ARGV[1]  JSON: the rules
--- ARGV[2]  JSON: a random number. Then for each block: a rule's number; its id, or
---          false if it held nothing; the amount that was drawn; and for a cap, how
---          much of that is still running, and how much has failed since the last time
--- Reply    for each block: LOST or DONE
---
--- include: kinds, blocks, reservation, charge
+-- include: kinds, blocks, reservation
 
-local DONE, LOST = 0, 1
-
-local rules = prepare_all(ARGV[1])
-local input = cjson.decode(ARGV[2])
-local nonce = input[1]
+-- correct_charge turns a charge of amount into one of used. More goes to the window
+-- that is current, and less never frees a later one.
+local function correct_charge(counter, amount, used, epoch, at, nonce)
+  local kind = counter.rule.kind
+  if used > amount then
+    kind.charge(counter, used - amount, nonce)
+  else
+    kind.refund(counter, amount - used, epoch, at)
+  end
+end
 
 local function save_list(key, list)
   redis.call('HDEL', key, 'blocks') -- After this a full server takes the other writes.
@@ -30,7 +27,7 @@ local function settle_reserved(key, rule, id, drawn, running, failed)
   local bound, settled = whole(fields[1]), whole(fields[2])
   local counter = running > 0 and load(key, rule)
   if not bound or not settled or settled > bound or counter and not exists(counter) then
-    return LOST
+    return false
   end
   local list, listed = remove_block(fields[4] or '', id)
   local held = parse_reservations(fields[5])
@@ -38,7 +35,7 @@ local function settle_reserved(key, rule, id, drawn, running, failed)
     if listed then
       save_list(key, list)
     end
-    return LOST
+    return false
   end
 
   local kept = math.min(held, drawn) -- After the first time it holds no more than was drawn.
@@ -53,10 +50,10 @@ local function settle_reserved(key, rule, id, drawn, running, failed)
   if failed > 0 then
     redis.call('HSET', key, 'freed', digits((whole(fields[3]) or 0) + math.min(failed, ended)))
   end
-  return DONE
+  return true
 end
 
-local function settle_charged(counter, id, drawn)
+local function settle_charged(counter, id, drawn, nonce)
   local list, amount, ends, epoch = remove_block(redis.call('HGET', counter.key, 'blocks') or '', id)
   if amount then
     save_list(counter.key, list)
@@ -65,24 +62,20 @@ local function settle_charged(counter, id, drawn)
   end
 end
 
-local function give_back(key, rule, id, drawn, running, failed)
-  if id and rule.kind.hold then
-    return settle_reserved(key, rule, id, drawn, running, failed)
+-- give_back reports whether the block was still there. The block has an id, unless it held
+-- nothing, and totals, so that order and repeats don't matter: used, and for a cap how much
+-- of that is running, and how much has failed since the last time.
+local function give_back(key, rule, block, nonce)
+  if block.id and rule.kind.hold then
+    return settle_reserved(key, rule, block.id, block.used, block.running, block.failed)
   end
   local counter = load(key, rule)
   if not exists(counter) then
-    return LOST
-  elseif id then
-    settle_charged(counter, id, drawn)
+    return false
+  elseif block.id then
+    settle_charged(counter, block.id, block.used, nonce)
   else
-    rule.kind.grant_unlimited(counter, drawn)
+    rule.kind.grant_unlimited(counter, block.used)
   end
-  return exists(counter) and DONE or LOST
+  return exists(counter)
 end
-
-local reply = {}
-for index, key in ipairs(KEYS) do
-  local at = 5 * index - 3
-  reply[index] = give_back(key, rules[input[at]], input[at + 1], input[at + 2], input[at + 3], input[at + 4])
-end
-return reply

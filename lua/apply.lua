@@ -1,24 +1,23 @@
--- Corrects an amount that was taken in advance, now that the real one is known:
--- an estimate, or a charge that is rolled back. Each entry counts once.
+-- Makes any change to counters that is no grant and no recount. Each entry counts once.
 --
 -- KEYS     each entry's counter
 -- ARGV[1]  JSON: the rules
 -- ARGV[2]  JSON: a random number, and then an object for each entry:
 --            action, rule             one of the actions below; a rule's number
 --            amount, used             what was taken; what it comes to
---            id, seat                 a reservation
+--            id, seat                 a reservation, or a block's id
 --            epoch, at                a charge
 --            found, ended             a budget's found when the work began; the time
 --                                     at which it ended, unless that is now
---            server, start, ends      where a budget was seen, and in which period
 --            sender, command, step    where its replay record is
--- Reply    for each entry: DONE, or WITH_STATE or LOST_WITH_STATE and the counter's state
+--          and what the comment on its action names
+-- Reply    for each entry: DONE or LOST, or that plus WITH_STATE and then the counter's state
 --
--- include: state, reservation, replay, charge, progress
+-- include: state, endings, replay, returns, progress
 
-local DONE, WITH_STATE, LOST_WITH_STATE = 0, 2, 3 -- 1 is give_back.lua's LOST.
+local DONE, WITH_STATE = 0, 2
 
-local rules = prepare_all(ARGV[1])
+local rules = prepare_all(cjson.decode(ARGV[1]))
 local input = cjson.decode(ARGV[2])
 local nonce = input[1]
 
@@ -59,7 +58,7 @@ local function settle_budget(counter, entry)
   else
     kind.charge(counter, entry.used - charged, nonce, entry.ended, entry.found)
   end
-  return entry.id and not reserved and LOST_WITH_STATE or WITH_STATE
+  return entry.id and not reserved and LOST + WITH_STATE or WITH_STATE
 end
 
 local function settle_charge(counter, entry)
@@ -67,9 +66,11 @@ local function settle_charge(counter, entry)
   return counter.rule.kind.brief and DONE or WITH_STATE
 end
 
-local actions = {}
+-- These are given the loaded counter, and key_actions only its key.
+local actions, key_actions = {}, {}
 
-function actions.report(counter, entry)
+-- Replaces what was taken in advance with what was really used.
+function actions.commit(counter, entry)
   if not exists(counter) and entry.used <= (entry.id and 0 or entry.amount) then
     return DONE
   end
@@ -77,8 +78,35 @@ function actions.report(counter, entry)
   return once(counter, entry, estimated and settle_budget or settle_charge)
 end
 
--- A budget was seen with more, on another server or under another key. A repeat
--- changes nothing.
+-- Restarts a lease, and folds the reservation later_id, later_seat into it. used is a
+-- budget's report so far, or -1. One that was dropped stays dropped: its slot may have
+-- gone to someone else.
+function actions.renew(counter, entry)
+  local key, rule, field = counter.key, counter.rule, own_field(entry.id, entry.seat)
+  local amount = exists(counter) and remove(key, entry.id, entry.seat)
+  if not amount then
+    return LOST
+  end
+  amount = amount + (entry.later_id and remove(key, entry.later_id, entry.later_seat) or 0)
+  if entry.used > amount then -- It will cost at least that, so others must not have it.
+    local bound = counter.bound
+    rule.kind.hold(counter, entry.used - amount)
+    amount = amount + counter.bound - bound
+    redis.call('HSET', key, 'bound', digits(counter.bound))
+  end
+  if entry.used >= 0 then
+    store_progress(counter, field, entry.used, entry.found)
+  end
+  -- It leaves its group, so that it keeps no abandoned neighbour alive.
+  redis.call('HSET', key, field, format_reservations(amount, counter.now + rule.lease, entry.seat))
+  if counter.ttl <= rule.lease then
+    keep_for(counter, rule.keep)
+  end
+  return DONE
+end
+
+-- A budget was seen with more, on another server or under another key, in the period
+-- from start to ends. A repeat changes nothing.
 function actions.restore(counter, entry)
   local reset = exists(counter) and whole(redis.call('HGET', counter.key, 'reset')) or -1
   if (entry.server == 0 or entry.server ~= server_number()) and reset < (entry.ended or 0) then
@@ -88,7 +116,8 @@ function actions.restore(counter, entry)
     counter.bound = math.max(counter.settled, counter.bound - (remove(counter.key, entry.id, entry.seat) or 0))
     if entry.amount > 0 then
       counter.rule.kind.hold(counter, entry.amount)
-      redis.call('HSET', counter.key, entry.id, format_reservations(entry.amount, counter.now + entry.at, entry.seat), 'due', '0')
+      redis.call('HSET', counter.key, 'due', '0',
+        entry.id, format_reservations(entry.amount, counter.now + entry.at, entry.seat))
     end
     redis.call('HSET', counter.key, 'bound', digits(counter.bound))
   end
@@ -123,7 +152,7 @@ end
 
 -- A key that a refused request made goes with it, so that refusals fill no memory.
 function actions.roll_back(counter, entry)
-  local result = actions.report(counter, entry)
+  local result = actions.commit(counter, entry)
   if entry.at == 0 and entry.epoch == counter.epoch and counter.bound == 0 and counter.rule.static then
     redis.call('UNLINK', counter.key)
   end
@@ -146,14 +175,63 @@ function actions.revoke(counter, entry)
   return DONE
 end
 
+-- how names one of the endings.
+function key_actions.remove(key, entry)
+  return endings[entry.how](key, entry.id, entry.seat, entry.used)
+end
+
+function key_actions.give_back(key, entry)
+  return give_back(key, rules[entry.rule], entry, nonce) and DONE or LOST
+end
+
+-- Notes a delete. The bound stays: freed only makes a recount worth running, so
+-- a repeated or mistaken release admits nobody.
+function key_actions.release(key, entry)
+  local fields = redis.pcall('HMGET', key, 'bound', 'freed')
+  if fields[1] then
+    redis.call('HSET', key, 'freed', digits(math.min((whole(fields[2]) or 0) + entry.amount, LARGEST)))
+  end
+  return DONE
+end
+
+-- HDEL works on a full server.
+local function forget(key, ...)
+  if redis.call('TYPE', key).ok == 'hash' then
+    redis.call('HDEL', key, ...)
+  end
+  return DONE
+end
+
+-- A running recount may have read the old state, so it loses its lock.
+function key_actions.expire(key)
+  return forget(key, 'basis', 'other', 'recount')
+end
+
+function key_actions.expire_others(key)
+  return forget(key, 'other')
+end
+
+function key_actions.reset(key)
+  forget(key, 'basis', 'other', 'recount', 'resets', 'epoch', 'period')
+  if type(redis.pcall('HGET', key, 'peak')) == 'string' then
+    -- No process may restore what it saw of a budget before this.
+    redis.call('HSET', key, 'reset', digits(wall_time()))
+  end
+  return DONE
+end
+
 local reply, size = {}, 0
 for index, key in ipairs(KEYS) do
   local entry = input[index + 1]
-  local counter = load(key, rules[entry.rule], entry.sender)
   size = size + 1
-  reply[size] = actions[entry.action](counter, entry)
-  if reply[size] >= WITH_STATE then
-    size = append_state(reply, size, counter, 0)
+  if key_actions[entry.action] then
+    reply[size] = key_actions[entry.action](key, entry)
+  else
+    local counter = load(key, rules[entry.rule], entry.sender)
+    reply[size] = actions[entry.action](counter, entry)
+    if reply[size] >= WITH_STATE then
+      size = append_state(reply, size, counter, 0)
+    end
   end
 end
 return reply

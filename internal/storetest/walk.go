@@ -1,4 +1,4 @@
-package store_test
+package storetest
 
 import (
 	"fmt"
@@ -18,7 +18,7 @@ type walk struct {
 	*rig
 	random   *rand.Rand
 	counters []store.Counter
-	open     []store.Claim
+	open     []store.Part
 	locks    map[string]store.Lock
 }
 
@@ -57,31 +57,32 @@ func view(s *store.State) string {
 
 // step takes one, and describes it and its answer.
 func (w *walk) step() string {
-	c, ctx := w.counters[w.random.IntN(len(w.counters))], w.t.Context()
+	c := w.counters[w.random.IntN(len(w.counters))]
 	switch n := w.random.IntN(100); {
 	case n < 30:
 		return w.reserveSome()
 	case n < 55 && len(w.open) > 0:
 		return w.endOne()
 	case n < 60 && len(w.open) > 0:
-		claim := &w.open[w.random.IntN(len(w.open))]
-		if !claim.Ticket.Leased {
+		part := &w.open[w.random.IntN(len(w.open))]
+		if !part.Ticket.Leased {
 			return "nothing to renew"
 		}
-		claim.Ticket.Renewed = true
-		renewal := store.Renewal{Report: store.NoCount}
-		if claim.Rule.Kind.Periodic {
-			renewal.Report = w.random.Int64N(12) - 1
+		part.Ticket.Renewed = true
+		report := store.NoCount
+		if part.Rule.Kind.Periodic {
+			report = w.random.Int64N(12) - 1
 		}
-		held, err := w.Renew(ctx, claim.Counter, claim.Ticket, renewal)
-		return fmt.Sprint("renew ", claim.Key, held, err)
+		return fmt.Sprint("renew ", part.Counter, w.apply(*part, store.Renew, report).Lost)
 	case n < 80:
 		return w.recountStep(c)
 	case n < 83 && c.Rule.Kind.Counted:
-		return fmt.Sprint("release ", c.Key, w.Release(ctx, []store.Claim{{Counter: c, Amount: w.random.Int64N(4)}}))
+		w.change(c, store.Release, w.random.Int64N(4))
+		return fmt.Sprint("release ", c)
 	case n < 86:
-		scope := []store.Scope{store.LastRecount, store.AllUsage}[w.random.IntN(2)]
-		return fmt.Sprint("invalidate ", c.Key, scope, w.Invalidate(ctx, c.Key, scope))
+		action := []store.Action{store.Expire, store.Reset}[w.random.IntN(2)]
+		w.change(c, action, 0)
+		return fmt.Sprint("forget ", c, action)
 	}
 	d := []time.Duration{1, 1, 1, 2, 3, 5, 11, 29, 50}[w.random.IntN(9)] * tick
 	w.advance(d)
@@ -93,17 +94,17 @@ func (w *walk) reserveSome() string {
 	counters := w.counters[first : first+1+w.random.IntN(len(w.counters)-first)]
 	amount := 1 + w.random.Int64N(8)
 	spend := w.random.IntN(3) == 0 && !slices.ContainsFunc(counters, func(c store.Counter) bool { return !c.Rule.Kind.Metered })
-	claims, granted := w.reserve(amount, spend, counters...)
+	parts, granted := w.reserve(amount, spend, counters...)
 	text := fmt.Sprint("reserve ", amount, spend, granted)
-	for _, claim := range claims {
-		if text += "\n" + claim.Key; !granted {
-			text += view(claim.State)
+	for _, part := range parts {
+		if text += "\n" + part.Key(); !granted {
+			text += view(part.State)
 			continue
 		}
-		claim.Usage.ResetsIn = claim.Usage.ResetsIn.Round(tick)
-		text += fmt.Sprintf(" %+v leased %t charged %t", claim.Usage, claim.Ticket.Leased, claim.Ticket.Charged)
-		if claim.Ticket.Held() {
-			w.open = append(w.open, claim)
+		part.Usage.ResetsIn = part.Usage.ResetsIn.Round(tick)
+		text += fmt.Sprintf(" %+v leased %t charged %t", part.Usage, part.Ticket.Leased, part.Ticket.Charged)
+		if part.Ticket.Held() {
+			w.open = append(w.open, part)
 		}
 	}
 	return text
@@ -111,25 +112,25 @@ func (w *walk) reserveSome() string {
 
 func (w *walk) endOne() string {
 	i := w.random.IntN(len(w.open))
-	claim := w.open[i]
+	part := w.open[i]
 	w.open = slices.Delete(w.open, i, i+1)
-	action, used := store.Commit, w.random.Int64N(claim.Amount+1)
-	switch kind := claim.Rule.Kind; {
-	case kind.Periodic && claim.Ticket.Charged, kind.Leased && w.random.IntN(4) == 0:
+	action, used := store.Commit, w.random.Int64N(part.Amount+1)
+	switch kind := part.Rule.Kind; {
+	case kind.Periodic && part.Ticket.Charged, kind.Leased && w.random.IntN(4) == 0:
 		action, used = store.Rollback, 0
 	case kind.Metered:
-		used = w.random.Int64N(2 * claim.Amount)
+		used = w.random.Int64N(2 * part.Amount)
 	}
-	receipt := w.end(claim, action, used)
+	ended := w.apply(part, action, used)
 	if action == store.Rollback {
-		receipt.State = nil // Nobody reads it.
+		ended.State = nil // Nobody reads it.
 	}
-	return fmt.Sprint("end ", claim.Key, action, claim.Amount, used, receipt.Lost, view(receipt.State))
+	return fmt.Sprint("end ", part.Key(), action, part.Amount, used, ended.Lost, view(ended.State))
 }
 
 // recountStep begins a recount, or takes the next step of the one that has begun.
 func (w *walk) recountStep(c store.Counter) string {
-	lock, begun := w.locks[c.Key]
+	lock, begun := w.locks[c.Key()]
 	limit, count := int64(walkLimit), w.random.Int64N(walkLimit)
 	if c.Rule.Dynamic {
 		limit = []int64{5, walkLimit, 50, store.Unlimited}[w.random.IntN(4)]
@@ -137,36 +138,32 @@ func (w *walk) recountStep(c store.Counter) string {
 	switch n := w.random.IntN(10); {
 	case !begun || n == 0:
 		if lock = w.begin(c); lock.Status == store.Started {
-			w.locks[c.Key] = lock
+			w.locks[c.Key()] = lock
 		}
-		return fmt.Sprint("begin ", c.Key, lock.Status, lock.Left.Round(tick))
+		return fmt.Sprint("begin ", c.Key(), lock.Status, lock.Left.Round(tick))
 	case n == 1 && c.Rule.Dynamic:
-		return fmt.Sprint("set max ", c.Key, limit, w.SetMax(w.t.Context(), c, lock.Serial, limit))
+		return fmt.Sprint("set max ", c.Key(), limit, w.store(c, lock, store.Findings{Outcome: store.MaxKnown, Max: limit}).OK)
 	case n == 2:
 		outcome := []store.Outcome{store.Failed, store.Rejected}[w.random.IntN(2)]
-		stored, err := w.FinishRecount(w.t.Context(), c, lock.Serial, store.Findings{Outcome: outcome})
-		return fmt.Sprint("finish ", c.Key, outcome, stored.OK, err)
+		return fmt.Sprint("finish ", c.Key(), outcome, w.store(c, lock, store.Findings{Outcome: outcome}).OK)
 	}
-	delete(w.locks, c.Key)
+	delete(w.locks, c.Key())
 	stored := w.finish(c, lock, limit, count)
-	return fmt.Sprint("finish ", c.Key, limit, count, stored.OK, stored.Drift, stored.State.Settled, stored.State.Peak)
+	return fmt.Sprint("finish ", c.Key(), limit, count, stored.OK, stored.Drift, stored.State.Settled, stored.State.Peak)
 }
 
-func TestBothStoresGiveTheSameAnswersStepByStep(t *testing.T) {
-	t.Parallel()
-	steps := 100 // A script call takes miniredis far longer.
-	if onRealServer() {
-		steps = 400
-	}
+// Compare has two stores take the same random steps, and checks that they give the same answers.
+func Compare(t *testing.T, want, got Open, steps int) {
 	for seed := range uint64(10) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			began := time.Now().Truncate(time.Millisecond)
-			memory, redis := newWalk(memoryRig(t, began), seed), newWalk(redisRig(t, began), seed)
+			b := newWalk(newRig(t, got, &Clock{Began: began}), seed)
+			a := newWalk(newRig(t, want, &Clock{Began: began, FixedDate: b.FixedDate}), seed)
 			for i := range steps {
-				step := memory.step()
-				require.Equal(t, step, redis.step(), "step %d", i)
-				for j, c := range memory.counters {
-					require.Equal(t, view(memory.state(c)), view(redis.state(redis.counters[j])), "%s after step %d: %s", c.Key, i, step)
+				step := a.step()
+				require.Equal(t, step, b.step(), "step %d", i)
+				for j, c := range a.counters {
+					require.Equal(t, view(a.state(c)), view(b.state(b.counters[j])), "%v after step %d: %s", c, i, step)
 				}
 			}
 		})

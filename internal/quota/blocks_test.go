@@ -6,12 +6,14 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // blockedAt is a refusal at the given time on the counter's clock, by blocks that
 // are overdue a second later.
-func blockedAt(now time.Duration) *Refusal {
-	return &Refusal{Reading: Reading{now: now}, BlockedFor: time.Second}
+func blockedAt(now time.Duration) *store.Refusal {
+	return &store.Refusal{Part: store.Part{State: &store.State{Now: now}}, BlockedFor: time.Second}
 }
 
 func TestWaitForBlocksEndsEvenIfTheStoresClockStandsStill(t *testing.T) {

@@ -1,4 +1,4 @@
-package quota_test
+package store_test
 
 import (
 	"math/rand/v2"
@@ -8,11 +8,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-var calendars = []quota.Calendar{{Days: 1}, {Days: 7}, {Months: 1}, {Months: 12}}
+var calendars = []store.Calendar{{Days: 1}, {Days: 7}, {Months: 1}, {Months: 12}}
 
 // Between them, their clocks change at midnight, by half an hour, and by a whole day.
 var zones = []string{
@@ -27,15 +26,15 @@ func wallClock(at time.Time) time.Time {
 }
 
 // beginsPeriod reports whether a period begins on the date.
-func beginsPeriod(c quota.Calendar, anchor, date time.Time) bool {
+func beginsPeriod(c store.Calendar, anchor, date time.Time) bool {
 	lastOfMonth := date.AddDate(0, 0, 1).Day() == 1
 	rightDay := date.Day() == anchor.Day() || lastOfMonth && date.Day() < anchor.Day()
 	switch c {
-	case quota.Calendar{Days: 7}:
+	case store.Calendar{Days: 7}:
 		return date.Weekday() == anchor.Weekday()
-	case quota.Calendar{Months: 1}:
+	case store.Calendar{Months: 1}:
 		return rightDay
-	case quota.Calendar{Months: 12}:
+	case store.Calendar{Months: 12}:
 		return rightDay && date.Month() == anchor.Month()
 	}
 	return true
@@ -61,7 +60,7 @@ func momentsShowing(wall time.Time, zone *time.Location) (moments []int64) {
 
 // walk goes day by day from the given one, and returns the first boundary that
 // it wants. Where the clocks show its time twice, it has both moments.
-func walk(c quota.Calendar, anchor time.Time, from int64, days int, wanted func(moment int64) bool) (moments []int64) {
+func walk(c store.Calendar, anchor time.Time, from int64, days int, wanted func(moment int64) bool) (moments []int64) {
 	wall := wallClock(anchor)
 	date := time.UnixMilli(from).UTC().Truncate(24*time.Hour).AddDate(0, 0, -3*days).Add(wall.Sub(wall.Truncate(24 * time.Hour)))
 	for ; ; date = date.AddDate(0, 0, days) {

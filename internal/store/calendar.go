@@ -1,10 +1,6 @@
-package quota
+package store
 
-import (
-	"time"
-
-	"github.com/rediscaps/rediscaps/internal/store"
-)
+import "time"
 
 // Calendar is the length of a budget's period: whole months, or else whole days.
 type Calendar struct{ Months, Days int }
@@ -12,8 +8,8 @@ type Calendar struct{ Months, Days int }
 // defaultAnchor is a Monday that began a year, so it suits every length.
 var defaultAnchor = time.Date(2001, time.January, 1, 0, 0, 0, 0, time.UTC)
 
-// longest has a day to spare for a change of the clocks.
-func (c Calendar) longest() time.Duration {
+// Longest bounds the length. It has a day to spare for a change of the clocks.
+func (c Calendar) Longest() time.Duration {
 	return time.Duration(31*c.Months+c.Days+1) * 24 * time.Hour
 }
 
@@ -54,7 +50,7 @@ func (c Calendar) index(anchor time.Time, moment int64) int {
 // underWay is the stored period, if any, with the end that it first had. After a change
 // of anchor it goes on, to the first boundary that is at most a tenth of it before
 // that end. So a small step back adds no period, and changes by turns don't add up.
-func (c Calendar) Period(anchor time.Time, now int64, underWay store.Period) (period store.Period, nextEnd int64) {
+func (c Calendar) Period(anchor time.Time, now int64, underWay Period) (period Period, nextEnd int64) {
 	if anchor.IsZero() {
 		anchor = defaultAnchor
 	}
