@@ -1,8 +1,8 @@
 package rediscaps_test
 
 import (
-	"strings"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
