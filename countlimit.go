@@ -73,7 +73,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 		return err
 	}
 	err = errPanicked
-	defer func() { w.end(err) }()
+	defer func() { w.end(ctx, err) }()
 	return create(w.start(ctx, nil))
 }
 

@@ -107,7 +107,7 @@ func (l *CountLimiter) serve(w http.ResponseWriter, r *http.Request, req Request
 		if err, _ := cause.(error); errors.Is(err, http.ErrAbortHandler) {
 			failure = errHungUp
 		}
-		options.Socket.AfterClose(func() { work.end(failure) })
+		options.Socket.AfterClose(func() { work.end(r.Context(), failure) })
 		if cause != nil {
 			panic(cause)
 		}

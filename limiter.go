@@ -167,7 +167,9 @@ func (l *limiter) observe(ctx context.Context, e quota.Event) {
 		event.Counter.set(e.Counter, e.Usage, e.Period)
 		event.Shadow = e.Counter.Rule.Shadow
 	}
-	event.Duration = l.engine.Now() - e.Start
+	if e.Start != quota.InMemory {
+		event.Duration = l.engine.Now() - e.Start
+	}
 	l.observer.emit(ctx, &event)
 }
 

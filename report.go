@@ -21,11 +21,11 @@ import (
 // It is an [ErrConfig] outside such work, or for a name that the limiter lacks.
 // For a limit that does not apply to the request it does nothing.
 func (l *CountLimiter) Report(ctx context.Context, unit string, used int64) error {
-	w, ok := ctx.Value(workKey{l}).(*work)
-	if !ok {
-		return configErrorf("Report needs the context that this limiter's Do, Middleware or interceptor gave to the work")
+	r, err := l.reservationOf(ctx, "Report")
+	if err != nil {
+		return err
 	}
-	return w.reservation.Report(unit, used)
+	return r.Report(unit, used)
 }
 
 // Report is [CountLimiter.Report] for the work of this reservation. End it with
@@ -43,7 +43,7 @@ func (r *Reservation) Report(unit string, used int64) (err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.grant.Ended() {
-		return configErrorf("Report was called after the work had ended")
+		return errAfterEnd("Report")
 	}
 	r.reported = true
 	for _, rule := range r.rules.rules {

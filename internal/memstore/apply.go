@@ -36,9 +36,9 @@ func (st step) apply(c *counter, p *store.Part) {
 	case store.Sweep:
 		st.sweep(c, p.Counter)
 	case store.Expire:
-		c.last, c.lock = nil, nil
+		c.last, c.lock = recount{}, nil
 	case store.Reset:
-		c.last, c.lock = nil, nil
+		c.last, c.lock = recount{}, nil
 		c.kind.reset(c)
 	case store.None, store.Revoke, store.Return, store.Restore, store.ExpireOthers: // These need a network, or other processes.
 	}
@@ -46,12 +46,7 @@ func (st step) apply(c *counter, p *store.Part) {
 
 func (st step) end(c *counter, p *store.Part) {
 	if p.Ticket.Leased {
-		amount, held := c.remove(p.Ticket.ID)
-		if p.Lost = p.Lost || !held; p.Action == store.Rollback {
-			c.bound -= amount
-		} else {
-			c.kind.commit(st, c, p, amount)
-		}
+		st.endReservation(c, p)
 		return
 	}
 	if more := p.Used - p.Taken(); more > 0 {
@@ -62,22 +57,4 @@ func (st step) end(c *counter, p *store.Part) {
 	if p.Action == store.Rollback && c.bound == 0 && p.Rule.Static { // Refusals must fill no memory.
 		delete(st.counters, p.Key())
 	}
-}
-
-func (st step) renew(c *counter, p *store.Part) {
-	amount, held := c.remove(p.Ticket.ID)
-	if !held {
-		p.Lost = true
-		return
-	}
-	if later := p.Extras().Later; later != nil {
-		more, _ := c.remove(later.Ticket.ID)
-		amount += more
-	}
-	// It will cost at least its report, so others must not have that.
-	r := reservation{amount: amount + c.raise(max(0, p.Used-amount))}
-	if p.Used != store.NoCount {
-		r.progress = &progress{used: p.Used, at: st.wallTime(), found: p.Ticket.Found}
-	}
-	st.lease(c, p, p.Ticket.ID, r)
 }

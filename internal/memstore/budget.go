@@ -56,13 +56,11 @@ func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.forgetUsage(c)
 	if now >= b.nextEnd {
 		b.setPeriod(store.Period{}, 0)
-		c.last = nil
+		c.last = recount{}
 		return
 	}
 	b.setPeriod(store.Period{Start: b.period.End, End: b.nextEnd}, 0)
-	if c.last != nil {
-		c.last.due = true // The limit was last read in another period.
-	}
+	c.last.due = true // The limit was last read in another period.
 }
 
 func (b *budget) resetsIn(st step, _ *store.Rule) time.Duration {
@@ -131,7 +129,7 @@ func (b *budget) commit(st step, c *counter, p *store.Part, held int64) {
 }
 
 // Its work may be in the usage table, so it stays reserved until a recount.
-func (b *budget) drop(st step, c *counter, id store.Counter, number uint64, r reservation) {
+func (b *budget) drop(st step, c *counter, id store.Counter, r *reservation) {
 	if c.freed += r.amount; r.progress == nil {
 		return
 	}
@@ -139,7 +137,7 @@ func (b *budget) drop(st step, c *counter, id store.Counter, number uint64, r re
 		if b.charged == nil {
 			b.charged = make(map[uint64]progress)
 		}
-		b.charged[number] = *r.progress
+		b.charged[r.id] = *r.progress
 	}
 }
 

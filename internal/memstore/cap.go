@@ -1,6 +1,10 @@
 package memstore
 
-import "github.com/rediscaps/rediscaps/internal/store"
+import (
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
 
 // capKind limits what exists, as lua/cap.lua does.
 type capKind struct{ noKind }
@@ -22,7 +26,7 @@ func (capKind) commit(_ step, c *counter, p *store.Part, held int64) {
 	c.freed += max(0, held-p.Used)
 }
 
-func (capKind) drop(_ step, c *counter, _ store.Counter, _ uint64, r reservation) {
+func (capKind) drop(_ step, c *counter, _ store.Counter, r *reservation) {
 	c.settled += r.amount
 	c.freed += r.amount
 }
@@ -54,18 +58,23 @@ func (capKind) recount(_ step, c *counter, _ store.Counter, began *lock, found s
 	return surplus - c.doubled, true
 }
 
+// lingering is what interrupted creates keep, and until when at the latest.
+type lingering struct {
+	amount int64
+	ends   time.Duration
+}
+
 // linger notes that interrupted creates keep more, or with a negative amount less.
 func (c *counter) linger(st step, p *store.Part, amount int64) {
-	if c.lingerEnds <= st.now {
-		c.lingering = 0
+	if c.lingering == nil || c.lingering.ends <= st.now {
+		c.lingering = new(lingering)
 	}
-	if c.lingering = max(0, c.lingering+amount); amount < 0 {
+	if c.lingering.amount = max(0, c.lingering.amount+amount); amount < 0 {
 		return
 	}
 	ends := st.now + p.Rule.LingerFor()
-	c.lingerEnds = ends + p.Rule.Timeout
-	if r, held := c.reservations[p.Ticket.ID]; held {
+	c.lingering.ends = ends + p.Rule.Timeout
+	if r := st.find(c, p); r != nil {
 		r.deadline, c.due = ends, min(c.due, ends)
-		c.reservations[p.Ticket.ID] = r
 	}
 }

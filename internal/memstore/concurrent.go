@@ -7,6 +7,6 @@ type concurrent struct{ noKind }
 
 func (concurrent) commit(_ step, c *counter, _ *store.Part, held int64) { c.bound -= held }
 
-func (concurrent) drop(_ step, c *counter, _ store.Counter, _ uint64, r reservation) {
+func (concurrent) drop(_ step, c *counter, _ store.Counter, r *reservation) {
 	c.bound -= r.amount
 }

@@ -13,21 +13,14 @@ type counter struct {
 
 	bound, settled, freed, overlap, doubled, count int64
 
-	reservations map[uint64]reservation
+	reservations *reservation // the first of a list
 	due          time.Duration
 
-	lingering  int64
-	lingerEnds time.Duration
+	lingering *lingering // or nil
 
-	last   *recount // nil if there is none to rely on
+	last   recount // its serial is 0 if there is none to rely on
 	serial int64
 	lock   *lock
-}
-
-type reservation struct {
-	amount   int64
-	deadline time.Duration
-	progress *progress // or nil
 }
 
 // kind is what differs between the kinds of limit, with the state that only one
@@ -51,7 +44,7 @@ type kind interface {
 	commit(st step, c *counter, p *store.Part, held int64)
 
 	// drop notes a reservation whose lease has run out.
-	drop(st step, c *counter, id store.Counter, number uint64, r reservation)
+	drop(st step, c *counter, id store.Counter, r *reservation)
 
 	// recount stores a count. It returns false to discard the recount.
 	recount(st step, c *counter, id store.Counter, began *lock, found store.Findings) (drift int64, ok bool)
@@ -69,6 +62,16 @@ var newKind = map[*store.Kind]func() kind{
 	store.Budget:     func() kind { return new(budget) },
 }
 
+// exists reports whether a stored counter still does. Work that is running keeps it.
+func (c *counter) exists(now time.Duration) bool {
+	for r := c.reservations; c.expires <= now && r != nil; r = r.next {
+		if r.deadline == never {
+			return true
+		}
+	}
+	return c.expires > now
+}
+
 // noKind does nothing. A kind embeds it, and defines what applies to it.
 type noKind struct{}
 
@@ -78,7 +81,7 @@ func (noKind) resetsIn(step, *store.Rule) time.Duration                        {
 func (noKind) charge(step, *counter, store.Counter, int64, int64) store.Ticket { return store.Ticket{} }
 func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)               {}
 func (noKind) commit(step, *counter, *store.Part, int64)                       {}
-func (noKind) drop(step, *counter, store.Counter, uint64, reservation)         {}
+func (noKind) drop(step, *counter, store.Counter, *reservation)                {}
 func (noKind) reset(*counter)                                                  {}
 
 func (noKind) recount(step, *counter, store.Counter, *lock, store.Findings) (int64, bool) {
@@ -98,8 +101,8 @@ func (c *counter) spend(amount int64) { c.settled += c.raise(max(amount, -c.sett
 
 // recountFor returns the last recount if it suits the rule, or nil.
 func (c *counter) recountFor(st step, rule *store.Rule) *recount {
-	last := c.last
-	if last == nil || rule.Dynamic && last.base != rule.Max && !rule.Listing ||
+	last := &c.last
+	if last.serial == 0 || rule.Dynamic && last.base != rule.Max && !rule.Listing ||
 		!rule.Added.IsZero() && last.began < rule.Added.Sub(st.store.began) {
 		return nil
 	}
@@ -126,8 +129,8 @@ func (c *counter) state(st step, rule *store.Rule, amount int64) *store.State {
 	if state.RetryIn = state.ResetsIn; last != nil {
 		state.LastRecount, state.Age = last.serial, last.age(st, rule)
 	}
-	if c.lingering > 0 && c.lingerEnds > st.now {
-		state.Lingering, state.LingersFor = c.lingering, c.lingerEnds-st.now
+	if l := c.lingering; l != nil && l.amount > 0 && l.ends > st.now {
+		state.Lingering, state.LingersFor = l.amount, l.ends-st.now
 	}
 	c.kind.describe(st, c, rule, amount, state)
 	return state

@@ -42,7 +42,9 @@ type shard struct {
 	counters map[string]*counter // nil while it has no timer
 	largest  int                 // the most that the map has held
 	lastID   uint64
-	_        [32]byte // Shards must not share a cache line.
+	stored   map[uint64]*reservation // those that are no part's Source, by id
+	spare    *reservation            // a list
+	_        [16]byte                // Shards must not share a cache line.
 }
 
 // New returns an empty store on the process's clock.
@@ -75,7 +77,7 @@ func (s *Store) begin(tenant string) step {
 // is stored only if the caller keeps it.
 func (st step) load(id store.Counter) *counter {
 	c := st.counters[string(id.AppendKey(make([]byte, 0, store.KeySize)))]
-	if c == nil || c.expires <= st.now {
+	if c == nil || !c.exists(st.now) {
 		c = &counter{count: store.NoCount, kind: newKind[id.Rule.Kind]()}
 	}
 	c.kind.advance(st, c, id.Rule)
@@ -89,7 +91,11 @@ func (st step) keep(id store.Counter, c *counter, lifetime time.Duration) {
 			st.counters = make(map[string]*counter)
 			st.store.cleanLater(st.shard)
 		}
-		st.counters[id.Key()] = c
+		key := id.Key()
+		for old := st.counters[key]; old != nil && old.reservations != nil; { // It has expired.
+			st.remove(old.reservations)
+		}
+		st.counters[key] = c
 		st.largest = max(st.largest, len(st.counters))
 	}
 	c.expires = max(c.expires, st.now+lifetime)
@@ -103,7 +109,18 @@ func (s *Store) cleanLater(sh *shard) {
 		sh.mu.Lock()
 		defer sh.mu.Unlock()
 		now := s.elapsed()
-		maps.DeleteFunc(sh.counters, func(_ string, c *counter) bool { return c.expires <= now })
+		maps.DeleteFunc(sh.counters, func(_ string, c *counter) bool {
+			if c.exists(now) {
+				return false
+			}
+			for c.reservations != nil {
+				sh.remove(c.reservations)
+			}
+			return true
+		})
+		if sh.spare = nil; len(sh.stored) == 0 {
+			sh.stored = nil
+		}
 		if len(sh.counters) == 0 {
 			sh.counters, sh.largest = nil, 0
 			return
@@ -137,7 +154,7 @@ func (sh *shard) keys(prefix, infix string, now time.Duration) (keys []string) {
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
 	for key, c := range sh.counters {
-		if rest, ok := strings.CutPrefix(key, prefix); ok && strings.Contains(rest, infix) && c.expires > now {
+		if rest, ok := strings.CutPrefix(key, prefix); ok && strings.Contains(rest, infix) && c.exists(now) {
 			keys = append(keys, key)
 		}
 	}

@@ -2,7 +2,6 @@ package memstore
 
 import (
 	"context"
-	"maps"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -68,10 +67,10 @@ func (s *Store) Finish(_ context.Context, id store.Counter, serial int64, found 
 		case store.Complete:
 			c.lock = nil
 			if stored.Drift, stored.OK = c.kind.recount(st, c, id, began, found); stored.OK {
-				c.last = &recount{serial: serial, began: began.began, base: id.Rule.Max, max: found.Max}
+				c.last = recount{serial: serial, began: began.began, base: id.Rule.Max, max: found.Max}
 			}
 		case store.Rejected:
-			c.lock, c.last = nil, nil
+			c.lock, c.last = nil, recount{}
 		case store.Failed:
 			c.lock = nil
 		}
@@ -84,21 +83,8 @@ func (c *counter) setMax(last *recount, rule *store.Rule, limit int64) {
 	switch {
 	case last == nil || last.max == limit:
 	case last.max == store.Unlimited && rule.Kind.Counted:
-		c.last = nil
+		c.last = recount{}
 	default:
 		last.max = limit
 	}
-}
-
-// sweep drops the reservations whose leases have run out.
-func (st step) sweep(c *counter, id store.Counter) {
-	c.due = st.now + id.Rule.Lease
-	maps.DeleteFunc(c.reservations, func(number uint64, r reservation) bool {
-		if r.deadline > st.now {
-			c.due = min(c.due, r.deadline)
-			return false
-		}
-		c.kind.drop(st, c, id, number, r)
-		return true
-	})
 }

@@ -22,7 +22,7 @@ func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
 	}
 	for i, c := range counters {
 		if p := &step.Parts[i]; granted {
-			st.grant(c, p, step.Spend)
+			st.grant(c, p, &step)
 		} else {
 			p.State, p.Ticket = c.state(st, p.Rule, p.Amount), store.Ticket{}
 		}
@@ -40,7 +40,7 @@ func (st step) fits(c *counter, p *store.Part) bool {
 	return most == store.Unlimited || max(p.Amount, 1) <= most-c.bound
 }
 
-func (st step) grant(c *counter, p *store.Part, spend bool) {
+func (st step) grant(c *counter, p *store.Part, how *store.Step) {
 	rule := p.Rule
 	last := c.recountFor(st, rule)
 	most := limit(rule, last)
@@ -49,11 +49,11 @@ func (st step) grant(c *counter, p *store.Part, spend bool) {
 	case unlimitedCap:
 		p.Ticket = store.Ticket{}
 		c.grantUnlimited(p.Amount)
-	case spend || !rule.Kind.Leased:
+	case how.Spend || !rule.Kind.Leased:
 		_, found := p.Try()
 		p.Ticket = c.kind.charge(st, c, p.Counter, p.Amount, found)
 	default:
-		p.Ticket = st.hold(c, p)
+		st.hold(c, p, how.Watched)
 	}
 
 	p.State = nil
@@ -67,33 +67,6 @@ func (st step) grant(c *counter, p *store.Part, spend bool) {
 	} else {
 		p.Usage.Used -= c.overlap
 	}
-}
-
-func (st step) hold(c *counter, p *store.Part) store.Ticket {
-	if c.bound == 0 && p.Rule.Kind.Slots { // This spares the first refusal a sweep.
-		c.due = st.now + p.Rule.Lease
-	}
-	st.lastID++
-	st.lease(c, p, st.lastID, reservation{amount: c.raise(p.Amount)})
-	return store.Ticket{ID: st.lastID, Leased: true}
-}
-
-// lease stores a reservation with a new deadline.
-func (st step) lease(c *counter, p *store.Part, id uint64, r reservation) {
-	if r.deadline = st.now + p.Rule.Lease; c.expires <= r.deadline {
-		st.keep(p.Counter, c, p.Rule.Keep)
-	}
-	if c.reservations == nil {
-		c.reservations = make(map[uint64]reservation)
-	}
-	c.reservations[id] = r
-}
-
-// remove takes a reservation out. Its amount stays in the bound.
-func (c *counter) remove(id uint64) (amount int64, held bool) {
-	r, held := c.reservations[id]
-	delete(c.reservations, id)
-	return r.amount, held
 }
 
 // Read implements [store.Store].

@@ -37,7 +37,7 @@ func (b *block) draw(ctx context.Context, p *store.Part, now time.Duration) {
 	c, ticket := b.counter, &b.part.Ticket
 	b.drawn.Total += p.Amount
 	p.Source, p.Usage = b, b.part.Usage
-	p.Ticket = store.Ticket{Leased: ticket.Leased, Charged: ticket.Charged, Epoch: ticket.Epoch, At: ticket.At}
+	p.Ticket = store.Ticket{Leased: ticket.Leased, Kept: true, Charged: ticket.Charged, Epoch: ticket.Epoch, At: ticket.At}
 	switch {
 	case ticket.Leased:
 		b.drawn.Running += p.Amount
@@ -67,13 +67,6 @@ func (b *block) Apply(ctx context.Context, step store.Step) error {
 		return nil
 	}
 	s.mu.Lock()
-	if p.Action == store.Renew {
-		if p.Action = store.None; b.closed { // An open block has most of its lease left.
-			b.tellStore()
-		}
-		s.mu.Unlock()
-		return nil
-	}
 	urgent, excess := b.endDraw(p)
 	s.mu.Unlock()
 	if excess.amount > 0 {
@@ -118,13 +111,27 @@ func (b *block) close() {
 		return
 	}
 	b.closed = true
-	b.timer.Stop()
 	b.counter.open = slices.DeleteFunc(b.counter.open, func(other *block) bool { return other == b })
 	b.tellStore()
 }
 
+// tick closes the block at its end, and after that renews what is still running. It takes the lock.
+func (b *block) tick() {
+	s := b.counter.shard
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !b.closed {
+		b.close()
+	} else if b.drawn.Running > 0 {
+		b.tellStore()
+	}
+}
+
 // tellStore sends the block's numbers in the background, one call at a time.
 func (b *block) tellStore() {
+	if b.timer.Stop(); b.drawn.Running > 0 {
+		b.timer.Reset(b.part.Rule.Lease / 3)
+	}
 	if b.outdated = true; b.returning != nil {
 		return
 	}

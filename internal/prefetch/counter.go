@@ -134,11 +134,7 @@ func (c *counter) receive(ctx context.Context, rule *store.Rule, part store.Part
 	b := &block{counter: c, ctx: ctx, part: part, asked: asked, ends: asked + life}
 	// The next block should be here before this one ends.
 	b.renewAt = b.ends - min(life/2, max(life/5, 2*(now-asked)))
-	b.timer = time.AfterFunc(b.ends-now, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		b.close()
-	})
+	b.timer = time.AfterFunc(b.ends-now, b.tick)
 	c.open = append(c.open, b)
 	return true
 }

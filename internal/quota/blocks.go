@@ -120,10 +120,10 @@ func (e *Engine) settleLater(ctx context.Context, start time.Duration, op Op, pa
 			counters = append(counters, p.Counter)
 		}
 	}
-	ctx = context.WithoutCancel(ctx)
+	ctx, own := context.WithoutCancel(ctx), slices.Clone(parts) // The caller may use its memory again.
 	e.blocks.InBackground(counters, func() (report func()) {
-		doubted, outage := e.tellStore(ctx, start, parts, nil)
-		return func() { _ = e.conclude(ctx, start, op, parts, doubted, outage) }
+		doubted, outage := e.tellStore(ctx, start, own, nil)
+		return func() { _ = e.conclude(ctx, start, op, &own[0], doubted, outage) }
 	})
 	return true
 }

@@ -18,13 +18,7 @@ var errCommitLate = fmt.Errorf("%w: %w: %w", ErrOverrun, ErrUnavailable, context
 // end applies the parts' actions, each at its source, and reports op to the observer.
 // With mayDefer, a commit that frees no room need not be waited for.
 func (e *Engine) end(ctx context.Context, op Op, parts []store.Part, mayDefer bool) error {
-	var (
-		start           time.Duration
-		held, unsettled bool
-	)
-	if op != "" {
-		start = e.Now()
-	}
+	var held, unsettled bool
 	for i := range parts {
 		p := &parts[i]
 		if held = held || p.Action != store.None || p.Ticket.Held(); p.Source != nil {
@@ -32,12 +26,14 @@ func (e *Engine) end(ctx context.Context, op Op, parts []store.Part, mayDefer bo
 		}
 		unsettled = unsettled || isUnsettled(p)
 	}
-	switch {
-	case !unsettled:
+	if !unsettled {
 		if e.noteFreed(parts); held {
-			e.reportEnd(ctx, start, op, &parts[0], nil)
+			e.reportEnd(ctx, InMemory, op, &parts[0], nil)
 		}
 		return nil
+	}
+	start := e.Now()
+	switch {
 	case mayDefer && e.blocks != nil && e.settleLater(ctx, start, op, parts):
 		return nil
 	case !e.mayOutlast(ctx):
@@ -45,8 +41,9 @@ func (e *Engine) end(ctx context.Context, op Op, parts []store.Part, mayDefer bo
 	}
 
 	var confirmed atomic.Bool
+	own := slices.Clone(parts) // The caller may use its memory again.
 	confirmed.Store(!slices.ContainsFunc(parts, needsConfirming))
-	err := e.finish(ctx, errCommitLate, func(ctx context.Context) error { return e.settle(ctx, start, op, parts, &confirmed) })
+	err := e.finish(ctx, errCommitLate, func(ctx context.Context) error { return e.settle(ctx, start, op, own, &confirmed) })
 	if errors.Is(err, errCommitLate) && confirmed.Load() {
 		return nil
 	}
@@ -89,16 +86,17 @@ func (e *Engine) settle(caller context.Context, start time.Duration, op Op, part
 		return nil
 	}
 	// A check can wait for the database, so any deadline of the caller's counts.
-	return e.finish(caller, errCommitLate, func(ctx context.Context) error { return e.conclude(ctx, start, op, parts, doubted, outage) })
+	first := parts[0]
+	return e.finish(caller, errCommitLate, func(ctx context.Context) error { return e.conclude(ctx, start, op, &first, doubted, outage) })
 }
 
 // conclude checks the doubted parts, and tells the observer of an overrun or else of the end.
-func (e *Engine) conclude(ctx context.Context, start time.Duration, op Op, parts []store.Part, doubted []*store.Part, outage error) (overrun error) {
+func (e *Engine) conclude(ctx context.Context, start time.Duration, op Op, first *store.Part, doubted []*store.Part, outage error) (overrun error) {
 	for _, p := range doubted {
 		overrun = cmp.Or(overrun, e.check(ctx, start, p))
 	}
 	if overrun == nil {
-		e.reportEnd(ctx, start, op, &parts[0], outage)
+		e.reportEnd(ctx, start, op, first, outage)
 	}
 	return overrun
 }
@@ -146,7 +144,7 @@ func (e *Engine) tellStoreOf(ctx context.Context, start time.Duration, parts []s
 		case p.State != nil:
 			e.reportSettlement(ctx, start, p, p.Used)
 			if behind := e.budgets.see(p, p.Used); p.Lost && p.Used > 0 && binding(p.Rule) && (behind || inDoubt(p.State)) {
-				doubted = append(doubted, p)
+				doubted = append(doubted, new(*p))
 			}
 		case p.Lost && p.Rule.Kind.Counted:
 			doubted = e.doubt(ctx, doubted, p)

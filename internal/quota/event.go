@@ -39,7 +39,7 @@ const (
 type Event struct {
 	Op      Op
 	Outcome Outcome       // "" if it follows from Err
-	Start   time.Duration // see Engine.Now
+	Start   time.Duration // from Engine.Now, or InMemory
 
 	// Counter has no Rule if the event is about no single counter.
 	Counter store.Counter
@@ -51,6 +51,9 @@ type Event struct {
 	Rise   Rise
 	Err    error
 }
+
+// InMemory is the Start of a step that took less time than reading the clock would.
+const InMemory time.Duration = -1
 
 // Rise is how an event has changed a counter's usage, where its amount does not tell.
 type Rise struct {

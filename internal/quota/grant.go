@@ -171,6 +171,9 @@ func (g *Grant) End(ctx context.Context, how Ending) error {
 	return g.engine.end(ctx, op, parts, g.mayDraw)
 }
 
+// Reusable reports whether nothing refers to the grant any more. Call it after End.
+func (g *Grant) Reusable() bool { return !g.alive.touched }
+
 // apportion sets what each part has used, and has it committed if its source must know.
 func apportion(parts []store.Part, reports []report, how *Ending) {
 	for i := range parts {

@@ -38,6 +38,7 @@ type keptAlive struct {
 	prev, next *Grant
 	ticks      int32 // since the last renewal began
 	renewing   bool
+	touched    bool       // a renewal has begun at some time
 	slots      *slotWatch // nil without a concurrent limit
 }
 
@@ -53,7 +54,8 @@ type slotWatch struct {
 func (g *Grant) KeepAlive(ctx context.Context, slotsLost func()) context.Context {
 	var leased, slots bool
 	for i := range g.parts {
-		leased, slots = leased || g.parts[i].Ticket.Leased, slots || g.parts[i].Rule.Kind.Slots
+		p := &g.parts[i]
+		leased, slots = leased || p.Ticket.Leased && !p.Ticket.Kept, slots || p.Rule.Kind.Slots
 	}
 	if g.alive.ctx = ctx; slots {
 		var cancel context.CancelCauseFunc
@@ -141,7 +143,7 @@ func (k *keepalive) tickLater(s *keepaliveShard) {
 		for g := s.first; g != nil; g = g.alive.next {
 			a := &g.alive
 			if a.ticks++; a.ticks >= ticksPerRenewal && !a.renewing {
-				a.ticks, a.renewing = 0, true
+				a.ticks, a.renewing, a.touched = 0, true, true
 				go g.renewInBackground()
 			}
 		}

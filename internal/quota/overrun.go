@@ -13,13 +13,13 @@ import (
 func inDoubt(s *store.State) bool { return s.LastRecount == 0 || s.Outdated || s.Bound > s.Max }
 
 // doubt handles a cap's part that the store did not keep to the end. If something was
-// created, it adds the part to doubted, for a check. Otherwise it marks the count
+// created, it adds a copy of the part to doubted, for a check. Otherwise it marks the count
 // stale: even a create that says it failed may have landed after the last recount.
 func (e *Engine) doubt(ctx context.Context, doubted []*store.Part, p *store.Part) []*store.Part {
 	if !needsConfirming(*p) {
 		_ = e.outbox.markStaleNow(ctx, p.Counter) // What fails stays queued.
 	} else if !slices.ContainsFunc(doubted, func(other *store.Part) bool { return other.Is(p.Counter) }) {
-		return append(doubted, p)
+		return append(doubted, new(*p))
 	}
 	return doubted
 }

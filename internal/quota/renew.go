@@ -22,7 +22,7 @@ func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports [
 			extra.Later, later = new(later[at]), slices.Delete(later, at, at+1)
 			p.Extra = &extra
 		}
-		if !p.Ticket.Leased {
+		if !p.Ticket.Leased || p.Ticket.Kept {
 			continue
 		}
 		p.Action, p.Used, p.Ticket.Renewed = store.Renew, store.NoCount, true // Even if the reply is lost.
@@ -112,6 +112,6 @@ func canFold(p, next *store.Part) bool {
 
 // alike reports whether both parts have the same sort of ticket on one counter.
 func alike(p, next *store.Part) bool {
-	return next.Is(p.Counter) && !prefetch.IsDrawn(p) && (next.Source == nil) == (p.Source == nil) &&
+	return next.Is(p.Counter) && !prefetch.IsDrawn(p) && !p.Ticket.Kept && (next.Source == nil) == (p.Source == nil) &&
 		next.Ticket.Leased == p.Ticket.Leased && next.Ticket.Charged == p.Ticket.Charged && next.Ticket.Epoch == p.Ticket.Epoch
 }

@@ -18,7 +18,8 @@ type Request struct {
 	// Spend charges for good. Every part's kind must be metered.
 	Spend bool
 
-	// Draw lets the request be granted from blocks, or refused from memory.
+	// Draw lets the request be granted from blocks, or refused from memory. Its grant must
+	// be kept alive until it ends.
 	Draw bool
 
 	waiter *waiter // if it has a Wait
@@ -208,7 +209,7 @@ func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, 
 			}
 		}
 	}
-	granted, err := e.Store.Take(ctx, store.Step{Parts: parts, Spend: req.Spend, Abandon: e.abandon})
+	granted, err := e.Store.Take(ctx, store.Step{Parts: parts, Spend: req.Spend, Watched: req.Draw, Abandon: e.abandon})
 	for i := range parts {
 		p := &parts[i]
 		if attempts != nil && p.Ticket.Leased { // The counts that the call has waited for may have its row.
@@ -216,7 +217,7 @@ func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, 
 		}
 		if p.Rule, p.Extra = p.Rule.Origin, nil; !p.Ticket.Held() {
 			p.Usage = store.Usage{Max: store.Unlimited}
-		} else if p.Rule.Kind.Slots && binding(p.Rule) && p.Usage.Max != store.Unlimited {
+		} else if p.Rule.Kind.Slots && !p.Ticket.Kept && binding(p.Rule) && p.Usage.Max != store.Unlimited {
 			p.Extra = &store.Extra{Renewed: sent}
 		}
 	}

@@ -24,7 +24,7 @@ type Part struct {
 	// Skipped says that the request was granted without this counter.
 	Skipped bool
 
-	// Ticket and Source are set by a grant. Source is nil for the store.
+	// Ticket and Source are set by a grant. Without a Source, the store ends the part.
 	Ticket Ticket
 	Source Source
 
@@ -124,6 +124,7 @@ type Ticket struct {
 	Leased  bool // it is a reservation
 	Alone   bool // no other reservation has its ID
 	Renewed bool // Renew has been tried on it
+	Kept    bool // its source keeps it for as long as it is open, so it needs no renewal
 
 	// Charged says that the amount was charged at once. Epoch and At tell which
 	// window or period it went to, so that no refund goes to a later one.

@@ -93,6 +93,10 @@ type Step struct {
 	// Spend has Take charge for good. Every part's kind must be Metered.
 	Spend bool
 
+	// Watched tells Take that this process will end the grant if it lives. So a store in
+	// the same process needs no lease.
+	Watched bool
+
 	// Abandon is given the rollback of what a failed call may have taken. It may be
 	// called after that call has returned.
 	Abandon func(Part)
