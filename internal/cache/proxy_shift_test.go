@@ -1,0 +1,48 @@
+package cache_test
+
+import (
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/alicebob/miniredis/v2"
+	miniserver "github.com/alicebob/miniredis/v2/server"
+	"github.com/stretchr/testify/assert"
+)
+
+// go-redis 9.18 stops reading an array at an error that it has a type for, and takes
+// the rest of that array for the replies to the next commands of the pipeline.
+func TestAnErrorInTheElementsOfOneReplyGivesNoCallerAnothersValues(t *testing.T) {
+	t.Parallel()
+	mini, generation := miniredis.RunT(t), strings.Repeat("0", 16)
+	mini.Server().SetPreHook(func(peer *miniserver.Peer, command string, keys ...string) bool {
+		if command != "MGET" {
+			return false
+		}
+		peer.WriteLen(len(keys))
+		for i, key := range keys {
+			switch {
+			case strings.Contains(key, ":loading}") && i == len(keys)-2:
+				peer.WriteError("LOADING Redis is loading the dataset in memory")
+			case strings.Contains(key, "}:g:"):
+				peer.WriteBulk(generation)
+			default:
+				peer.WriteBulk(generation + `v"` + key + `"`)
+			}
+		}
+		return true
+	})
+	store, ids := cacheOf[string](&server{t: t, addrs: []string{mini.Addr()}, mini: mini}), numberedIDs(600)
+	for range 5 {
+		together(40, func(i int) error {
+			tenant := strconv.Itoa(i)
+			if i == 20 {
+				tenant = "loading"
+			}
+			if values, err := store.GetMany(t.Context(), tenant, ids...); len(values) > 0 && err == nil {
+				assert.Contains(t, values["0"], ":"+tenant+"}")
+			}
+			return nil
+		})
+	}
+}
