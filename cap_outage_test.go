@@ -189,13 +189,9 @@ func TestAProcessThatHasSeenAnOutageTrustsNoCountFromBeforeItsEnd(t *testing.T) 
 			s := newShop(t, limit)
 			withTable := func(cfg *rediscaps.CountConfig) { cfg.SpentFunc = s.table.Spent }
 			exits, p := s.start(withTable), s.start(withTable)
-			var requests []rediscaps.Request
-			for i := range 4 {
-				tenant := fmt.Sprint("tenant ", i)
-				if onCluster() { // There an outage is one server's.
-					tenant = "acme"
-				}
-				requests = append(requests, rediscaps.For(tenant).With("kind", fmt.Sprint(i)))
+			var requests []rediscaps.Request // On a Cluster some are on another server than the one that p missed.
+			for i := range 6 {
+				requests = append(requests, rediscaps.For(fmt.Sprint("tenant ", i)).With("kind", fmt.Sprint(i)))
 				assert.EqualValues(t, 100, p.available(requests[i]))
 			}
 			exits.setDown(true)

@@ -64,6 +64,7 @@ type lane struct {
 
 func newLane(l *Link, node *redis.Client) *lane {
 	ln := &lane{link: l, node: node}
+	ln.recovery.changed = &l.outageChanged
 	ln.watchdog = watchdog{link: l, probe: ln.probe}
 	if options := ln.options(); options != nil {
 		ln.watchdog.probeDirectly = ln.probeDirectly
@@ -253,7 +254,7 @@ func (ln *lane) abandonAll(cause error) {
 // is no evidence: its error can arrive after the server is back.
 func (ln *lane) trip(b *batch, cause error) {
 	if !b.ended.Load() {
-		ln.recovery.down.Store(true)
+		ln.recovery.begin()
 		ln.breaker.trip(cause)
 	}
 }

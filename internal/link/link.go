@@ -57,6 +57,8 @@ import (
 // Link is safe for concurrent use, and has no goroutine while it is idle and
 // Redis is well.
 type Link struct {
+	outageChanged atomic.Pointer[time.Time] // see recovery
+
 	client  redis.UniversalClient
 	timeout time.Duration
 	router  *router
