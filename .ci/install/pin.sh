@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Makes the modules in contrib/ and examples/ require this project's modules at
-# one commit. Users ignore our replace lines, so run it, and commit the result,
-# whenever one of them needs newer API. The commit must never be rewritten.
+# Makes the modules in contrib/, examples/ and server/ require this project's
+# modules at one commit. Users ignore our replace lines, so run it, and commit the
+# result, whenever one of them needs newer API. The commit must never be rewritten.
 set -euo pipefail
 
 # shellcheck source=.ci/install/common.sh
@@ -13,7 +13,7 @@ git -C "$checkout" merge-base --is-ancestor "$1" HEAD || fail "$1 is not in HEAD
 
 cd "$checkout"
 edits=()
-for file in contrib/*/go.mod examples/*/go.mod; do
+for file in $(git ls-files 'contrib/*/go.mod' 'examples/*/go.mod' server/go.mod); do
 	while read -r path _; do
 		required=.${path#"$module"}/go.mod
 		git cat-file -e "$1:$required" 2>/dev/null || fail "$file requires $path, which $1 does not have"

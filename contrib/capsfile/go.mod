@@ -1,0 +1,20 @@
+module github.com/rediscaps/rediscaps/contrib/capsfile
+
+go 1.26.0
+
+require (
+	github.com/rediscaps/rediscaps v0.0.0-20261229222006-ac40ab72dd5e
+	github.com/stretchr/testify v1.12.1
+	go.yaml.in/yaml/v4 v4.0.0
+)
+
+require (
+	github.com/cespare/xxhash/v2 v2.3.0 // indirect
+	github.com/dgryski/go-rendezvous v0.0.0-20200823014737-9f7001d12a5f // indirect
+	github.com/redis/go-redis/v9 v9.18.0 // indirect
+	go.uber.org/atomic v1.12.0 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+)
+
+// Users ignore this, and get the version above: see .ci/install/pin.sh.
+replace github.com/rediscaps/rediscaps => ../..
