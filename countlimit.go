@@ -97,20 +97,38 @@ func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, 
 // It is an [ErrConfig] if a cap or a concurrent limit applies, since those need
 // Do. Shadows of those kinds are passed over.
 func (l *CountLimiter) Spend(ctx context.Context, req Request) error {
+	_, err := l.spend(ctx, &req)
+	return err
+}
+
+// SpendCounters is [CountLimiter.Spend], and also returns the counters that it charged, as
+// the charge left them and in the order of the limits. That takes no further round trip.
+//
+// It leaves out the counters whose numbers are not known, such as that of a
+// FailOpen limit while Redis is down.
+func (l *CountLimiter) SpendCounters(ctx context.Context, req Request) ([]Counter, error) {
+	parts, err := l.spend(ctx, &req)
+	if err != nil {
+		return nil, err
+	}
+	return grantedCounters(parts), nil
+}
+
+func (l *CountLimiter) spend(ctx context.Context, req *Request) ([]store.Part, error) {
 	core := l.core
 	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Spend: true, Draw: true}
-	parts, err := core.match(ctx, core.rules.Load(), OpReserve, &req, spent, nil)
+	parts, err := core.match(ctx, core.rules.Load(), OpReserve, req, spent, nil)
 	if err == nil {
 		err = core.engine.Take(ctx, nil, parts, how)
 	}
-	return core.admitted(ctx, &how, parts, err)
+	return parts, core.admitted(ctx, &how, parts, err)
 }
 
 // open makes r the reservation of req. With draw, it may come from prefetched blocks.
 func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, draw bool) error {
 	core := l.core
 	r.limiter, r.rules, r.req = l, core.rules.Load(), *req
-	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Draw: draw}
+	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Draw: draw, Observe: !draw}
 	parts, err := core.match(ctx, r.rules, OpReserve, req, charged, r.grant.Space(min(len(r.rules.rules), 4)))
 	if err == nil {
 		err = core.engine.Take(ctx, &r.grant, parts, how)

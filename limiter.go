@@ -182,6 +182,22 @@ func counterOf(p *store.Part) (c Counter) {
 	return c
 }
 
+// grantedCounters returns the counters on which a grant took something, in the order of the limits.
+func grantedCounters(parts []store.Part) []Counter {
+	held := make([]*store.Part, 0, 8)
+	for i := range parts {
+		if p := &parts[i]; p.Rule != nil && (p.Ticket.Held() || p.Usage.Max != store.Unlimited) {
+			held = append(held, p)
+		}
+	}
+	slices.SortFunc(held, func(a, b *store.Part) int { return a.Rule.Position - b.Rule.Position })
+	counters := make([]Counter, len(held))
+	for i, p := range held {
+		counters[i] = counterOf(p)
+	}
+	return counters
+}
+
 func (c *Counter) set(of store.Counter, u store.Usage, period store.Period) {
 	c.Key, c.Max, c.Used, c.Reserved, c.ResetsIn, c.Concurrent = keyOf(of), u.Max, u.Used, u.Reserved, u.ResetsIn, of.Rule.Kind.Slots
 	if !of.Rule.Kind.Periodic {

@@ -33,6 +33,18 @@ type Reservation struct {
 	grant quota.Grant
 }
 
+// Counters returns the reservation's counters as its grant left them, in the order
+// of the limits and without a round trip. After Commit or Cancel there are none.
+//
+// It leaves out those whose numbers are not known, such as that of an unlimited
+// cap, or of a FailOpen limit while Redis is down.
+func (r *Reservation) Counters() (counters []Counter) {
+	if r != nil && r.limiter != nil {
+		r.grant.View(func(parts []store.Part) { counters = grantedCounters(parts) })
+	}
+	return counters
+}
+
 // Commit says that the create has landed. It takes one round trip, or none if
 // only windows apply and nothing was reported.
 //

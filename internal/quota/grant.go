@@ -59,6 +59,15 @@ func (g *Grant) Space(parts int) []store.Part {
 // Parts returns them as they were granted. Call it before the grant is used in any other way.
 func (g *Grant) Parts() []store.Part { return g.parts }
 
+// View calls see with the parts, which it must not keep. It waits for a renewal in flight.
+func (g *Grant) View(see func([]store.Part)) {
+	g.renewing.Lock()
+	defer g.renewing.Unlock()
+	if !g.Ended() {
+		see(g.parts)
+	}
+}
+
 // Ended reports whether End has been called.
 func (g *Grant) Ended() bool {
 	g.mu.Lock()

@@ -22,6 +22,9 @@ type Request struct {
 	// be kept alive until it ends.
 	Draw bool
 
+	// Observe asks for every part's Usage. Without it, a cap's may be unknown.
+	Observe bool
+
 	waiter *waiter // if it has a Wait
 }
 
@@ -200,7 +203,7 @@ func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, 
 		if p.Extra = nil; p.Rule.Kind.Slots {
 			sent = time.Now()
 		}
-		if req.waiter != nil && !p.Rule.Observed { // Its queue learns the room from the usage.
+		if (req.Observe || req.waiter != nil) && !p.Rule.Observed { // A waiter's queue learns the room from the usage.
 			p.Rule = p.Rule.AsObserved
 		}
 		if attempts != nil {
