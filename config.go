@@ -78,6 +78,9 @@ type CountConfig struct {
 	//
 	// It must be at most a third of Lease. 1 s suits most services.
 	Prefetch time.Duration
+
+	// PlanFunc names each tenant's plan. It is required if any limit has Plans.
+	PlanFunc PlanFunc
 }
 
 const (

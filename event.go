@@ -122,8 +122,9 @@ const (
 )
 
 // OpNotice says that a protection is off in this deployment, such as the
-// detection of restarts where scripts can't read INFO. Its Outcome is OutcomeOK
-// and its Err says what is off. It is neither a failure nor a fallback.
+// detection of restarts where scripts can't read INFO, or that a [PlanFunc] has
+// returned an unknown plan. Its Outcome is OutcomeOK and its Err says what is
+// off. It is neither a failure nor a fallback.
 const OpNotice Op = "notice"
 
 // Outcome is how the operation of an [Event] ended.

@@ -23,6 +23,7 @@ const maxLimitsFile = 4 << 20
 //	[
 //	  {"namespace": "shop", "name": "projects", "max": 100},
 //	  {"namespace": "shop", "name": "seats", "max": "unlimited"},
+//	  {"namespace": "shop", "name": "hooks", "max": 1, "plans": {"pro": 20, "business": "unlimited"}},
 //	  {"namespace": "shop", "name": "calls", "max": 600, "window": "1m", "sliding": true},
 //	  {"namespace": "shop", "name": "exports", "max": 2, "concurrent": true},
 //	  {"namespace": "shop", "name": "monthly", "max": 1000000, "period": "month", "unit": "tokens"},
@@ -40,7 +41,7 @@ const maxLimitsFile = 4 << 20
 //	]
 //
 // A window can also be "30d", "1w" or "1 hour", and a period "monthly" and the like.
-// A max can be a size: "10GB" is 10^10, and "10GiB" is 10 × 2^30.
+// A max, also a plan's, can be a size: "10GB" is 10^10, and "10GiB" is 10 × 2^30.
 //
 // The fields namespace, name and max are required. A field that is missing,
 // unknown or repeated, or an unknown operator, is an [ErrConfig] that names it.
@@ -79,6 +80,7 @@ type limitForm struct {
 	Namespace  Namespace           `json:"namespace" yaml:"namespace"`
 	Name       string              `json:"name" yaml:"name"`
 	Max        strictjson.Amount   `json:"max" yaml:"max"`
+	Plans      strictjson.Amounts  `json:"plans,omitempty" yaml:"plans,omitempty"`
 	Unit       string              `json:"unit,omitempty" yaml:"unit,omitempty"`
 	Window     strictjson.Duration `json:"window,omitempty" yaml:"window,omitempty"`
 	Sliding    bool                `json:"sliding,omitempty" yaml:"sliding,omitempty"`
@@ -93,7 +95,7 @@ type limitForm struct {
 
 func (l Limit) form() limitForm {
 	return limitForm{
-		Namespace: l.Namespace, Name: l.Name, Max: strictjson.Amount(l.Max), Unit: l.Unit,
+		Namespace: l.Namespace, Name: l.Name, Max: strictjson.Amount(l.Max), Plans: strictjson.AmountsOf(l.Plans), Unit: l.Unit,
 		Window: strictjson.Duration(l.Window), Sliding: l.Sliding, Concurrent: l.Concurrent, Period: l.Period,
 		Variables: l.Variables, Conditions: l.Conditions, Global: l.Global, Shadow: l.Shadow, FailOpen: l.FailOpen,
 	}
@@ -127,6 +129,7 @@ func (l *Limit) decode(data []byte) error {
 	var (
 		variables  []strictjson.Name
 		conditions []conditionJSON
+		plans      strictjson.Amounts
 		window     *strictjson.Duration
 		period     *strictjson.Keyword
 	)
@@ -134,6 +137,7 @@ func (l *Limit) decode(data []byte) error {
 		strictjson.Required("namespace", &l.Namespace),
 		strictjson.Required("name", &l.Name),
 		strictjson.Required("max", (*strictjson.Amount)(&l.Max)),
+		strictjson.Optional("plans", &plans),
 		strictjson.Optional("unit", (*strictjson.Name)(&l.Unit)),
 		strictjson.Optional("window", &window),
 		strictjson.Optional("sliding", &l.Sliding),
@@ -145,6 +149,7 @@ func (l *Limit) decode(data []byte) error {
 		strictjson.Optional("shadow", &l.Shadow),
 		strictjson.Optional("fail_open", &l.FailOpen),
 	)
+	l.Plans = plans.Numbers()
 	if window != nil {
 		l.Window = time.Duration(*window)
 	}

@@ -28,7 +28,7 @@ func FuzzCounterKey(f *testing.F) {
 		if limit.validate("") != nil || max(len(tenant), len(first), len(second)) > MaxIDLength {
 			return
 		}
-		r := newRule(limit, keys.Count, &CountConfig{})
+		r := (&limiter{keyKind: keys.Count}).newRule(limit)
 		rules := &ruleSet{namespace: limit.Namespace, defined: []Limit{limit}, rules: []*store.Rule{r}}
 		made, err := rules.match(r, new(For(tenant).With(variable, first).With("zone", second)), false)
 		require.NoError(t, err)

@@ -3,6 +3,7 @@ package rediscaps
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -39,9 +40,9 @@ const (
 //	concurrent  Concurrent       what is running
 //	budget      Period           what is spent in a calendar or billing period
 //
-// Namespace and Name identify a limit. A change of Max, Unit, Shadow or FailOpen
-// keeps its counters. A change of anything else gives it new ones, since the old
-// numbers would mean something else.
+// Namespace and Name identify a limit. A change of Max, Plans, Unit, Shadow or
+// FailOpen keeps its counters. A change of anything else gives it new ones, since
+// the old numbers would mean something else.
 type Limit struct {
 	// Namespace is the same for all limits of a limiter.
 	Namespace Namespace
@@ -50,7 +51,7 @@ type Limit struct {
 	Name string
 
 	// Max is the most that is allowed: 0 for nothing, up to [MaxAmount], or
-	// [Unlimited]. A [MaxFunc] overrides it for each counter.
+	// [Unlimited]. Plans override it for each tenant, and a [MaxFunc] for each counter.
 	Max int64
 
 	// Window limits what is admitted in each window of this length, a whole
@@ -96,6 +97,11 @@ type Limit struct {
 	// all the limits that share it. A request that charges such a limit must
 	// give its amount with NFor. A Unit must not be another limit's Name.
 	Unit string
+
+	// Plans gives the Max for the tenants on each plan, by the name that the
+	// limiter's [PlanFunc] returns. Max itself is for all other tenants. An edit
+	// holds at once, as one of Max does. A Global limit cannot have Plans.
+	Plans map[string]int64
 }
 
 // Period is the length of a budget's period. Periods follow the UTC calendar,
@@ -110,9 +116,10 @@ const (
 	Year  Period = "year"
 )
 
-// MaxFunc returns the limit of one counter, for example from the tenant's plan.
+// MaxFunc returns the limit of one counter, for example an exception for one tenant.
 // It is called for every limit of its limiter; to keep a default, return
-// limit.Max. The result is cached in Redis.
+// limit.Max, which is that of the tenant's plan if the limit has Plans. The result
+// is cached in Redis.
 //
 // It runs under the same rules as a [CounterFunc]. [ErrNotFound], or an error
 // with a status below 500 (see [WithStatus]), is an answer and not a failure: it
@@ -135,6 +142,7 @@ func (l Limit) Applies(req Request) (bool, error) {
 func (l Limit) clone() Limit {
 	l.Variables = slices.Clone(l.Variables)
 	l.Conditions = slices.Clone(l.Conditions)
+	l.Plans = maps.Clone(l.Plans)
 	return l
 }
 
@@ -177,6 +185,9 @@ func (l Limit) validate(field string) error {
 		return err
 	}
 	if err := l.validateKind(field); err != nil {
+		return err
+	}
+	if err := l.validatePlans(field); err != nil {
 		return err
 	}
 	if l.Unit != "" {

@@ -35,6 +35,8 @@ type limiter struct {
 
 	engine *quota.Engine
 
+	unknownPlans unknownPlans
+
 	replacing sync.Mutex
 	rules     atomic.Pointer[ruleSet]
 }
@@ -81,7 +83,7 @@ func (l *limiter) setLimits(limits []Limit) error {
 	next := &ruleSet{namespace: limits[0].Namespace}
 	for i, limit := range limits {
 		limit = limit.clone()
-		r := newRule(limit, l.keyKind, &l.cfg)
+		r := l.newRule(limit)
 		if r.Position = i; previous != nil {
 			r.Added = time.Now()
 			if old := previous.named(r.Name); old != nil && old.Keys == r.Keys && old.Global == r.Global {
@@ -98,6 +100,9 @@ func (l *limiter) setLimits(limits []Limit) error {
 // checkKinds checks that this limiter can enforce the limits.
 func (l *limiter) checkKinds(limits []Limit) error {
 	for i, limit := range limits {
+		if len(limit.Plans) > 0 && l.cfg.PlanFunc == nil {
+			return configErrorf("PlanFunc is nil, and limit %q needs it because it has Plans", limit.Name)
+		}
 		if l.keyKind == keys.Size {
 			if field := limit.countField(); field != "" {
 				return configErrorf("Limits[%d].%s makes no sense for a size", i, field)

@@ -2,7 +2,11 @@ package rediscaps_test
 
 import (
 	"context"
+	"encoding/json"
 	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -148,4 +152,250 @@ func TestRefreshDuringAnOutageTakesEffectAfterIt(t *testing.T) {
 	assert.EqualValues(t, 4, other.available(acme))
 	cut.setDown(false)
 	eventually(t, "the new plan holds", func() bool { return other.available(acme) == 0 })
+}
+
+// tenantPlans is a table of tenants' plans.
+type tenantPlans struct {
+	sync.Map
+	calls atomic.Int64
+}
+
+func plansOf(tenantsAndPlans ...string) *tenantPlans {
+	book := new(tenantPlans)
+	for pair := range slices.Chunk(tenantsAndPlans, 2) {
+		book.Store(pair[0], pair[1])
+	}
+	return book
+}
+
+func (b *tenantPlans) planFunc(_ context.Context, tenant string) (string, error) {
+	b.calls.Add(1)
+	found, _ := b.Load(tenant)
+	plan, _ := found.(string)
+	err, _ := found.(error)
+	return plan, err
+}
+
+func (b *tenantPlans) use(cfg *rediscaps.CountConfig) { cfg.PlanFunc = b.planFunc }
+
+func byPlan(limit rediscaps.Limit, plans map[string]int64) rediscaps.Limit {
+	limit.Plans = plans
+	return limit
+}
+
+func forPro(limit rediscaps.Limit, most int64) rediscaps.Limit {
+	return byPlan(limit, map[string]int64{"pro": most})
+}
+
+func TestEachKindGivesATenantItsPlansMax(t *testing.T) {
+	t.Parallel()
+	for _, limit := range fiveKinds(2) {
+		limit = byPlan(limit, map[string]int64{"frozen": 0, "pro": 5, "business": rediscaps.Unlimited})
+		t.Run(limit.Name, func(t *testing.T) {
+			eachStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
+				p := g.start(plansOf("a", "frozen", "b", "pro", "c", "business", "d", "Pro").use)
+				for tenant, want := range map[string]int{"a": 0, "b": 5, "c": 8, "d": 2, "on no plan": 2} {
+					errs := make([]error, 8)
+					for i := range errs {
+						var held *rediscaps.Reservation
+						if held, errs[i] = p.Reserve(t.Context(), rediscaps.For(tenant).NFor(limit.Name, 1)); held != nil {
+							defer func() { assert.NoError(t, held.Cancel(t.Context())) }()
+						}
+					}
+					assert.Equal(t, want, granted(t, errs), tenant)
+				}
+			})
+		})
+	}
+}
+
+func TestPlanFuncIsCachedAndAskedOnlyForLimitsWithPlans(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{forPro(hourly(1), 20), slidingHour(100), projects(100)}, func(t *testing.T, g *gateway) {
+		book := plansOf("acme", "pro")
+		p := g.start(book.use)
+		p.mustCreate(acme, 10)
+		assert.EqualValues(t, 1, book.calls.Load())
+
+		book.Store("acme", "")
+		p.recountAcme()
+		c := p.mustRefuse(acme).Counter
+		assert.Equal(t, []int64{1, 10}, []int64{c.Max, c.Used})
+	})
+}
+
+func TestMaxFuncIsGivenThePlansMax(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{forPro(projects(1), 20)}, func(t *testing.T, g *gateway) {
+		p := g.start(plansOf("acme", "pro", "special", "pro").use, g.withPlans)
+		g.setPlan("special", 77)
+		for tenant, want := range map[string]int64{"acme": 20, "special": 77, "other": 1} {
+			assert.Equal(t, want, p.available(rediscaps.For(tenant)), tenant)
+		}
+	})
+}
+
+func TestAnEditOfPlansHoldsAtOnceAndKeepsTheUsage(t *testing.T) {
+	t.Parallel()
+	for _, limit := range []rediscaps.Limit{projects(1), hourly(1), slidingHour(1), {Namespace: "shop", Name: "month", Max: 1, Period: rediscaps.Month}} {
+		t.Run(limit.Name, func(t *testing.T) {
+			eachStore(t, []rediscaps.Limit{forPro(limit, 10)}, func(t *testing.T, g *gateway) {
+				p := g.start(plansOf("acme", "pro").use)
+				p.mustCreate(acme, 3)
+				for _, step := range []struct {
+					limit rediscaps.Limit
+					max   int64
+				}{{forPro(limit, 2), 2}, {limit, 1}, {forPro(limit, 3), 3}, {byPlan(limit, map[string]int64{"gold": 3}), 1}} {
+					p.mustSetLimits(step.limit)
+					c := p.mustRefuse(acme).Counter
+					assert.Equal(t, []int64{step.max, 3}, []int64{c.Max, c.Used})
+				}
+				p.mustSetLimits(forPro(limit, 4))
+				p.mustCreate(acme, 1)
+				p.mustRefuse(acme)
+			})
+		})
+	}
+}
+
+func TestTwoVersionsOfPlansSideBySideDoNotRecountByTurns(t *testing.T) {
+	t.Parallel()
+	s, book := newShop(t, forPro(projects(1), 50)), plansOf("acme", "pro")
+	old, next := s.start(book.use), s.start(book.use, func(cfg *rediscaps.CountConfig) { cfg.Limits = []rediscaps.Limit{forPro(projects(1), 60)} })
+	for range 10 {
+		old.mustCreate(acme, 1)
+		next.mustCreate(acme, 1)
+	}
+	assert.Equal(t, []int64{30, 40}, []int64{old.available(acme), next.available(acme)})
+	assert.EqualValues(t, 2, book.calls.Load())
+}
+
+func TestAnUnknownPlanHasOneNotice(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{forPro(projects(3), 5), byPlan(hourly(4), map[string]int64{"team": 9})}, func(t *testing.T, g *gateway) {
+		var p *process
+		p = g.start(plansOf("a", "pro", "b", "team", "c", "por", "d", "por").use, func(cfg *rediscaps.CountConfig) {
+			observe := cfg.Observer
+			cfg.Observer = func(ctx context.Context, e rediscaps.Event) {
+				if e.Op == rediscaps.OpNotice { // An observer may call the limiter.
+					assert.NoError(t, p.Refresh(ctx, rediscaps.For(e.Counter.Key.Tenant)))
+				}
+				observe(ctx, e)
+			}
+		})
+		for tenant, want := range map[string]int64{"a": 4, "b": 3, "c": 3, "d": 3, "e": 3} {
+			assert.Equal(t, want, p.available(rediscaps.For(tenant)), tenant)
+		}
+		notices := p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)
+		require.Len(t, notices, 1)
+		assert.ErrorContains(t, notices[0].Err, `"por"`)
+	})
+}
+
+func TestPlansHoldWhileRedisIsDown(t *testing.T) {
+	t.Parallel()
+	p := newShop(t, forPro(projects(1), 3)).start(plansOf("acme", "pro", "other", "por").use)
+	p.setDown(true)
+	p.mustCreate(acme, 3)
+	assert.EqualValues(t, 3, p.mustRefuse(acme).Counter.Max)
+	p.mustCreate(rediscaps.For("other"), 1)
+	assert.Len(t, p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK), 1)
+}
+
+func TestPlanFuncFailsAsMaxFuncDoes(t *testing.T) {
+	t.Parallel()
+	eachStore(t, []rediscaps.Limit{forPro(hourly(1), 5)}, func(t *testing.T, g *gateway) {
+		book := plansOf("acme", "pro")
+		p := g.start(book.use)
+		p.mustCreate(acme, 1)
+
+		book.Store("new", errDatabase)
+		err := p.create(rediscaps.For("new"))
+		require.ErrorIs(t, err, rediscaps.ErrUnavailable)
+		require.ErrorContains(t, err, "PlanFunc: the database is on fire")
+
+		book.Store("acme", rediscaps.ErrNotFound)
+		require.ErrorIs(t, p.Refresh(t.Context(), acme), rediscaps.ErrNotFound)
+		err = p.create(acme)
+		require.ErrorIs(t, err, rediscaps.ErrNotFound)
+		require.NotErrorIs(t, err, rediscaps.ErrUnavailable)
+	})
+}
+
+func TestSizeLimitsHavePlans(t *testing.T) {
+	t.Parallel()
+	cfg := rediscaps.SizeConfig{
+		Limits: []rediscaps.Limit{forPro(uploadLimit(10), 500), capNamed("ceiling", 100)}, PlanFunc: plansOf("acme", "pro").planFunc, Timeout: patience,
+	}
+	local, err := rediscaps.NewLocalSizeLimiter(cfg)
+	require.NoError(t, err)
+	shared, err := rediscaps.NewSizeLimiter(newServer(t).connect().client, cfg)
+	require.NoError(t, err)
+	for _, sizes := range []*rediscaps.SizeLimiter{local, shared} {
+		require.NoError(t, sizes.Check(t.Context(), acme, 100))
+		require.ErrorContains(t, sizes.Check(t.Context(), acme, 101), "the most is 100")
+		require.ErrorContains(t, sizes.Check(t.Context(), rediscaps.For("other"), 11), "the most is 10")
+		require.NoError(t, sizes.SetLimits([]rediscaps.Limit{forPro(uploadLimit(10), 50)}))
+		require.ErrorContains(t, sizes.Check(t.Context(), acme, 51), "the most is 50")
+	}
+}
+
+func TestPlansThatCannotWorkAreConfigErrors(t *testing.T) {
+	t.Parallel()
+	for want, limit := range map[string]rediscaps.Limit{
+		"both Global and Plans": asGlobal(forPro(hourly(1), 5)),
+		`Plans["pro"] is -1`:    forPro(hourly(1), -1),
+		"a plan with no name":   byPlan(hourly(1), map[string]int64{"": 5}),
+		"not valid UTF-8":       byPlan(hourly(1), map[string]int64{"\xff": 5}),
+	} {
+		_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{limit}, PlanFunc: plansOf().planFunc})
+		require.ErrorIs(t, err, rediscaps.ErrConfig)
+		require.ErrorContains(t, err, want)
+	}
+
+	counts, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{hourly(1)}})
+	require.NoError(t, err)
+	_, sizeErr := rediscaps.NewLocalSizeLimiter(rediscaps.SizeConfig{Limits: []rediscaps.Limit{forPro(uploadLimit(1), 5)}})
+	for _, err := range []error{sizeErr, counts.SetLimits([]rediscaps.Limit{forPro(hourly(1), 5)})} {
+		require.ErrorIs(t, err, rediscaps.ErrConfig)
+		require.ErrorContains(t, err, "PlanFunc is nil")
+	}
+}
+
+func TestALimiterKeepsItsOwnCopyOfPlans(t *testing.T) {
+	t.Parallel()
+	limit := forPro(hourly(1), 5)
+	p := newShop(t, limit).start(plansOf("acme", "pro").use, func(cfg *rediscaps.CountConfig) {
+		cfg.MaxFunc = func(_ context.Context, _ rediscaps.Key, limit rediscaps.Limit) (int64, error) {
+			clear(limit.Plans)
+			return limit.Max, nil
+		}
+	})
+	limit.Plans["pro"], p.Limits()[0].Plans["pro"] = 6, 7
+	p.recountAcme()
+	p.recountAcme()
+	assert.EqualValues(t, 5, p.available(acme))
+}
+
+func TestPlansRoundTripThroughJSON(t *testing.T) {
+	t.Parallel()
+	limits, err := rediscaps.ParseLimits([]byte("[" + limitWith(`"max": 1, "plans": {"pro": "2kB", "Pro": 0, "max": "unlimited"}`) + "]"))
+	require.NoError(t, err)
+	assert.Equal(t, byPlan(projects(1), map[string]int64{"pro": 2000, "Pro": 0, "max": rediscaps.Unlimited}), limits[0])
+	written, err := json.Marshal(limits[0])
+	require.NoError(t, err)
+	assert.JSONEq(t, limitWith(`"max": 1, "plans": {"pro": 2000, "Pro": 0, "max": "unlimited"}`), string(written))
+
+	for plans, want := range map[string]string{
+		`{"pro": 1, "pro": 2}`: `"pro" is given twice`,
+		`{"pro": null}`:        `"pro": null is neither a whole number`,
+		`{"pro": 10.000}`:      "may separate thousands",
+		`{"pro": -1}`:          "neither a whole number",
+		`{"pro ": 1}`:          "begins or ends with a space",
+		`["pro"]`:              `expected an object such as {"pro": 100}`,
+	} {
+		_, err := rediscaps.ParseLimits([]byte("[" + limitWith(`"max": 1, "plans": `+plans) + "]"))
+		require.ErrorIs(t, err, rediscaps.ErrConfig, plans)
+		require.ErrorContains(t, err, want)
+	}
 }

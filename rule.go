@@ -44,26 +44,27 @@ func (l Limit) countField() string {
 	return ""
 }
 
-// newRule makes a Limit ready for one limiter.
-func newRule(limit Limit, keyKind keys.Kind, cfg *CountConfig) *store.Rule {
+// newRule makes a Limit ready for this limiter.
+func (l *limiter) newRule(limit Limit) *store.Rule {
 	r := &store.Rule{
 		Kind: limit.kind(), Namespace: string(limit.Namespace), Name: limit.Name, Unit: limit.Unit,
 		Variables: slices.Sorted(slices.Values(limit.Variables)),
-		Max:       limit.Max, Window: limit.Window, Calendar: calendars[limit.Period],
+		Max:       limit.Max, Plans: limit.plansDigest(), Window: limit.Window, Calendar: calendars[limit.Period],
 		Global: limit.Global, FailOpen: limit.FailOpen, Shadow: limit.Shadow,
 		Describe: func(c store.Counter) string { return keyOf(c).String() },
 	}
-	if keyKind == keys.Size {
+	if l.keyKind == keys.Size {
 		r.Kind = store.Size
 	}
-	bindCallbacks(r, limit, cfg)
-	r.FormerKeys = keys.NewSpace(r.Namespace, keyKind, r.Name, ":"+limit.meaning())
+	r.MaxFunc = l.maxFuncOf(limit)
+	bindCallbacks(r, &l.cfg)
+	r.FormerKeys = keys.NewSpace(r.Namespace, l.keyKind, r.Name, ":"+limit.meaning())
 	if r.Kind.Periodic {
 		// A budget keeps its usage when its conditions are edited. The key that has them in
 		// its meaning is still read, since usage is stored there too.
 		limit.Conditions = nil
 	}
-	r.Keys = keys.NewSpace(r.Namespace, keyKind, r.Name, ":"+limit.meaning())
+	r.Keys = keys.NewSpace(r.Namespace, l.keyKind, r.Name, ":"+limit.meaning())
 	return r
 }
 
@@ -89,20 +90,39 @@ func (l Limit) meaning() string {
 	return hex.EncodeToString(digest[:4])
 }
 
-// bindCallbacks gives the rule those callbacks that its kind uses, with checks on their results.
-func bindCallbacks(r *store.Rule, defined Limit, cfg *CountConfig) {
-	if cfg.MaxFunc != nil {
-		r.MaxFunc = func(ctx context.Context, c store.Counter) (int64, error) {
-			limit, err := cfg.MaxFunc(ctx, keyOf(c), defined.clone())
-			if err != nil {
-				return 0, fmt.Errorf("MaxFunc: %w", err)
-			}
-			if checkMax("", limit) != nil {
-				return 0, checkMax(fmt.Sprintf("MaxFunc's result for %v", c), limit)
-			}
-			return limit, nil
-		}
+// maxFuncOf returns what decides a counter's limit: the tenant's plan, and then the
+// user's MaxFunc. It is nil if the limit's own Max does.
+func (l *limiter) maxFuncOf(defined Limit) func(context.Context, store.Counter) (int64, error) {
+	if len(defined.Plans) == 0 && l.cfg.MaxFunc == nil {
+		return nil
 	}
+	return func(ctx context.Context, c store.Counter) (int64, error) {
+		limit := defined
+		if len(limit.Plans) > 0 {
+			plan, err := l.planOf(ctx, c)
+			if err != nil {
+				return 0, err
+			}
+			if most, ok := limit.Plans[plan]; ok {
+				limit.Max = most
+			}
+		}
+		if l.cfg.MaxFunc == nil {
+			return limit.Max, nil
+		}
+		most, err := l.cfg.MaxFunc(ctx, keyOf(c), limit.clone())
+		if err != nil {
+			return 0, fmt.Errorf("MaxFunc: %w", err)
+		}
+		if checkMax("", most) != nil {
+			return 0, checkMax(fmt.Sprintf("MaxFunc's result for %v", c), most)
+		}
+		return most, nil
+	}
+}
+
+// bindCallbacks gives the rule those callbacks that its kind uses, with checks on their results.
+func bindCallbacks(r *store.Rule, cfg *CountConfig) {
 	if r.Kind.Counted {
 		r.CountFunc = func(ctx context.Context, c store.Counter, _ store.Period) (int64, error) {
 			count, err := cfg.Counter(ctx, keyOf(c))

@@ -25,8 +25,8 @@ type SizeConfig struct {
 	RefreshEvery    time.Duration // A lowered limit holds after this; 1 min.
 	RecheckAfter    time.Duration // A raised limit holds after this; 5 s.
 	Timeout         time.Duration // The longest wait for Redis; 500 ms.
-	CallbackTimeout time.Duration // The deadline for MaxFunc; 10 s.
-	MaxCallbacks    int           // The most calls of MaxFunc at once; 32.
+	CallbackTimeout time.Duration // The deadline for PlanFunc and MaxFunc; 10 s.
+	MaxCallbacks    int           // The most calls of them at once; 32.
 
 	// ErrorHandler answers the requests that Middleware turns away. The default
 	// is [WriteError].
@@ -35,6 +35,9 @@ type SizeConfig struct {
 	// Observer, if set, is told of every [Event]. Without one, warnings and errors
 	// go to [log/slog.Default], a few lines a minute.
 	Observer func(context.Context, Event)
+
+	// PlanFunc names each tenant's plan. It is required if any limit has Plans.
+	PlanFunc PlanFunc
 }
 
 // SizeLimiter caps how large one entity may be. For a tenant's total bytes, use
@@ -43,9 +46,9 @@ type SizeConfig struct {
 //
 // Use [SizeLimiter.Check] for a size that is known, [SizeLimiter.Reader] for a
 // stream and [SizeLimiter.Middleware] for request bodies. Each takes one round
-// trip to read MaxFunc's cached result, and none if there is no MaxFunc. While
-// Redis is down it asks MaxFunc, and if that fails too it fails closed, with
-// [ErrUnavailable].
+// trip to read the cached result of PlanFunc and MaxFunc, and none if it needs
+// neither. While Redis is down it asks them, and if that fails too it fails closed,
+// with [ErrUnavailable].
 //
 // A SizeLimiter is safe for concurrent use. It borrows its client, needs no
 // Close, and keeps no goroutine while it is idle and Redis is well.
@@ -67,7 +70,7 @@ func newSizeLimiter(client redis.UniversalClient, cfg SizeConfig) (*SizeLimiter,
 	core, err := newLimiter(client, StoreSize, CountConfig{
 		Limits: cfg.Limits, MaxFunc: cfg.MaxFunc, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter,
 		Timeout: cfg.Timeout, CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks,
-		ErrorHandler: cfg.ErrorHandler, Observer: cfg.Observer,
+		ErrorHandler: cfg.ErrorHandler, Observer: cfg.Observer, PlanFunc: cfg.PlanFunc,
 	})
 	if err != nil {
 		return nil, err
@@ -125,7 +128,7 @@ func (l *SizeLimiter) limits(ctx context.Context, op Op, req Request, size int64
 	for i := range parts {
 		parts[i].Amount, parts[i].Usage.Max = size, parts[i].Rule.Max
 	}
-	if core.cfg.MaxFunc == nil {
+	if !slices.ContainsFunc(parts, func(p store.Part) bool { return p.Rule.Dynamic }) {
 		slices.SortFunc(parts, func(a, b store.Part) int { return a.Rule.Position - b.Rule.Position })
 		return parts, nil
 	}

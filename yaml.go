@@ -4,6 +4,7 @@ import "github.com/rediscaps/rediscaps/internal/yamljson"
 
 var yamlSchema = yamljson.Schema{
 	Numbers:  []string{"max"},
+	Tables:   []string{"plans"},
 	Booleans: []string{"sliding", "concurrent", "global", "shadow", "fail_open"},
 	NotBlank: []string{"window", "period", "sliding", "concurrent", "global", "shadow", "fail_open"},
 	Aliases:  map[string]string{"failopen": "fail_open"}, // the name that YAML libraries derive from the Go field

@@ -7,7 +7,7 @@
 -- A rule is a limit with its limiter's settings. Times are in milliseconds.
 --   kind      the name of its kind, which prepare replaces with the kind itself
 --   max       the limit, if no MaxFunc decides it
---   base      the Limit.Max that MaxFunc is given, as text; '' without MaxFunc
+--   base      Limit.Max as text, then ':' and a digest of any Plans; '' if it has max
 --   window    a window's length, or the longest that a period can be
 --   shadow    true if it never refuses
 --   static    true if it can decide without a recount

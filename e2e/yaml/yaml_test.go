@@ -123,6 +123,16 @@ func equals(value string) outcome {
 	return `"max": 1, "conditions": [{"attr": "a", "op": "equals", "value": "` + value + `"}]`
 }
 
+func TestAPlansNameIsReadAsTypedOrRefused(t *testing.T) {
+	for _, name := range []string{"007", "1.10", "True"} {
+		text := []byte("{namespace: shop, name: x, max: 1, plans: {" + name + ": 2}}")
+		var limit rediscaps.Limit
+		require.NoError(t, yamlv3.Unmarshal(text, &limit))
+		assert.Equal(t, map[string]int64{name: 2}, limit.Plans)
+		assert.ErrorContains(t, goccy.Unmarshal(text, &limit), "put it in quotes")
+	}
+}
+
 func TestWhatYAMLMakesOfUnquotedText(t *testing.T) {
 	const value = "max: 1\nconditions:\n- attr: a\n  op: equals\n  value: "
 	const wantsQuotes = `error: field "value": found`
@@ -171,6 +181,14 @@ func TestWhatYAMLMakesOfUnquotedText(t *testing.T) {
 		"max: 1\nvariables: ['a ']": {all: "error: ends with a space"},
 		"max: 1\nconditions: [~]":   {all: "error: null is not an object"},
 		"max: 1\nconditions: [{}]":  {all: `error: "attr" is missing`},
+
+		"max: 1\nplans: {pro: 1_000, Team: 2kB, all: unlimited}": {all: `"max": 1, "plans": {"pro": 1000, "Team": 2000, "all": "unlimited"}`},
+		"max: 1\nplans: {failopen: 2, shadow: 3, plans: 4}":      {all: `"max": 1, "plans": {"failopen": 2, "shadow": 3, "plans": 4}`},
+		"max: 1\nplans: {pro: 010}":                              {`error: field "plans": "pro": "010"`, `"max": 1, "plans": {"pro": 8}`},
+		"max: 1\nplans: {pro: 10.000}":                           {`error: field "plans": "pro": 10.000`, `"max": 1, "plans": {"pro": 10}`},
+		"max: 1\nplans: {2024: 2}":                               {all: `"max": 1, "plans": {"2024": 2}`},
+		"max: 1\nplans:\n  pro:":                                 {all: `error: field "plans": "pro": null`},
+		"max: 1\nplans: [pro]":                                   {all: `error: field "plans"`},
 
 		"max: 1\nconcurrent: on\nfailopen: true":   {`"max": 1, "concurrent": true, "fail_open": true`, `error: unknown field "failopen"`},
 		"max: 1\nfail_open: true\nfailopen: false": {"error: given twice", `error: unknown field "failopen"`},

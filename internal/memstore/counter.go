@@ -102,7 +102,7 @@ func (c *counter) spend(amount int64) { c.settled += c.raise(max(amount, -c.sett
 // recountFor returns the last recount if it suits the rule, or nil.
 func (c *counter) recountFor(st step, rule *store.Rule) *recount {
 	last := &c.last
-	if last.serial == 0 || rule.Dynamic && last.base != rule.Max && !rule.Listing ||
+	if last.serial == 0 || rule.Dynamic && last.base != rule.Base() && !rule.Listing ||
 		!rule.Added.IsZero() && last.began < rule.Added.Sub(st.store.began) {
 		return nil
 	}

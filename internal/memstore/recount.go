@@ -9,10 +9,11 @@ import (
 
 // recount is one that has finished.
 type recount struct {
-	serial    int64
-	began     time.Duration
-	base, max int64 // the Limit.Max that MaxFunc was given, and its result
-	due       bool  // for another, however young it is
+	serial int64
+	began  time.Duration
+	base   store.Base
+	max    int64 // MaxFunc's result for that base
+	due    bool  // for another, however young it is
 }
 
 func (r *recount) age(st step, rule *store.Rule) time.Duration {
@@ -67,7 +68,7 @@ func (s *Store) Finish(_ context.Context, id store.Counter, serial int64, found 
 		case store.Complete:
 			c.lock = nil
 			if stored.Drift, stored.OK = c.kind.recount(st, c, id, began, found); stored.OK {
-				c.last = recount{serial: serial, began: began.began, base: id.Rule.Max, max: found.Max}
+				c.last = recount{serial: serial, began: began.began, base: id.Rule.Base(), max: found.Max}
 			}
 		case store.Rejected:
 			c.lock, c.last = nil, recount{}

@@ -66,6 +66,7 @@ type Engine struct {
 	ledgers   ledgers
 	outbox    outbox
 	budgets   budgetMemory
+	notices   notices
 
 	background atomic.Int64 // the endings that their callers have not waited for
 	abandon    func(store.Part)

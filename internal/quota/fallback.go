@@ -55,6 +55,7 @@ func (e *Engine) count(ctx context.Context, parts []store.Part, q Query, event E
 	if outage != nil {
 		e.Emit(ctx, event)
 	}
+	defer e.emitNotices(ctx)
 
 	var all, counted, skipped []countWaiter
 	for i := range parts {

@@ -30,7 +30,7 @@ type recounts struct {
 
 type recountKey struct {
 	key       string
-	base      int64 // the Limit.Max that MaxFunc is given
+	base      store.Base
 	mustCount bool
 }
 
@@ -139,7 +139,7 @@ func (e *Engine) awaitRecount(ctx context.Context, a *attempt, recount awaited, 
 // startRecount joins the counter's running recount, or starts one unless a pause holds.
 func (e *Engine) startRecount(ctx context.Context, c store.Counter, seen *store.State, q Query) awaited {
 	q.mustCount = q.mustCount && c.Rule.Kind.Counted && seen.Max == store.Unlimited
-	r, key := &e.recounts, recountKey{key: c.Key(), base: c.Rule.Max, mustCount: q.mustCount}
+	r, key := &e.recounts, recountKey{key: c.Key(), base: c.Rule.Base(), mustCount: q.mustCount}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	before := r.failed[key]
@@ -155,6 +155,7 @@ func (e *Engine) startRecount(ctx context.Context, c store.Counter, seen *store.
 		result, event := e.recount(ctx, c, seen, q)
 		r.noteResult(key, result, seen.Serial, &e.Config)
 		e.noticeBlindness(ctx)
+		e.emitNotices(ctx)
 		if event.Op != "" {
 			e.Emit(ctx, event)
 		}

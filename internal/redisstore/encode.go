@@ -15,10 +15,13 @@ func (s *Store) Prepare(r *store.Rule) {
 	text := fmt.Sprintf(`{"kind":%q,"lease":%d,"refresh":%d,"ahead":%d,"recheck":%d,"timeout":%d,"keep":%d`,
 		r.Kind.Name, r.Lease.Milliseconds(), r.RefreshEvery.Milliseconds(), r.RefreshAhead().Milliseconds(),
 		r.RecheckAfter.Milliseconds(), r.Timeout.Milliseconds(), r.Keep.Milliseconds())
-	if r.Dynamic {
-		text += fmt.Sprintf(`,"base":"%d"`, maxToScript(r.Max))
-	} else {
+	switch {
+	case !r.Dynamic:
 		text += fmt.Sprintf(`,"base":"","max":%d`, maxToScript(r.Max))
+	case r.Plans == "":
+		text += fmt.Sprintf(`,"base":"%d"`, maxToScript(r.Max))
+	default:
+		text += fmt.Sprintf(`,"base":"%d:%s"`, maxToScript(r.Max), r.Plans)
 	}
 	if r.Window > 0 {
 		text += fmt.Sprintf(`,"window":%d`, r.Window.Milliseconds())

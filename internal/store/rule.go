@@ -70,6 +70,9 @@ type Rule struct {
 	// Max is the limit, or the default that MaxFunc is given.
 	Max int64
 
+	// Plans is a digest of the limit's plans, in letters and digits, or "" if it has none.
+	Plans string
+
 	// Window is a window's length, or the longest that a budget's period can be.
 	Window   time.Duration
 	Calendar Calendar
@@ -108,6 +111,16 @@ type Rule struct {
 	// Prepared is the store's own form of the rule.
 	Prepared string
 }
+
+// Base is the part of a limit's definition that MaxFunc's result depends on. A recount
+// serves only the rules with the Base that it was made for.
+type Base struct {
+	Max   int64
+	Plans string
+}
+
+// Base returns the rule's.
+func (r *Rule) Base() Base { return Base{r.Max, r.Plans} }
 
 // Refreshable reports whether the rule's counters may hold a callback's result.
 func (r *Rule) Refreshable() bool { return !r.Static || r.Kind.Counted }

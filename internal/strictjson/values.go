@@ -33,7 +33,11 @@ func (n *Name) UnmarshalJSON(data []byte) error {
 	if err := json.Unmarshal(data, (*string)(n)); err != nil {
 		return err
 	}
-	if name := string(*n); strings.TrimFunc(name, isSpace) != name {
+	return n.check()
+}
+
+func (n Name) check() error {
+	if name := string(n); strings.TrimFunc(name, isSpace) != name {
 		return fmt.Errorf("the name %q begins or ends with a space: remove it", excerpt([]byte(name)))
 	}
 	return nil

@@ -23,6 +23,7 @@ import (
 // that it does not list holds text, or lists or mappings of further fields.
 type Schema struct {
 	Numbers  []string
+	Tables   []string // mappings from names of the user's own to numbers
 	Booleans []string
 	NotBlank []string          // fields for which no value is a mistake, and not the default
 	Aliases  map[string]string // from another spelling to the name in JSON
@@ -73,7 +74,7 @@ func (s Schema) convert(n *node, field string, depth int) ([]byte, error) {
 	case []any:
 		return s.list(n, field, depth)
 	case map[string]any, map[any]any:
-		return s.mapping(n, depth)
+		return s.mapping(n, field, depth)
 	}
 	return s.scalar(n, field, guess)
 }
@@ -95,7 +96,7 @@ func (s Schema) list(n *node, field string, depth int) ([]byte, error) {
 }
 
 // mapping writes both spellings of a field if both are there, for the decoder to refuse.
-func (s Schema) mapping(n *node, depth int) ([]byte, error) {
+func (s Schema) mapping(n *node, field string, depth int) ([]byte, error) {
 	var fields map[string]*node
 	if err := n.unmarshal(&fields); err != nil {
 		return nil, err
@@ -103,7 +104,11 @@ func (s Schema) mapping(n *node, depth int) ([]byte, error) {
 	var parts []string
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
 		name := cmp.Or(s.Aliases[strings.ToLower(key)], key)
-		value, err := s.convert(fields[key], strings.ToLower(name), depth+1)
+		schema := s
+		if slices.Contains(s.Tables, field) { // Its keys are no fields, whatever they spell.
+			name, schema = key, Schema{Numbers: []string{strings.ToLower(key)}}
+		}
+		value, err := schema.convert(fields[key], strings.ToLower(name), depth+1)
 		if err != nil {
 			return nil, fmt.Errorf("field %.40q: %w", key, err)
 		}
@@ -112,7 +117,7 @@ func (s Schema) mapping(n *node, depth int) ([]byte, error) {
 	}
 	// This comes last. An anchor that contains itself has failed on maxDepth by
 	// now, and goccy would overflow the stack to print it.
-	if err := checkSource(n); err != nil {
+	if err := checkSource(n, slices.Sorted(maps.Keys(fields))); err != nil {
 		return nil, err
 	}
 	return []byte("{" + strings.Join(parts, ",") + "}"), nil
@@ -126,16 +131,22 @@ var (
 	taggedString = regexp.MustCompile(`(?:^|[\s\[,])(!!str +[^\s"'|>][^\s,\]}]{0,40})`)
 )
 
-// checkSource refuses two things in a mapping that goccy/go-yaml misreads. It
-// reads !!str 007 as "7", and lets a merge key replace the fields written before
-// it. Other libraries give no source for a mapping.
-func checkSource(n *node) error {
+// checkSource refuses three things in a mapping that goccy/go-yaml misreads. It
+// reads !!str 007 as "7", and the key 007 too, and lets a merge key replace the
+// fields written before it. Other libraries give no source for a mapping.
+func checkSource(n *node, keys []string) error {
 	var text source
 	if n.unmarshal(&text) != nil {
 		return nil //nolint:nilerr // This is another library.
 	}
 	if tagged := taggedString.FindStringSubmatch(string(text)); tagged != nil {
 		return fmt.Errorf("%s: put the text in quotes instead", tagged[1])
+	}
+	for _, key := range keys {
+		// A number or a boolean that the source lacks was typed in another way.
+		if json.Valid([]byte(key)) && !regexp.MustCompile(`(^|[\s{,"'])`+regexp.QuoteMeta(key)+`["']?\s*:`).MatchString(string(text)) {
+			return fmt.Errorf("a name was read as %.40s: put it in quotes", key)
+		}
 	}
 	if lateMerge.MatchString(string(text)) {
 		// goccy reports a field that is set twice only when it fills a struct.
