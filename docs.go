@@ -37,7 +37,8 @@
 //
 //   - If the tenant is unlimited, the create runs, and Counter is not called.
 //   - Below the limit, the limiter takes a slot and the create runs. If the create
-//     fails, the slot comes back.
+//     fails, the slot comes back: after a tenth of the Lease, if it timed out or its
+//     caller left, since its write may still land.
 //   - At the limit, the create never runs. The error is a [*LimitError], which is a
 //     402 over HTTP.
 //
@@ -70,17 +71,19 @@
 // limit unless they are FailOpen. An outage is never reported as a refusal. A
 // missing attribute or a negative limit is an [ErrConfig], and never lifts a limit.
 //
-// If Redis loses data, windows start again, and so do budgets with no SpentFunc. The
-// creates then in flight can pass a cap. Each is checked at its commit, and one that
-// may have is reported as [ErrOverrun]. Do and Middleware never return that error:
-// they tell the observer. To undo such a create, see the example of
+// If Redis loses data, windows start again. A budget is restored by SpentFunc. Without
+// one, processes restore what they saw before a restart or a failover, but not a flush.
+// The creates then in flight can pass a cap. Each is checked at its commit, and one
+// that may have is reported as [ErrOverrun]. Do and Middleware never return that
+// error: they tell the observer. To undo such a create, see the example of
 // [CountLimiter.Reserve].
 //
 // A report is charged in full. So the calls in flight can pass a window or a budget
 // by what they use beyond their estimates.
 //
 // [StatusCode] and [WriteError] turn errors into HTTP responses. An observer, such
-// as [SlogObserver], is told of every [Event].
+// as [SlogObserver], is told of every [Event]. Without one, warnings and errors go to
+// [log/slog.Default].
 //
 // # Without a round trip, or without Redis
 //

@@ -35,7 +35,7 @@ extended() {
 	echo "$2${list:+,$list}"
 }
 
-# Each source sets what docs/install.md tells users to.
+# Each source sets what docs/operating.md tells users to.
 use_git() {
 	local n=${GIT_CONFIG_COUNT:-0}
 	export "GIT_CONFIG_KEY_$n=url.file://$repo.insteadOf" "GIT_CONFIG_VALUE_$n=https://$module" GIT_CONFIG_COUNT=$((n + 1))

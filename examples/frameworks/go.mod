@@ -48,5 +48,5 @@ require (
 	google.golang.org/protobuf v1.36.10 // indirect
 )
 
-// In a copy outside the checkout, drop what follows: see docs/install.md.
+// In a copy outside the checkout, drop what follows: see docs/operating.md.
 replace github.com/rediscaps/rediscaps => ../..

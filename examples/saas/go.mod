@@ -52,7 +52,7 @@ require (
 	modernc.org/memory v1.12.1 // indirect
 )
 
-// In a copy outside the checkout, drop what follows: see docs/install.md.
+// In a copy outside the checkout, drop what follows: see docs/operating.md.
 replace github.com/rediscaps/rediscaps => ../..
 
 replace github.com/rediscaps/rediscaps/contrib/capsotel => ../../contrib/capsotel
