@@ -2,11 +2,12 @@ package rediscaps
 
 import (
 	"slices"
+	"strings"
 	"unicode/utf8"
 )
 
 // Condition is a test on one attribute of a [Request]. Make one with [Equals],
-// [NotEquals], [OneOf] or [Has].
+// [NotEquals], [OneOf], [NoneOf], [Prefix] or [Has].
 //
 // Only Has accepts a request that lacks its attribute. For the others that is
 // an [ErrConfig], so that a forgotten attribute never lifts a limit.
@@ -22,10 +23,18 @@ func newCondition(attr string, op operator, values ...string) Condition {
 	return Condition{attr: attr, op: op, values: values, sorted: slices.Compact(slices.Sorted(slices.Values(values)))}
 }
 
-// lists reports whether value is one of the condition's values.
-func (c *Condition) lists(value string) bool {
-	_, found := slices.BinarySearch(c.sorted, value)
-	return found
+// holdsFor reports whether the condition holds for an attribute that has the given value.
+func (c *Condition) holdsFor(value string) bool {
+	if c.op == opPrefix {
+		return strings.HasPrefix(value, c.values[0])
+	}
+	_, listed := slices.BinarySearch(c.sorted, value)
+	return listed != (c.op == opNotEquals || c.op == opNoneOf)
+}
+
+// looksLikeWildcard reports whether the condition's only value may be meant as a pattern of paths.
+func (c *Condition) looksLikeWildcard() bool {
+	return len(c.values) == 1 && strings.HasSuffix(c.values[0], "/*")
 }
 
 type operator string
@@ -34,6 +43,8 @@ const (
 	opEquals    operator = "equals"
 	opNotEquals operator = "not_equals"
 	opOneOf     operator = "one_of"
+	opNoneOf    operator = "none_of"
+	opPrefix    operator = "prefix"
 	opHas       operator = "has"
 )
 
@@ -50,6 +61,18 @@ func NotEquals(attr, value string) Condition {
 // OneOf holds if the attribute has one of the given values.
 func OneOf(attr string, values ...string) Condition {
 	return newCondition(attr, opOneOf, slices.Clone(values)...)
+}
+
+// NoneOf holds if the attribute has none of the given values.
+func NoneOf(attr string, values ...string) Condition {
+	return newCondition(attr, opNoneOf, slices.Clone(values)...)
+}
+
+// Prefix holds if the attribute's value begins with prefix, byte for byte: "/v2"
+// matches "/v20" too, and "/v2/" does not. There are no wildcards, so a prefix that
+// ends in "/*" is an [ErrConfig], and so is an empty one.
+func Prefix(attr, prefix string) Condition {
+	return newCondition(attr, opPrefix, prefix)
 }
 
 // Has holds if the request has the attribute. Put before the conditions that
@@ -69,7 +92,7 @@ func allHold(conditions []Condition, req Request) (hold bool, undecided *Conditi
 			}
 		case !present:
 			return false, c
-		case c.lists(value) == (c.op == opNotEquals):
+		case !c.holdsFor(value):
 			return false, nil
 		}
 	}
@@ -78,11 +101,18 @@ func allHold(conditions []Condition, req Request) (hold bool, undecided *Conditi
 
 func (c Condition) validate(field string) error {
 	if c.op == "" {
-		return configErrorf("%s is empty: use Equals, NotEquals, OneOf or Has. "+
+		return configErrorf("%s is empty: use Equals, NotEquals, OneOf, NoneOf, Prefix or Has. "+
 			"Viper cannot read a condition, so decode such a file with a YAML library", field)
 	}
-	if c.op == opOneOf && len(c.values) == 0 {
+	switch {
+	case c.op == opOneOf && len(c.values) == 0:
 		return configErrorf("%s lists no values for %q, so it could never hold", field, c.attr)
+	case c.op == opNoneOf && len(c.values) == 0:
+		return configErrorf("%s lists no values for %q, so it would always hold", field, c.attr)
+	case c.op == opPrefix && c.values[0] == "":
+		return configErrorf("%s has an empty prefix for %q, so it would always hold", field, c.attr)
+	case c.op == opPrefix && c.looksLikeWildcard():
+		return configErrorf("%s has the prefix %q, in which * is no wildcard: leave it out", field, c.values[0])
 	}
 	for _, value := range c.values {
 		if !utf8.ValidString(value) {

@@ -1,6 +1,7 @@
 package rediscaps_test
 
 import (
+	"encoding/json"
 	"net/http"
 	"strings"
 	"testing"
@@ -30,6 +31,14 @@ func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 		"OneOf": {
 			all{rediscaps.OneOf("kind", "gpu", "")},
 			[]rediscaps.Request{kind("gpu"), kind("")}, []rediscaps.Request{kind("cpu")},
+		},
+		"NoneOf": {
+			all{rediscaps.NoneOf("kind", "tpu", "cpu")},
+			[]rediscaps.Request{kind("gpu"), kind("")}, []rediscaps.Request{kind("cpu"), kind("tpu")},
+		},
+		"Prefix": {
+			all{rediscaps.Prefix("kind", "/v2/")},
+			[]rediscaps.Request{kind("/v2/"), kind("/v2/a/b")}, []rediscaps.Request{kind("/v2"), kind("/V2/"), kind("/a/v2/"), kind("")},
 		},
 		"Has makes the attribute optional": {
 			all{rediscaps.Has("kind"), rediscaps.NotEquals("kind", "cpu")},
@@ -69,6 +78,8 @@ func TestAMissingAttributeNeverLiftsALimit(t *testing.T) {
 		"Equals":       onlyIf(projects(5), rediscaps.Equals("user", "ann")),
 		"NotEquals":    onlyIf(projects(5), rediscaps.NotEquals("user", "ann")),
 		"OneOf":        onlyIf(projects(5), rediscaps.OneOf("user", "ann")),
+		"NoneOf":       onlyIf(projects(5), rediscaps.NoneOf("user", "ann")),
+		"Prefix":       onlyIf(projects(5), rediscaps.Prefix("user", "ann")),
 		"Has too late": onlyIf(projects(5), rediscaps.Equals("user", "ann"), rediscaps.Has("user")),
 		"a variable":   splitBy(projects(5), "user"),
 	} {
@@ -86,6 +97,55 @@ func TestAMissingAttributeNeverLiftsALimit(t *testing.T) {
 			assert.Empty(t, s.keys())
 		})
 	}
+}
+
+func TestEachOperatorHasItsOwnCounterAndRoundTrips(t *testing.T) {
+	t.Parallel()
+	p := newShop(t, hourly(1)).start()
+	for written, condition := range map[string]rediscaps.Condition{
+		`"op": "equals", "value": "/v2/"`:       rediscaps.Equals("path", "/v2/"),
+		`"op": "prefix", "value": "/v2/"`:       rediscaps.Prefix("path", "/v2/"),
+		`"op": "prefix", "value": "/v"`:         rediscaps.Prefix("path", "/v"),
+		`"op": "none_of", "values": ["b", "a"]`: rediscaps.NoneOf("path", "b", "a"),
+	} {
+		p.mustSetLimits(onlyIf(hourly(1), condition))
+		p.mustCreate(acme.With("path", "/v2/"), 1)
+
+		data, err := json.Marshal(condition)
+		require.NoError(t, err)
+		assert.JSONEq(t, `{"attr": "path", `+written+`}`, string(data))
+		var read rediscaps.Condition
+		require.NoError(t, json.Unmarshal(data, &read))
+		assert.Equal(t, condition, read)
+	}
+}
+
+func TestAConditionThatCannotMeanWhatItSaysIsAConfigError(t *testing.T) {
+	t.Parallel()
+	const advice = `begins with "/v2/" use the operator "prefix", and for the literal text "one_of" or "none_of"`
+	for fields, want := range map[string]string{
+		`"op": "equals", "value": "/v2/*"`:     advice,
+		`"op": "not_equals", "value": "/v2/*"`: advice,
+		`"op": "prefix", "value": "/v2/*"`:     "* is no wildcard: leave it out",
+		`"op": "prefix", "value": ""`:          "empty prefix",
+		`"op": "prefix", "values": ["/v2/"]`:   `takes a "value"`,
+		`"op": "none_of", "values": []`:        `takes "values", at least one`,
+	} {
+		_, err := rediscaps.ParseLimits([]byte("[" + limitWithCondition(fields) + "]"))
+		require.ErrorIs(t, err, rediscaps.ErrConfig, fields)
+		require.ErrorContains(t, err, want)
+	}
+	_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{onlyIf(hourly(1), rediscaps.NoneOf("path"))}})
+	require.ErrorContains(t, err, "would always hold")
+}
+
+func TestALiteralStarIsWrittenAsAListSoThatItLoads(t *testing.T) {
+	t.Parallel()
+	data, err := json.Marshal([]rediscaps.Limit{onlyIf(hourly(1), rediscaps.Equals("route", "/v2/*"), rediscaps.NotEquals("parent", "/*"))})
+	require.NoError(t, err)
+	limits, err := rediscaps.ParseLimits(data)
+	require.NoError(t, err)
+	assert.Equal(t, []rediscaps.Condition{rediscaps.OneOf("route", "/v2/*"), rediscaps.NoneOf("parent", "/*")}, limits[0].Conditions)
 }
 
 func TestVariablesSplitACounterAndOtherAttributesDoNot(t *testing.T) {

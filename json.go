@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -34,7 +35,9 @@ const maxLimitsFile = 4 << 20
 //	      {"attr": "user", "op": "has"},
 //	      {"attr": "kind", "op": "equals", "value": "gpu"},
 //	      {"attr": "role", "op": "not_equals", "value": "admin"},
-//	      {"attr": "zone", "op": "one_of", "values": ["eu", "us"]}
+//	      {"attr": "zone", "op": "one_of", "values": ["eu", "us"]},
+//	      {"attr": "team", "op": "none_of", "values": ["qa", "ops"]},
+//	      {"attr": "path", "op": "prefix", "value": "/v2/"}
 //	    ],
 //	    "global": false, "shadow": false, "fail_open": true
 //	  }
@@ -46,8 +49,9 @@ const maxLimitsFile = 4 << 20
 // The fields namespace, name and max are required. A field that is missing,
 // unknown or repeated, or an unknown operator, is an [ErrConfig] that names it.
 // So is text that may not mean what it seems to: the number 10.000, a window of
-// "1M", a unit of "minute" with no window or period, or an attribute's name with a space
-// at one end. A field that is null is left out. A syntax error gives its line and column.
+// "1M", a unit of "minute" with no window or period, an attribute's name with a space
+// at one end, or an "equals" or "not_equals" whose value ends in "/*", which is no wildcard.
+// A field that is null is left out. A syntax error gives its line and column.
 //
 // A [Limit] inside a config struct of your own has the same form and checks, in
 // JSON and in YAML. Viper goes around them: it cannot read conditions, and it ignores
@@ -184,7 +188,13 @@ type conditionForm struct {
 }
 
 func (c Condition) form() conditionForm {
-	if c.op == opEquals || c.op == opNotEquals {
+	switch {
+	// A file can have such a value only in a list, where it is plainly literal.
+	case c.op == opEquals && c.looksLikeWildcard():
+		c.op = opOneOf
+	case c.op == opNotEquals && c.looksLikeWildcard():
+		c.op = opNoneOf
+	case c.op == opEquals, c.op == opNotEquals, c.op == opPrefix:
 		return conditionForm{Attr: c.attr, Op: c.op, Value: &c.values[0]}
 	}
 	return conditionForm{Attr: c.attr, Op: c.op, Values: c.values}
@@ -221,12 +231,16 @@ func (c *conditionJSON) UnmarshalJSON(data []byte) error {
 		read.values = append(read.values, string(value))
 	}
 	switch read.op {
-	case opEquals, opNotEquals:
+	case opEquals, opNotEquals, opPrefix:
 		if value == nil || values != nil {
 			return fmt.Errorf(`operator %q takes a "value" and no "values"`, read.op)
 		}
 		read.values = []string{*value}
-	case opOneOf:
+		if read.op != opPrefix && (*Condition)(&read).looksLikeWildcard() {
+			return fmt.Errorf("the * in %q is no wildcard: to match all that begins with %q use the operator %q, and for the literal text %q or %q",
+				clip(*value), clip(strings.TrimSuffix(*value, "*")), opPrefix, opOneOf, opNoneOf)
+		}
+	case opOneOf, opNoneOf:
 		if value != nil || len(values) == 0 {
 			return fmt.Errorf(`operator %q takes "values", at least one, and no "value"`, read.op)
 		}
@@ -235,7 +249,8 @@ func (c *conditionJSON) UnmarshalJSON(data []byte) error {
 			return fmt.Errorf(`operator %q takes no "value" or "values"`, read.op)
 		}
 	default:
-		return fmt.Errorf("unknown operator %q (the operators are %s, %s, %s, %s)", read.op, opEquals, opNotEquals, opOneOf, opHas)
+		return fmt.Errorf("unknown operator %q (the operators are %s, %s, %s, %s, %s, %s)",
+			read.op, opEquals, opNotEquals, opOneOf, opNoneOf, opPrefix, opHas)
 	}
 	*c = conditionJSON(newCondition(read.attr, read.op, read.values...))
 	return nil
