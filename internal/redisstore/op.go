@@ -2,6 +2,7 @@ package redisstore
 
 import (
 	"context"
+	"sync"
 
 	"github.com/redis/go-redis/v9"
 
@@ -27,13 +28,23 @@ type op struct {
 	answered, granted bool
 }
 
+// spareOps holds those that have succeeded. After an error the link may still use one.
+var spareOps = sync.Pool{New: func() any { return new(op) }}
+
+func (o *op) recycle() {
+	*o = op{}
+	spareOps.Put(o)
+}
+
 // run sends a step, and copies its results back.
 func (s *Store) run(ctx context.Context, command *link.Command[op], step store.Step) (granted bool, err error) {
-	o := &op{Step: step, store: s, key: step.Parts[0].Key()}
+	o := spareOps.Get().(*op) //nolint:forcetypeassert // the pool makes nothing else
+	o.Step, o.store, o.key = step, s, step.Parts[0].Key()
 	o.Parts = append(o.one[:0], step.Parts...)
 	if err := link.Do(ctx, s.link, command, o.key, o); err != nil {
 		return false, classify(err)
 	}
+	defer o.recycle()
 	copy(step.Parts, o.Parts)
 	return o.granted, nil
 }

@@ -57,7 +57,7 @@ func settlements(ops []*op) []settlement {
 			}
 		}
 	}
-	slices.SortStableFunc(all, func(a, b settlement) int {
+	slices.SortFunc(all, func(a, b settlement) int {
 		return cmp.Or(cmp.Compare(a.Ticket.ID, b.Ticket.ID), a.Rule.Position-b.Rule.Position)
 	})
 	return all
