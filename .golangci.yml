@@ -102,6 +102,22 @@ linters:
           allow:
             - github.com/rediscaps/rediscaps/internal/keys
             - github.com/rediscaps/rediscaps/internal/store
+        rig:
+          files: ["**/internal/rig/*.go"]
+          list-mode: lax
+          deny: *ours
+          allow:
+            - github.com/rediscaps/rediscaps$
+            - github.com/rediscaps/rediscaps/capstest
+            - github.com/rediscaps/rediscaps/internal/link
+            - github.com/rediscaps/rediscaps/internal/redisproc
+            - github.com/rediscaps/rediscaps/internal/script
+        rig-is-for-tests:
+          files: ["$all", "!$test"]
+          list-mode: lax
+          deny:
+            - pkg: github.com/rediscaps/rediscaps/internal/rig
+              desc: only tests may import the rig
         leaves:
           files:
             - "**/internal/flight/*.go"
@@ -145,8 +161,11 @@ linters:
   exclusions:
     rules:
       # Tests, fault runs and benchmarks start processes and use seeded randomness by design.
-      - path: (_test\.go|^e2e/|^internal/(redisproc|storetest)/)
+      - path: (_test\.go|^e2e/|^internal/(redisproc|rig|storetest)/)
         linters: [gosec]
+      # The rig's helpers have a comment only where the name does not say it all.
+      - path: ^internal/rig/
+        text: ^exported
       # The docs quote the recipes. One joins placeholders into SQL, one reads the operator's file.
       - path: ^examples/saas/recipes/
         text: ^(G202|G304)|always receives
@@ -155,7 +174,7 @@ linters:
         source: ^\s*defer .*\.Cancel\(
       - linters: [errcheck]
         path: _test\.go
-        text: mustRefuse
+        text: MustRefuse
       - linters: [gocritic]
         path: example.*_test\.go
         text: exitAfterDefer

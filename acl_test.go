@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // documentedACL returns the rules of each ACL line in docs/storage.md: for the
@@ -47,15 +48,15 @@ func TestTheDocumentedACLIsEnoughAndNoMore(t *testing.T) {
 	base, info, cluster := documentedACL(t)
 	for name, needed := range map[string][]string{"with INFO": slices.Concat(base, info), "without INFO": base} {
 		t.Run(name, func(t *testing.T) {
-			s, rules := shopOn(ownServer(t), formatLimits...), needed
-			if onCluster() {
-				s, rules = newShop(t, formatLimits...), slices.Concat(needed, cluster)
+			s, rules := rig.ShopOn(rig.OwnServer(t), formatLimits...), needed
+			if rig.OnCluster() {
+				s, rules = rig.NewShop(t, formatLimits...), slices.Concat(needed, cluster)
 			}
-			useEveryCommand(t, s, connectUnderACL(t, s.server, rules))
+			useEveryCommand(t, s, connectUnderACL(t, s.Server, rules))
 
 			var stats string
 			var denied []string
-			s.eachNode(func(ctx context.Context, node *redis.Client) {
+			s.EachNode(func(ctx context.Context, node *redis.Client) {
 				stats += node.Info(ctx, "commandstats").Val()
 				log, err := node.Do(ctx, "ACL", "LOG", 100).Slice() // An old go-redis can't parse a new server's.
 				require.NoError(t, err)
@@ -85,35 +86,35 @@ func TestTheDocumentedACLIsEnoughAndNoMore(t *testing.T) {
 
 // connectUnderACL returns the client of a new user, on servers whose scripts,
 // statistics and ACL log are empty.
-func connectUnderACL(t *testing.T, s *server, rules []string) *wire {
-	s.flushScripts()
-	s.eachNode(func(ctx context.Context, node *redis.Client) {
+func connectUnderACL(t *testing.T, s *rig.Server, rules []string) *rig.Wire {
+	s.FlushScripts()
+	s.EachNode(func(ctx context.Context, node *redis.Client) {
 		require.NoError(t, node.ACLSetUser(ctx, "caps", append([]string{"reset"}, rules...)...).Err())
 		require.NoError(t, node.ACLLogReset(ctx).Err())
 		require.NoError(t, node.ConfigResetStat(ctx).Err())
 	})
-	client := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: s.addrs, Username: "caps", Password: "PASSWORD", ReadOnly: onCluster()})
+	client := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: s.Addrs, Username: "caps", Password: "PASSWORD", ReadOnly: rig.OnCluster()})
 	t.Cleanup(func() { _ = client.Close() })
-	w := &wire{client: client, server: s, sent: make(map[string][]any)}
+	w := &rig.Wire{Client: client, Server: s, Sent: make(map[string][]any)}
 	client.AddHook(w)
 	return w
 }
 
-func useEveryCommand(t *testing.T, s *shop, w *wire) {
-	ctx, stores := t.Context(), newFormatStores(t, s, w.client)
-	r := stores.mustReserve(formatRequest)
+func useEveryCommand(t *testing.T, s *rig.Shop, w *rig.Wire) {
+	ctx, stores := t.Context(), newFormatStores(t, s, w.Client)
+	r := stores.MustReserve(formatRequest)
 	require.NoError(t, r.Grow(ctx, 1))
 	require.NoError(t, r.Cancel(ctx))
-	stores.mustReserve(acme.N(10))
-	stores.mustRefuse(acme)
-	s.advance(lease)
-	stores.mustCreate(acme, 1)
-	stores.mustDelete(acme)
-	require.NoError(t, stores.Refresh(ctx, acme))
-	assert.Len(t, listedUse(t, stores.List(ctx)), 3)
-	require.ErrorIs(t, stores.sizes.Check(ctx, acme, 1001), rediscaps.ErrTooLarge)
+	stores.MustReserve(rig.Acme.N(10))
+	stores.MustRefuse(rig.Acme)
+	s.Advance(rig.Lease)
+	stores.MustCreate(rig.Acme, 1)
+	stores.MustDelete(rig.Acme)
+	require.NoError(t, stores.Refresh(ctx, rig.Acme))
+	assert.Len(t, rig.ListedUse(t, stores.List(ctx)), 3)
+	require.ErrorIs(t, stores.sizes.Check(ctx, rig.Acme, 1001), rediscaps.ErrTooLarge)
 
-	for _, result := range []error{errDatabase, nil} {
+	for _, result := range []error{rig.ErrDatabase, nil} {
 		_, err := stores.cache.GetOrLoad(ctx, "acme", "1", func(context.Context) (map[string]string, error) { return nil, result })
 		require.ErrorIs(t, err, result)
 	}
@@ -122,8 +123,8 @@ func useEveryCommand(t *testing.T, s *shop, w *wire) {
 	require.NoError(t, stores.cache.Clear(ctx, "acme"))
 
 	// After a broken connection a store probes the server.
-	w.once("mget", func(func() error) error { return io.ErrUnexpectedEOF })
+	w.Once("mget", func(func() error) error { return io.ErrUnexpectedEOF })
 	_, err := stores.cache.Get(ctx, "acme", "2")
 	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
-	eventually(t, "the store is back", func() bool { return stores.cache.Set(ctx, "acme", "2", nil) == nil })
+	rig.Eventually(t, "the store is back", func() bool { return stores.cache.Set(ctx, "acme", "2", nil) == nil })
 }

@@ -12,16 +12,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-func askAdmin(p *process, method, target string) *httptest.ResponseRecorder {
+func askAdmin(p *rig.Process, method, target string) *httptest.ResponseRecorder {
 	response := httptest.NewRecorder()
 	p.AdminHandler().ServeHTTP(response, httptest.NewRequest(method, target, nil))
 	return response
 }
 
 // adminPage returns the keys on a page, and the cursor of the next.
-func adminPage(t *testing.T, p *process, target string) (keys []rediscaps.Key, next string) {
+func adminPage(t *testing.T, p *rig.Process, target string) (keys []rediscaps.Key, next string) {
 	t.Helper()
 	response := askAdmin(p, http.MethodGet, target)
 	require.Equal(t, http.StatusOK, response.Code, response.Body.String())
@@ -37,7 +38,7 @@ func adminPage(t *testing.T, p *process, target string) (keys []rediscaps.Key, n
 }
 
 // assertAdminPages checks that pages of every size add up to want.
-func assertAdminPages(t *testing.T, p *process, target string, want []rediscaps.Key) {
+func assertAdminPages(t *testing.T, p *rig.Process, target string, want []rediscaps.Key) {
 	t.Helper()
 	for size := 1; size <= len(want)+1; size++ {
 		cursor := ""
@@ -52,9 +53,9 @@ func assertAdminPages(t *testing.T, p *process, target string, want []rediscaps.
 
 func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(5)).start()
-	p.mustSetLimits(hourly(rediscaps.Unlimited))
-	p.setDown(true)
+	p := rig.NewShop(t, rig.Projects(5)).Start()
+	p.MustSetLimits(rig.Hourly(rediscaps.Unlimited))
+	p.SetDown(true)
 	for _, target := range []string{"/limits", "/ops/caps/limits", "/ops/limits/"} {
 		response := askAdmin(p, http.MethodGet, target)
 		assert.Equal(t, "application/json", response.Header().Get("Content-Type"))
@@ -66,13 +67,13 @@ func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
 func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
 	t.Parallel()
 	const tenant = "a&b \xff"
-	p := newShop(t, splitBy(projects(5), "user"), hourly(9)).start()
-	want := []rediscaps.Key{shopKey("hourly", tenant)}
+	p := rig.NewShop(t, rig.SplitBy(rig.Projects(5), "user"), rig.Hourly(9)).Start()
+	want := []rediscaps.Key{rig.ShopKey("hourly", tenant)}
 	for _, user := range []string{"\xfe", "ann", "bob"} {
-		p.mustCreate(rediscaps.For(tenant).With("user", user), 1)
-		want = append(want, shopKey("projects", tenant).With("user", user))
+		p.MustCreate(rediscaps.For(tenant).With("user", user), 1)
+		want = append(want, rig.ShopKey("projects", tenant).With("user", user))
 	}
-	p.mustCreate(acme.With("user", "ann"), 1)
+	p.MustCreate(rig.Acme.With("user", "ann"), 1)
 
 	assertAdminPages(t, p, "/counters?tenant="+url.QueryEscape(tenant), want)
 	assert.JSONEq(t, `{"counters": []}`, askAdmin(p, http.MethodGet, "/counters?tenant=nobody").Body.String())
@@ -80,8 +81,8 @@ func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
 
 func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, hourly(9))
-	p := s.start(s.withPlans)
+	s := rig.NewShop(t, rig.Hourly(9))
+	p := s.Start(s.WithPlans)
 	var want []rediscaps.Key
 	for _, c := range []struct {
 		tenant     string
@@ -91,10 +92,10 @@ func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
 		{"boundless", 9, rediscaps.Unlimited},
 	} {
 		req := rediscaps.For(c.tenant)
-		p.mustCreate(req.N(c.used), 1)
-		s.setPlan(c.tenant, c.plan)
+		p.MustCreate(req.N(c.used), 1)
+		s.SetPlan(c.tenant, c.plan)
 		require.NoError(t, p.Refresh(t.Context(), req))
-		want = append(want, shopKey("hourly", c.tenant))
+		want = append(want, rig.ShopKey("hourly", c.tenant))
 	}
 	assertAdminPages(t, p, "/nearest?", want)
 
@@ -106,8 +107,8 @@ func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
 
 func TestAdminTurnsAwayWhatItDoesNotServe(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, hourly(5)).start()
-	p.mustCreate(acme, 1)
+	p := rig.NewShop(t, rig.Hourly(5)).Start()
+	p.MustCreate(rig.Acme, 1)
 	for target, want := range map[string]struct {
 		status int
 		detail string
@@ -136,7 +137,7 @@ func TestAdminTurnsAwayWhatItDoesNotServe(t *testing.T) {
 		assert.Equal(t, "GET, HEAD", response.Header().Get("Allow"))
 	}
 
-	p.setDown(true)
+	p.SetDown(true)
 	response := askAdmin(p, http.MethodGet, "/nearest")
 	assert.Equal(t, http.StatusServiceUnavailable, response.Code)
 	assert.NotContains(t, response.Body.String(), "MASTERDOWN")

@@ -7,121 +7,122 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // fileStore allows 3 files and 100 bytes.
-func fileStore(t *testing.T) *process {
-	return newShop(t, capNamed("files", 3), capNamed("bytes", 100)).start()
+func fileStore(t *testing.T) *rig.Process {
+	return rig.NewShop(t, rig.CapNamed("files", 3), rig.CapNamed("bytes", 100)).Start()
 }
 
-func fileOf(size int64) rediscaps.Request { return acme.NFor("bytes", size) }
+func fileOf(size int64) rediscaps.Request { return rig.Acme.NFor("bytes", size) }
 
 func TestNForGivesEachLimitItsOwnAmount(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	p.mustCreate(fileOf(60), 1)
-	refusal := p.mustRefuse(fileOf(41))
-	assert.Equal(t, shopKey("bytes", "acme"), refusal.Counter.Key)
+	p.MustCreate(fileOf(60), 1)
+	refusal := p.MustRefuse(fileOf(41))
+	assert.Equal(t, rig.ShopKey("bytes", "acme"), refusal.Counter.Key)
 	assert.EqualValues(t, 41, refusal.Requested)
 
-	p.mustCreate(fileOf(40), 1)
-	p.mustCreate(fileOf(0), 1)
-	assert.Equal(t, byLimit{"files": 3, "bytes": 100}, p.taken(acme))
+	p.MustCreate(fileOf(40), 1)
+	p.MustCreate(fileOf(0), 1)
+	assert.Equal(t, rig.ByLimit{"files": 3, "bytes": 100}, p.Taken(rig.Acme))
 
-	p.mustDelete(fileOf(60))
-	assert.Equal(t, byLimit{"files": 2, "bytes": 40}, p.taken(acme))
-	p.mustCreate(fileOf(10).N(0), 1)
-	assert.Equal(t, byLimit{"files": 2, "bytes": 50}, p.taken(acme))
+	p.MustDelete(fileOf(60))
+	assert.Equal(t, rig.ByLimit{"files": 2, "bytes": 40}, p.Taken(rig.Acme))
+	p.MustCreate(fileOf(10).N(0), 1)
+	assert.Equal(t, rig.ByLimit{"files": 2, "bytes": 50}, p.Taken(rig.Acme))
 }
 
 func TestAnUnknownLimitsNameIsAConfigError(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.mustReserve(fileOf(10))
+	r := p.MustReserve(fileOf(10))
 	for _, err := range []error{
-		p.create(acme.NFor("bites", 1)),
-		p.Release(t.Context(), acme.NFor("bites", 1)),
+		p.Create(rig.Acme.NFor("bites", 1)),
+		p.Release(t.Context(), rig.Acme.NFor("bites", 1)),
 		r.GrowFor(t.Context(), "bites", 1),
-		r.CommitFor(t.Context(), byLimit{"bites": 1}),
+		r.CommitFor(t.Context(), rig.ByLimit{"bites": 1}),
 	} {
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, `"bites"`)
 	}
 	require.ErrorIs(t, r.GrowFor(t.Context(), "", 1), rediscaps.ErrConfig)
-	assert.Equal(t, byLimit{"files": 1, "bytes": 10}, p.taken(acme))
+	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 10}, p.Taken(rig.Acme))
 }
 
 func TestCommitNAndGrowRefuseWhatIsAmbiguous(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.mustReserve(fileOf(10))
+	r := p.MustReserve(fileOf(10))
 	for instead, err := range map[string]error{"CommitFor": r.CommitN(t.Context(), 1), "GrowFor": r.Grow(t.Context(), 1)} {
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, "use "+instead)
 	}
-	assert.Equal(t, byLimit{"files": 1, "bytes": 10}, p.taken(acme), "the reservation is still open")
+	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 10}, p.Taken(rig.Acme), "the reservation is still open")
 
 	require.NoError(t, r.CommitN(t.Context(), 0))
-	assert.Equal(t, byLimit{"files": 0, "bytes": 0}, p.taken(acme))
+	assert.Equal(t, rig.ByLimit{"files": 0, "bytes": 0}, p.Taken(rig.Acme))
 }
 
 func TestCommitNAndGrowApplyToAllLimitsOfOneAmount(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(9), asGlobal(capNamed("all", 9)), hourly(9)).start()
-	r := p.mustReserve(acme.N(2))
+	p := rig.NewShop(t, rig.Projects(9), rig.AsGlobal(rig.CapNamed("all", 9)), rig.Hourly(9)).Start()
+	r := p.MustReserve(rig.Acme.N(2))
 	require.NoError(t, r.Grow(t.Context(), 3))
-	assert.Equal(t, byLimit{"projects": 5, "all": 5, "hourly": 5}, p.taken(acme))
+	assert.Equal(t, rig.ByLimit{"projects": 5, "all": 5, "hourly": 5}, p.Taken(rig.Acme))
 
-	p.shop.table.Insert(acme.N(4))
+	p.Shop.Table.Insert(rig.Acme.N(4))
 	require.NoError(t, r.CommitN(t.Context(), 4))
-	assert.Equal(t, byLimit{"projects": 4, "all": 4, "hourly": 5}, p.taken(acme), "a window keeps its charge")
-	assert.Zero(t, reservationsIn(p.shop))
+	assert.Equal(t, rig.ByLimit{"projects": 4, "all": 4, "hourly": 5}, p.Taken(rig.Acme), "a window keeps its charge")
+	assert.Zero(t, rig.ReservationsIn(p.Shop))
 }
 
 func TestNForOnTheOnlyLimitIsNotAmbiguous(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, capNamed("bytes", 100)).start()
-	r := p.mustReserve(fileOf(10))
+	p := rig.NewShop(t, rig.CapNamed("bytes", 100)).Start()
+	r := p.MustReserve(fileOf(10))
 	require.NoError(t, r.Grow(t.Context(), 20))
 	require.ErrorIs(t, r.CommitN(t.Context(), 31), rediscaps.ErrInvalid)
-	p.shop.table.Insert(fileOf(25))
+	p.Shop.Table.Insert(fileOf(25))
 	require.NoError(t, r.CommitN(t.Context(), 25))
-	assert.Equal(t, byLimit{"bytes": 25}, p.taken(acme))
+	assert.Equal(t, rig.ByLimit{"bytes": 25}, p.Taken(rig.Acme))
 }
 
 func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.mustReserve(fileOf(10))
+	r := p.MustReserve(fileOf(10))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 50))
 	require.ErrorIs(t, r.GrowFor(t.Context(), "bytes", 41), rediscaps.ErrLimitExceeded)
-	assert.Equal(t, byLimit{"files": 1, "bytes": 60}, p.taken(acme))
+	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 60}, p.Taken(rig.Acme))
 
 	for _, size := range []int64{-1, 61} {
-		require.ErrorIs(t, r.CommitFor(t.Context(), byLimit{"bytes": size}), rediscaps.ErrInvalid)
+		require.ErrorIs(t, r.CommitFor(t.Context(), rig.ByLimit{"bytes": size}), rediscaps.ErrInvalid)
 	}
-	p.shop.table.Insert(fileOf(45))
-	require.NoError(t, r.CommitFor(t.Context(), byLimit{"bytes": 45}))
-	assert.Equal(t, byLimit{"files": 1, "bytes": 45}, p.taken(acme))
-	assert.Zero(t, reservationsIn(p.shop))
+	p.Shop.Table.Insert(fileOf(45))
+	require.NoError(t, r.CommitFor(t.Context(), rig.ByLimit{"bytes": 45}))
+	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 45}, p.Taken(rig.Acme))
+	assert.Zero(t, rig.ReservationsIn(p.Shop))
 }
 
 func TestGrowForCanStartFromNothing(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.mustReserve(fileOf(0))
+	r := p.MustReserve(fileOf(0))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 100))
-	assert.Equal(t, "bytes", p.refusedBy(fileOf(1)))
+	assert.Equal(t, "bytes", p.RefusedBy(fileOf(1)))
 	require.NoError(t, r.Cancel(t.Context()))
-	p.mustCreate(fileOf(100), 1)
+	p.MustCreate(fileOf(100), 1)
 }
 
 func TestARefusedGrowChargesNoLimit(t *testing.T) {
 	t.Parallel()
-	for _, narrow := range []rediscaps.Limit{capNamed("narrow", 2), asGlobal(capNamed("narrow", 2))} {
-		p := newShop(t, projects(9), hourly(9), narrow).start()
-		r := p.mustReserve(acme)
+	for _, narrow := range []rediscaps.Limit{rig.CapNamed("narrow", 2), rig.AsGlobal(rig.CapNamed("narrow", 2))} {
+		p := rig.NewShop(t, rig.Projects(9), rig.Hourly(9), narrow).Start()
+		r := p.MustReserve(rig.Acme)
 		require.ErrorIs(t, r.Grow(t.Context(), 2), rediscaps.ErrLimitExceeded)
-		assert.Equal(t, byLimit{"projects": 1, "hourly": 1, "narrow": 1}, p.taken(acme))
+		assert.Equal(t, rig.ByLimit{"projects": 1, "hourly": 1, "narrow": 1}, p.Taken(rig.Acme))
 	}
 }

@@ -9,219 +9,220 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestALapsedEstimateIsChargedAndItsOverrunIsTold(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 100, func(t *testing.T, g *gateway) {
-		p := g.start()
-		fits, passes, fails := p.mustReserve(acmeTokens(10)), p.mustReserve(acmeTokens(60)), p.mustReserve(acmeTokens(1))
-		g.advance(gatewayLease)
-		p.mustSpend(90)
+	rig.EachBudget(t, 100, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		fits, passes, fails := p.MustReserve(rig.AcmeTokens(10)), p.MustReserve(rig.AcmeTokens(60)), p.MustReserve(rig.AcmeTokens(1))
+		g.Advance(rig.GatewayLease)
+		p.MustSpend(90)
 		require.NoError(t, fits.Commit(t.Context()))
-		assert.Empty(t, p.overruns())
+		assert.Empty(t, p.Overruns())
 
 		require.ErrorIs(t, passes.Commit(t.Context()), rediscaps.ErrOverrun)
-		p.assertBudget(160, 0)
-		require.Len(t, p.overruns(), 1)
-		assert.Equal(t, "budget", p.overruns()[0].Counter.Key.Limit)
+		p.AssertBudget(160, 0)
+		require.Len(t, p.Overruns(), 1)
+		assert.Equal(t, "budget", p.Overruns()[0].Counter.Key.Limit)
 
 		require.NoError(t, fails.Report("tokens", 5))
 		require.NoError(t, fails.Cancel(t.Context()))
-		p.assertBudget(165, 0)
-		assert.Len(t, p.overruns(), 2)
+		p.AssertBudget(165, 0)
+		assert.Len(t, p.Overruns(), 2)
 	})
 }
 
 func TestALapsedEstimateOverrunsIfItsRoomIsOnlyReserved(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{tokenBudget(100)}, func(t *testing.T, g *gateway) {
-		p := g.start(g.withTable)
-		lapsed := p.mustReserve(acmeTokens(60))
-		g.advance(gatewayLease)
-		next := p.mustReserve(acmeTokens(100))
-		g.table.Insert(acmeTokens(60))
+	rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithTable)
+		lapsed := p.MustReserve(rig.AcmeTokens(60))
+		g.Advance(rig.GatewayLease)
+		next := p.MustReserve(rig.AcmeTokens(100))
+		g.Table.Insert(rig.AcmeTokens(60))
 		require.ErrorIs(t, lapsed.Commit(t.Context()), rediscaps.ErrOverrun)
 		require.NoError(t, next.Cancel(t.Context()))
-		p.assertBudget(60, 0)
+		p.AssertBudget(60, 0)
 	})
 }
 
 func TestDoTellsTheObserverOfABudgetsOverrun(t *testing.T) {
 	t.Parallel()
-	for name, lose := range map[string]func(*gateway, *process){
-		"the lease lapses":    func(g *gateway, _ *process) { g.advance(gatewayLease) },
-		"the counter is lost": func(g *gateway, _ *process) { g.flush() },
-		"the commit is late":  func(g *gateway, p *process) { p.setDown(true); g.advance(gatewayLease) },
+	for name, lose := range map[string]func(*rig.Gateway, *rig.Process){
+		"the lease lapses":    func(g *rig.Gateway, _ *rig.Process) { g.Advance(rig.GatewayLease) },
+		"the counter is lost": func(g *rig.Gateway, _ *rig.Process) { g.Flush() },
+		"the commit is late":  func(g *rig.Gateway, p *rig.Process) { p.SetDown(true); g.Advance(rig.GatewayLease) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			g := newGateway(t, tokenBudget(100))
-			p := g.start()
-			require.NoError(t, p.Do(t.Context(), acmeTokens(60), func(context.Context) error {
+			g := rig.NewGateway(t, rig.TokenBudget(100))
+			p := g.Start()
+			require.NoError(t, p.Do(t.Context(), rig.AcmeTokens(60), func(context.Context) error {
 				lose(g, p)
-				g.start().mustSpend(100)
+				g.Start().MustSpend(100)
 				return nil
 			}))
-			p.setDown(false)
-			p.deliverPending()
-			p.assertBudget(160, 0)
-			eventually(t, "the observer is told once", func() bool { return len(p.overruns()) == 1 })
+			p.SetDown(false)
+			p.DeliverPending()
+			p.AssertBudget(160, 0)
+			rig.Eventually(t, "the observer is told once", func() bool { return len(p.Overruns()) == 1 })
 		})
 	}
 }
 
 func TestARowThatIsWrittenBeforeItsSpendCountsOnce(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
-		g.advanceTo(february.Add(-time.Hour))
-		p := g.start(g.withTable)
-		g.table.Insert(acmeTokens(400))
-		p.mustSpend(400)
-		p.assertBudget(400, 0)
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) {
+		g.AdvanceTo(rig.February.Add(-time.Hour))
+		p := g.Start(g.WithTable)
+		g.Table.Insert(rig.AcmeTokens(400))
+		p.MustSpend(400)
+		p.AssertBudget(400, 0)
 
-		g.advanceTo(february) // This time nothing reads the counter before the next call.
-		g.table.Insert(acmeTokens(400))
-		p.mustSpend(400)
-		p.mustSpend(600)
-		assert.EqualValues(t, 1000, p.mustRefuse(acmeTokens(1)).Counter.Used)
+		g.AdvanceTo(rig.February) // This time nothing reads the counter before the next call.
+		g.Table.Insert(rig.AcmeTokens(400))
+		p.MustSpend(400)
+		p.MustSpend(600)
+		assert.EqualValues(t, 1000, p.MustRefuse(rig.AcmeTokens(1)).Counter.Used)
 	})
 }
 
 func TestAnIdleTenantsRowCountsOnceWithinAPeriod(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
-		p := g.start(g.withTable)
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithTable)
 		for range 2 {
-			g.table.Insert(acmeTokens(300))
-			p.mustSpend(300)
-			g.advance(gatewayRefresh)
+			g.Table.Insert(rig.AcmeTokens(300))
+			p.MustSpend(300)
+			g.Advance(rig.GatewayRefresh)
 		}
-		p.assertBudget(600, 0)
-		g.table.Insert(acmeTokens(100))
-		g.advance(gatewayRefresh)
-		p.mustSpend(100)
-		assert.EqualValues(t, 300, p.available(acme))
+		p.AssertBudget(600, 0)
+		g.Table.Insert(rig.AcmeTokens(100))
+		g.Advance(rig.GatewayRefresh)
+		p.MustSpend(100)
+		assert.EqualValues(t, 300, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestCallsInFlightAtAFlushOrAResetCountOnce(t *testing.T) {
 	t.Parallel()
-	test := func(t *testing.T, g *gateway, lose func(*process)) {
-		p := g.start(g.withTable)
-		p.mustCreate(acmeTokens(100), 1)
-		first, second, third := p.mustReserve(acmeTokens(10)), p.mustReserve(acmeTokens(100)), p.mustReserve(acmeTokens(200))
-		g.table.Insert(acmeTokens(3 * 100))
+	test := func(t *testing.T, g *rig.Gateway, lose func(*rig.Process)) {
+		p := g.Start(g.WithTable)
+		p.MustCreate(rig.AcmeTokens(100), 1)
+		first, second, third := p.MustReserve(rig.AcmeTokens(10)), p.MustReserve(rig.AcmeTokens(100)), p.MustReserve(rig.AcmeTokens(200))
+		g.Table.Insert(rig.AcmeTokens(3 * 100))
 		lose(p)
-		p.mustReport(first, 100)
-		p.recountAcme()
-		p.mustReport(second, 100)
-		p.mustReport(third, 100)
-		p.mustCreate(acmeTokens(600), 1)
-		p.assertBudget(1000, 0)
-		assert.Empty(t, p.overruns())
+		p.MustReport(first, 100)
+		p.RecountAcme()
+		p.MustReport(second, 100)
+		p.MustReport(third, 100)
+		p.MustCreate(rig.AcmeTokens(600), 1)
+		p.AssertBudget(1000, 0)
+		assert.Empty(t, p.Overruns())
 	}
 	t.Run("flush", func(t *testing.T) {
-		g := newGateway(t, tokenBudget(1000))
-		test(t, g, func(*process) { g.flush() })
+		g := rig.NewGateway(t, rig.TokenBudget(1000))
+		test(t, g, func(*rig.Process) { g.Flush() })
 	})
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) { test(t, g, (*process).resetBudget) })
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) { test(t, g, (*rig.Process).ResetBudget) })
 }
 
 // startWithHiddenUsage returns a process whose second count has found 900 that only the table knows of.
-func (g *gateway) startWithHiddenUsage() *process {
-	p := g.start(g.withTable)
-	p.assertBudget(0, 0)
-	g.table.Insert(acmeTokens(900))
-	p.recountAcme()
+func startWithHiddenUsage(g *rig.Gateway) *rig.Process {
+	p := g.Start(g.WithTable)
+	p.AssertBudget(0, 0)
+	g.Table.Insert(rig.AcmeTokens(900))
+	p.RecountAcme()
 	return p
 }
 
 func TestLaterCallsNeverLowerWhatACountHasFound(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
-		p := g.startWithHiddenUsage()
-		open := p.mustReserve(acmeTokens(100))
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) {
+		p := startWithHiddenUsage(g)
+		open := p.MustReserve(rig.AcmeTokens(100))
 		for range 2 {
-			p.recountAcme()
+			p.RecountAcme()
 		}
-		p.assertBudget(900, 100)
+		p.AssertBudget(900, 100)
 		require.NoError(t, open.Cancel(t.Context()))
 
 		var errs []error
 		for range 3 { // The table is late, and gets none of these.
-			errs = append(errs, p.useTokens(25, 25), p.Spend(t.Context(), acmeTokens(25)))
-			p.recountAcme()
+			errs = append(errs, p.UseTokens(25, 25), p.Spend(t.Context(), rig.AcmeTokens(25)))
+			p.RecountAcme()
 		}
-		assert.Equal(t, 4, granted(t, errs))
-		p.assertBudget(1000, 0)
+		assert.Equal(t, 4, rig.Granted(t, errs))
+		p.AssertBudget(1000, 0)
 	})
 }
 
 func TestACallThatWasUnderWayAtACountIsForgivenOnlyOnce(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
-		p := g.start(g.withTable)
-		r := p.mustReserve(acmeTokens(50))
-		g.table.Insert(acmeTokens(900)) // It may or may not have that call's row.
-		p.recountAcme()
-		p.mustReport(r, 50)
-		p.assertBudget(900, 0)
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithTable)
+		r := p.MustReserve(rig.AcmeTokens(50))
+		g.Table.Insert(rig.AcmeTokens(900)) // It may or may not have that call's row.
+		p.RecountAcme()
+		p.MustReport(r, 50)
+		p.AssertBudget(900, 0)
 		for used := int64(950); used <= 1000; used += 50 {
-			r := p.mustReserve(acmeTokens(50))
-			p.recountAcme()
-			p.mustReport(r, 50)
-			p.recountAcme()
-			p.assertBudget(used, 0)
+			r := p.MustReserve(rig.AcmeTokens(50))
+			p.RecountAcme()
+			p.MustReport(r, 50)
+			p.RecountAcme()
+			p.AssertBudget(used, 0)
 		}
-		p.mustRefuse(acmeTokens(1))
+		p.MustRefuse(rig.AcmeTokens(1))
 	})
 }
 
 func TestOnlyAResetLowersABudgetToATableThatHasShrunk(t *testing.T) {
 	t.Parallel()
-	eachBudget(t, 1000, func(t *testing.T, g *gateway) {
+	rig.EachBudget(t, 1000, func(t *testing.T, g *rig.Gateway) {
 		plan := newSizePlan(0)
-		p := g.start(func(cfg *rediscaps.CountConfig) {
+		p := g.Start(func(cfg *rediscaps.CountConfig) {
 			cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) {
 				return plan.most.Load(), nil
 			}
 		})
 		for _, spent := range []int64{0, 900, 200} {
 			plan.most.Store(spent)
-			p.recountAcme()
+			p.RecountAcme()
 		}
-		p.assertBudget(900, 0)
-		p.resetBudget()
-		p.assertBudget(200, 0)
+		p.AssertBudget(900, 0)
+		p.ResetBudget()
+		p.AssertBudget(200, 0)
 	})
 }
 
 func TestABudgetKeepsItsUsageWhenItsConditionsAreEdited(t *testing.T) {
 	t.Parallel()
-	large := func(n int64) rediscaps.Request { return acmeTokens(n).With("model", "large") }
+	large := func(n int64) rediscaps.Request { return rig.AcmeTokens(n).With("model", "large") }
 	for name, limit := range map[string]rediscaps.Limit{
-		"a tenant's": tokenBudget(1000), "Global": asGlobal(tokenBudget(1000)), "split": splitBy(tokenBudget(1000), "model"),
+		"a tenant's": rig.TokenBudget(1000), "Global": rig.AsGlobal(rig.TokenBudget(1000)), "split": rig.SplitBy(rig.TokenBudget(1000), "model"),
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachStore(t, []rediscaps.Limit{onlyIf(limit, rediscaps.OneOf("model", "large"))}, func(t *testing.T, g *gateway) {
-				p := g.start(g.withTable) // The table is late throughout.
+			rig.EachStore(t, []rediscaps.Limit{rig.OnlyIf(limit, rediscaps.OneOf("model", "large"))}, func(t *testing.T, g *rig.Gateway) {
+				p := g.Start(g.WithTable) // The table is late throughout.
 				require.NoError(t, p.Spend(t.Context(), large(500)))
 				for i, edited := range []rediscaps.Limit{
-					onlyIf(limit, rediscaps.OneOf("model", "large", "huge")),
-					onlyIf(limit, rediscaps.Has("model")),
+					rig.OnlyIf(limit, rediscaps.OneOf("model", "large", "huge")),
+					rig.OnlyIf(limit, rediscaps.Has("model")),
 					limit,
-					onlyIf(limit, rediscaps.OneOf("model", "large")),
+					rig.OnlyIf(limit, rediscaps.OneOf("model", "large")),
 				} {
-					across := p.mustReserve(large(100))
-					p.mustSetLimits(edited)
-					want := byLimit{"budget": 600 + 100*int64(i)}
-					assert.Equal(t, want, p.taken(large(0)))
+					across := p.MustReserve(large(100))
+					p.MustSetLimits(edited)
+					want := rig.ByLimit{"budget": 600 + 100*int64(i)}
+					assert.Equal(t, want, p.Taken(large(0)))
 					require.NoError(t, across.Commit(t.Context()))
-					p.recountAcme()
-					assert.Equal(t, want, p.taken(large(0)))
+					p.RecountAcme()
+					assert.Equal(t, want, p.Taken(large(0)))
 				}
-				p.mustRefuse(large(101))
-				assert.Len(t, listedUse(t, p.List(t.Context())), 1)
+				p.MustRefuse(large(101))
+				assert.Len(t, rig.ListedUse(t, p.List(t.Context())), 1)
 			})
 		})
 	}
@@ -243,7 +244,7 @@ func TestABudgetThat720d211StoredKeepsItsUsageWhenItsConditionsAreEdited(t *test
 
 	stored, edited := ai.Limits(), ai.Limits()
 	for i := range edited { // The first had no conditions.
-		edited[i] = onlyIf(edited[i], rediscaps.OneOf("model", "large", "huge", "vast"))
+		edited[i] = rig.OnlyIf(edited[i], rediscaps.OneOf("model", "large", "huge", "vast"))
 	}
 	require.NoError(t, ai.SetLimits(edited))
 	assert.Equal(t, []int64{165, 65}, used())
@@ -259,24 +260,26 @@ func TestABudgetThat720d211StoredKeepsItsUsageWhenItsConditionsAreEdited(t *test
 
 func TestAPeriodsFirstDecisionReadsTheLimitAgain(t *testing.T) {
 	t.Parallel()
-	for name, first := range map[string]func(p *process, running *rediscaps.Reservation){
-		"a request":  func(*process, *rediscaps.Reservation) {},
-		"a report":   func(p *process, running *rediscaps.Reservation) { p.mustReport(running, 0) },
-		"a renewal":  func(p *process, running *rediscaps.Reservation) { _ = running.Extend(p.shop.t.Context()) },
-		"a listing":  func(p *process, _ *rediscaps.Reservation) { askAdmin(p, "GET", "/nearest") },
-		"a question": func(p *process, _ *rediscaps.Reservation) { assert.EqualValues(p.shop.t, 100, p.available(acme)) },
+	for name, first := range map[string]func(p *rig.Process, running *rediscaps.Reservation){
+		"a request": func(*rig.Process, *rediscaps.Reservation) {},
+		"a report":  func(p *rig.Process, running *rediscaps.Reservation) { p.MustReport(running, 0) },
+		"a renewal": func(p *rig.Process, running *rediscaps.Reservation) { _ = running.Extend(p.Shop.T.Context()) },
+		"a listing": func(p *rig.Process, _ *rediscaps.Reservation) { askAdmin(p, "GET", "/nearest") },
+		"a question": func(p *rig.Process, _ *rediscaps.Reservation) {
+			assert.EqualValues(p.Shop.T, 100, p.MustAvailable(rig.Acme))
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachStore(t, []rediscaps.Limit{tokenBudget(1000)}, func(t *testing.T, g *gateway) {
-				g.advanceTo(february.Add(-time.Second))
-				p := g.start(g.withPlans)
-				p.mustSpend(500)
-				running := p.mustReserve(acmeTokens(0))
-				g.setPlan("acme", 100)
-				g.advance(time.Second)
+			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(1000)}, func(t *testing.T, g *rig.Gateway) {
+				g.AdvanceTo(rig.February.Add(-time.Second))
+				p := g.Start(g.WithPlans)
+				p.MustSpend(500)
+				running := p.MustReserve(rig.AcmeTokens(0))
+				g.SetPlan("acme", 100)
+				g.Advance(time.Second)
 				first(p, running)
-				assert.EqualValues(t, 100, p.mustRefuse(acmeTokens(1000)).Counter.Max)
-				p.mustSpend(100)
+				assert.EqualValues(t, 100, p.MustRefuse(rig.AcmeTokens(1000)).Counter.Max)
+				p.MustSpend(100)
 			})
 		})
 	}
@@ -284,46 +287,46 @@ func TestAPeriodsFirstDecisionReadsTheLimitAgain(t *testing.T) {
 
 func TestAnAnchorThatMovesBackALittleAddsNoPeriod(t *testing.T) {
 	t.Parallel()
-	const tenth = 31 * oneDay / 10
-	eachStore(t, []rediscaps.Limit{tokenBudget(100)}, func(t *testing.T, g *gateway) {
-		p := g.start(g.withAnchor, g.withTable)
-		p.mustCreate(acmeTokens(100), 1)
+	const tenth = 31 * rig.OneDay / 10
+	rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithAnchor, g.WithTable)
+		p.MustCreate(rig.AcmeTokens(100), 1)
 		for _, step := range []struct{ anchor, end time.Time }{
-			{february.Add(-time.Second), february.Add(-time.Second)},
-			{february.Add(-tenth), february.Add(-tenth)},
-			{february.Add(-tenth - time.Second), february.Add(-tenth-time.Second).AddDate(0, 1, 0)},
-			{february.Add(-time.Second), february.Add(-time.Second)},
+			{rig.February.Add(-time.Second), rig.February.Add(-time.Second)},
+			{rig.February.Add(-tenth), rig.February.Add(-tenth)},
+			{rig.February.Add(-tenth - time.Second), rig.February.Add(-tenth-time.Second).AddDate(0, 1, 0)},
+			{rig.February.Add(-time.Second), rig.February.Add(-time.Second)},
 		} {
-			g.setAnchor(step.anchor)
-			p.recountAcme()
-			c := p.mustRefuse(acmeTokens(1)).Counter
-			assert.Equal(t, [2]time.Time{utcTime("2031-01-01 00:00"), step.end}, [2]time.Time{c.PeriodStart, c.PeriodEnd})
+			g.SetAnchor(step.anchor)
+			p.RecountAcme()
+			c := p.MustRefuse(rig.AcmeTokens(1)).Counter
+			assert.Equal(t, [2]time.Time{rig.UTCTime("2031-01-01 00:00"), step.end}, [2]time.Time{c.PeriodStart, c.PeriodEnd})
 		}
-		g.advanceTo(february.Add(-time.Second))
-		p.mustCreate(acmeTokens(100), 1)
-		g.advanceTo(february.Add(oneDay))
-		p.mustRefuse(acmeTokens(1))
+		g.AdvanceTo(rig.February.Add(-time.Second))
+		p.MustCreate(rig.AcmeTokens(100), 1)
+		g.AdvanceTo(rig.February.Add(rig.OneDay))
+		p.MustRefuse(rig.AcmeTokens(1))
 	})
 }
 
 func TestAnchorsThatTakeTurnsDoNotPushThePeriodsEndOn(t *testing.T) {
 	t.Parallel()
-	for name, other := range map[string]time.Time{"a second apart": february.Add(-time.Second), "days apart": february.Add(9 * oneDay)} {
+	for name, other := range map[string]time.Time{"a second apart": rig.February.Add(-time.Second), "days apart": rig.February.Add(9 * rig.OneDay)} {
 		t.Run(name, func(t *testing.T) {
-			eachStore(t, []rediscaps.Limit{tokenBudget(100)}, func(t *testing.T, g *gateway) {
-				g.setAnchor(february)
-				p := g.start(g.withAnchor)
-				p.mustSpend(100)
+			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100)}, func(t *testing.T, g *rig.Gateway) {
+				g.SetAnchor(rig.February)
+				p := g.Start(g.WithAnchor)
+				p.MustSpend(100)
 				for turn := range 12 {
-					anchor := []time.Time{other, february}[turn%2]
-					if g.setAnchor(anchor); !g.local {
-						p = g.start(g.withAnchor)
+					anchor := []time.Time{other, rig.February}[turn%2]
+					if g.SetAnchor(anchor); !g.Local {
+						p = g.Start(g.WithAnchor)
 					}
-					g.advance(gatewayRefresh)
-					assert.Equal(t, anchor, p.mustRefuse(acmeTokens(1)).Counter.PeriodEnd)
+					g.Advance(rig.GatewayRefresh)
+					assert.Equal(t, anchor, p.MustRefuse(rig.AcmeTokens(1)).Counter.PeriodEnd)
 				}
-				g.advanceTo(february)
-				p.mustSpend(100)
+				g.AdvanceTo(rig.February)
+				p.MustSpend(100)
 			})
 		})
 	}
@@ -331,19 +334,19 @@ func TestAnchorsThatTakeTurnsDoNotPushThePeriodsEndOn(t *testing.T) {
 
 func TestCountersAreStillListedUnderANewDefaultMax(t *testing.T) {
 	t.Parallel()
-	eachStore(t, fiveKinds(9), func(t *testing.T, g *gateway) {
-		g.setPlan("acme", 50)
-		p := g.start(g.withPlans)
-		for _, req := range []rediscaps.Request{acmeTokens(2), rediscaps.For("other").NFor("tokens", 3)} {
-			p.mustCreate(req, 1)
-			p.mustReserve(req)
+	rig.EachStore(t, rig.FiveKinds(9), func(t *testing.T, g *rig.Gateway) {
+		g.SetPlan("acme", 50)
+		p := g.Start(g.WithPlans)
+		for _, req := range []rediscaps.Request{rig.AcmeTokens(2), rediscaps.For("other").NFor("tokens", 3)} {
+			p.MustCreate(req, 1)
+			p.MustReserve(req)
 		}
-		all, own := listedUse(t, p.List(t.Context())), listedUse(t, p.ListTenant(t.Context(), "acme"))
+		all, own := rig.ListedUse(t, p.List(t.Context())), rig.ListedUse(t, p.ListTenant(t.Context(), "acme"))
 		require.Len(t, all, 10)
 		for _, limit := range []int64{20, 30} {
-			p.mustSetLimits(fiveKinds(limit)...)
-			assert.Equal(t, all, listedUse(t, p.List(t.Context())))
-			assert.Equal(t, own, listedUse(t, p.ListTenant(t.Context(), "acme")))
+			p.MustSetLimits(rig.FiveKinds(limit)...)
+			assert.Equal(t, all, rig.ListedUse(t, p.List(t.Context())))
+			assert.Equal(t, own, rig.ListedUse(t, p.ListTenant(t.Context(), "acme")))
 			nearest, _ := adminPage(t, p, "/nearest")
 			assert.Len(t, nearest, 10)
 			counters, _ := adminPage(t, p, "/counters?tenant=acme")

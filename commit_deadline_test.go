@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // eachShortDeadline runs f with a way to make a context whose deadline is near or has passed.
@@ -33,21 +34,21 @@ func TestALateCommitIsAnOverrunOnlyIfAnEnforcedCapIsUnconfirmed(t *testing.T) {
 		limits  []rediscaps.Limit
 		overrun bool
 	}{
-		"a cap":                     {[]rediscaps.Limit{projects(5)}, true},
-		"a cap and a window":        {[]rediscaps.Limit{hourly(5), projects(5)}, true},
-		"a window and a global cap": {[]rediscaps.Limit{hourly(5), asGlobal(projects(5))}, true},
-		"a window":                  {[]rediscaps.Limit{hourly(5)}, false},
-		"a global window":           {[]rediscaps.Limit{asGlobal(hourly(5))}, false},
-		"a shadow":                  {[]rediscaps.Limit{asShadow(projects(5))}, false},
-		"a window and a shadow":     {[]rediscaps.Limit{hourly(5), asShadow(projects(5))}, false},
-		"a window and no limit":     {[]rediscaps.Limit{hourly(5), projects(rediscaps.Unlimited)}, false},
+		"a cap":                     {[]rediscaps.Limit{rig.Projects(5)}, true},
+		"a cap and a window":        {[]rediscaps.Limit{rig.Hourly(5), rig.Projects(5)}, true},
+		"a window and a global cap": {[]rediscaps.Limit{rig.Hourly(5), rig.AsGlobal(rig.Projects(5))}, true},
+		"a window":                  {[]rediscaps.Limit{rig.Hourly(5)}, false},
+		"a global window":           {[]rediscaps.Limit{rig.AsGlobal(rig.Hourly(5))}, false},
+		"a shadow":                  {[]rediscaps.Limit{rig.AsShadow(rig.Projects(5))}, false},
+		"a window and a shadow":     {[]rediscaps.Limit{rig.Hourly(5), rig.AsShadow(rig.Projects(5))}, false},
+		"a window and no limit":     {[]rediscaps.Limit{rig.Hourly(5), rig.Projects(rediscaps.Unlimited)}, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachShortDeadline(t, func(t *testing.T, short func() context.Context) {
-				p := newShop(t, c.limits...).start(outlastingPatience)
-				r := p.mustReserve(acme)
-				p.holdBefore("settle")
-				err := background(t, func() error { return r.Commit(short()) })()
+				p := rig.NewShop(t, c.limits...).Start(outlastingPatience)
+				r := p.MustReserve(rig.Acme)
+				p.HoldBefore("settle")
+				err := rig.Background(t, func() error { return r.Commit(short()) })()
 				if !c.overrun {
 					require.NoError(t, err)
 					return
@@ -61,36 +62,38 @@ func TestALateCommitIsAnOverrunOnlyIfAnEnforcedCapIsUnconfirmed(t *testing.T) {
 
 func TestALateCommitIsNoOverrunOnceItsCapsAreConfirmed(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(5), asGlobal(hourly(5))).start(outlastingPatience)
-	p.mustCreate(acme, 1)
-	r := p.mustReserve(acme)
-	own := p.holdAfter("settle")
+	p := rig.NewShop(t, rig.Projects(5), rig.AsGlobal(rig.Hourly(5))).Start(outlastingPatience)
+	p.MustCreate(rig.Acme, 1)
+	r := p.MustReserve(rig.Acme)
+	own := p.HoldAfter("settle")
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
-	done := background(t, func() error { return r.Commit(ctx) })
-	own.await()
-	p.holdBefore("settle")
-	own.open()
+	done := rig.Background(t, func() error { return r.Commit(ctx) })
+	own.Await()
+	p.HoldBefore("settle")
+	own.Open()
 	require.NoError(t, done())
 }
 
 func TestCallsThatCreateNothingReturnNilAtTheirDeadline(t *testing.T) {
 	t.Parallel()
-	for name, call := range map[string]func(context.Context, *process, *rediscaps.Reservation) error{
-		"Cancel":     func(ctx context.Context, _ *process, r *rediscaps.Reservation) error { return r.Cancel(ctx) },
-		"CommitN(0)": func(ctx context.Context, _ *process, r *rediscaps.Reservation) error { return r.CommitN(ctx, 0) },
-		"CommitFor 0": func(ctx context.Context, _ *process, r *rediscaps.Reservation) error {
+	for name, call := range map[string]func(context.Context, *rig.Process, *rediscaps.Reservation) error{
+		"Cancel":     func(ctx context.Context, _ *rig.Process, r *rediscaps.Reservation) error { return r.Cancel(ctx) },
+		"CommitN(0)": func(ctx context.Context, _ *rig.Process, r *rediscaps.Reservation) error { return r.CommitN(ctx, 0) },
+		"CommitFor 0": func(ctx context.Context, _ *rig.Process, r *rediscaps.Reservation) error {
 			return r.CommitFor(ctx, map[string]int64{"projects": 0})
 		},
-		"Release": func(ctx context.Context, p *process, _ *rediscaps.Reservation) error { return p.Release(ctx, acme) },
+		"Release": func(ctx context.Context, p *rig.Process, _ *rediscaps.Reservation) error {
+			return p.Release(ctx, rig.Acme)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachShortDeadline(t, func(t *testing.T, short func() context.Context) {
-				p := newShop(t, projects(5), hourly(5)).start(outlastingPatience)
-				r := p.mustReserve(acme)
-				p.holdBefore("settle")
-				p.holdBefore("release")
-				require.NoError(t, background(t, func() error { return call(short(), p, r) })())
+				p := rig.NewShop(t, rig.Projects(5), rig.Hourly(5)).Start(outlastingPatience)
+				r := p.MustReserve(rig.Acme)
+				p.HoldBefore("settle")
+				p.HoldBefore("release")
+				require.NoError(t, rig.Background(t, func() error { return call(short(), p, r) })())
 			})
 		})
 	}
@@ -99,45 +102,45 @@ func TestCallsThatCreateNothingReturnNilAtTheirDeadline(t *testing.T) {
 func TestACommitGoesOnAfterItsDeadline(t *testing.T) {
 	t.Parallel()
 	eachShortDeadline(t, func(t *testing.T, short func() context.Context) {
-		s := newShop(t, projects(5))
-		p := s.start(outlastingPatience)
-		r := p.mustReserve(acme)
-		s.table.Insert(acme)
-		held := p.holdBefore("settle")
-		require.ErrorIs(t, background(t, func() error { return r.Commit(short()) })(), rediscaps.ErrOverrun)
-		held.open()
-		eventually(t, "it is committed", func() bool { return p.counter(acme, "projects").Reserved == 0 })
-		assert.EqualValues(t, 4, p.available(acme))
+		s := rig.NewShop(t, rig.Projects(5))
+		p := s.Start(outlastingPatience)
+		r := p.MustReserve(rig.Acme)
+		s.Table.Insert(rig.Acme)
+		held := p.HoldBefore("settle")
+		require.ErrorIs(t, rig.Background(t, func() error { return r.Commit(short()) })(), rediscaps.ErrOverrun)
+		held.Open()
+		rig.Eventually(t, "it is committed", func() bool { return p.CounterOf(rig.Acme, "projects").Reserved == 0 })
+		assert.EqualValues(t, 4, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestACommitDoesNotWaitPastItsDeadlineForARecount(t *testing.T) {
 	t.Parallel()
 	eachShortDeadline(t, func(t *testing.T, short func() context.Context) {
-		s := newShop(t, projects(5))
-		r := s.start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour }).mustReserve(acme)
-		s.flush()
-		s.holdCount()
-		require.ErrorIs(t, background(t, func() error { return r.Commit(short()) })(), rediscaps.ErrOverrun)
+		s := rig.NewShop(t, rig.Projects(5))
+		r := s.Start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour }).MustReserve(rig.Acme)
+		s.Flush()
+		s.HoldCount()
+		require.ErrorIs(t, rig.Background(t, func() error { return r.Commit(short()) })(), rediscaps.ErrOverrun)
 	})
 }
 
 func TestACommitDoesNotWaitForARenewal(t *testing.T) {
 	t.Parallel()
-	for name, hold := range map[string]func(*wire, string) *gate{"unsent": (*wire).holdBefore, "unanswered": (*wire).holdAfter} {
+	for name, hold := range map[string]func(*rig.Wire, string) *rig.Gate{"unsent": (*rig.Wire).HoldBefore, "unanswered": (*rig.Wire).HoldAfter} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(5))
-			p := s.start(outlastingPatience)
-			require.NoError(t, p.mustReserve(rediscaps.For("other")).Extend(t.Context())) // Redis knows the script now.
-			r := p.mustReserve(acme)
-			renewal := hold(p.wire, "extend")
-			extended := background(t, func() error { return r.Extend(t.Context()) })
-			renewal.await()
-			s.table.Insert(acme)
-			require.NoError(t, background(t, func() error { return r.Commit(t.Context()) })())
+			s := rig.NewShop(t, rig.Projects(5))
+			p := s.Start(outlastingPatience)
+			require.NoError(t, p.MustReserve(rediscaps.For("other")).Extend(t.Context())) // Redis knows the script now.
+			r := p.MustReserve(rig.Acme)
+			renewal := hold(p.Wire, "extend")
+			extended := rig.Background(t, func() error { return r.Extend(t.Context()) })
+			renewal.Await()
+			s.Table.Insert(rig.Acme)
+			require.NoError(t, rig.Background(t, func() error { return r.Commit(t.Context()) })())
 			require.NoError(t, extended())
-			renewal.open()
-			assert.EqualValues(t, 4, p.available(acme))
+			renewal.Open()
+			assert.EqualValues(t, 4, p.MustAvailable(rig.Acme))
 		})
 	}
 }
@@ -145,8 +148,8 @@ func TestACommitDoesNotWaitForARenewal(t *testing.T) {
 func TestAShortDeadlineStillHearsFromAHealthyRedis(t *testing.T) {
 	t.Parallel()
 	eachShortDeadline(t, func(t *testing.T, short func() context.Context) {
-		p := newShop(t, projects(rediscaps.MaxAmount)).start()
+		p := rig.NewShop(t, rig.Projects(rediscaps.MaxAmount)).Start()
 		// A busy machine can use up the grace of any one try.
-		eventually(t, "a commit is confirmed", func() bool { return p.mustReserve(acme).Commit(short()) == nil })
+		rig.Eventually(t, "a commit is confirmed", func() bool { return p.MustReserve(rig.Acme).Commit(short()) == nil })
 	})
 }

@@ -10,109 +10,110 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestCommitAndCancelBothFreeASlotAtOnce(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{jobsAtOnce(3)}, func(t *testing.T, g *gateway) {
-		p := g.start(withCounter(nil))
-		one, two := p.mustReserve(acme), p.mustReserve(acme.N(2))
-		refusal := p.mustRefuse(acme)
-		assert.Equal(t, rediscaps.Counter{Key: shopKey("jobs", "acme"), Max: 3, Reserved: 3, Concurrent: true}, refusal.Counter)
+	rig.EachStore(t, []rediscaps.Limit{rig.JobsAtOnce(3)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(rig.WithCounter(nil))
+		one, two := p.MustReserve(rig.Acme), p.MustReserve(rig.Acme.N(2))
+		refusal := p.MustRefuse(rig.Acme)
+		assert.Equal(t, rediscaps.Counter{Key: rig.ShopKey("jobs", "acme"), Max: 3, Reserved: 3, Concurrent: true}, refusal.Counter)
 		assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(refusal))
 		assert.Equal(t, time.Second, refusal.RetryAfter)
-		assert.Zero(t, p.mustRefuse(acme.N(4)).RetryAfter, "it can never fit")
+		assert.Zero(t, p.MustRefuse(rig.Acme.N(4)).RetryAfter, "it can never fit")
 
 		require.NoError(t, one.Commit(t.Context()))
-		assert.EqualValues(t, 1, p.available(acme))
+		assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
 		require.NoError(t, two.Cancel(t.Context()))
-		p.mustCreate(acme.N(3), 5)
-		assert.Empty(t, p.events.of(rediscaps.OpRecount, rediscaps.OutcomeOK))
+		p.MustCreate(rig.Acme.N(3), 5)
+		assert.Empty(t, p.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeOK))
 	})
 }
 
 func TestReleaseResetAndRefreshFreeNoSlot(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
-		p := g.start(g.withPlans)
-		r := p.mustReserve(acme)
-		require.NoError(t, p.Release(t.Context(), acme))
-		require.NoError(t, p.Reset(t.Context(), shopKey("jobs", "acme")))
+	rig.EachStore(t, []rediscaps.Limit{rig.JobsAtOnce(1)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithPlans)
+		r := p.MustReserve(rig.Acme)
+		require.NoError(t, p.Release(t.Context(), rig.Acme))
+		require.NoError(t, p.Reset(t.Context(), rig.ShopKey("jobs", "acme")))
 		require.NoError(t, r.Report("jobs", 0))
-		p.recountAcme()
-		p.mustRefuse(acme)
+		p.RecountAcme()
+		p.MustRefuse(rig.Acme)
 	})
 }
 
 func TestADeadHoldersSlotIsBackAfterItsLease(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{jobsAtOnce(2)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		dead, alive := p.mustReserve(acme), p.mustReserve(acme)
-		g.advance(gatewayLease - time.Minute)
-		p.mustRefuse(acme)
+	rig.EachStore(t, []rediscaps.Limit{rig.JobsAtOnce(2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		dead, alive := p.MustReserve(rig.Acme), p.MustReserve(rig.Acme)
+		g.Advance(rig.GatewayLease - time.Minute)
+		p.MustRefuse(rig.Acme)
 		require.NoError(t, alive.Extend(t.Context()))
-		g.advance(time.Minute)
-		p.mustReserve(acme)
-		p.mustRefuse(acme)
+		g.Advance(time.Minute)
+		p.MustReserve(rig.Acme)
+		p.MustRefuse(rig.Acme)
 
 		require.ErrorIs(t, dead.Extend(t.Context()), rediscaps.ErrLeaseLost)
 		require.NoError(t, dead.Commit(t.Context()))
-		p.mustRefuse(acme) // A late end frees nobody else's slot.
+		p.MustRefuse(rig.Acme) // A late end frees nobody else's slot.
 	})
 }
 
 func TestLongWorkKeepsItsSlot(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		require.NoError(t, p.Do(t.Context(), acme, func(ctx context.Context) error {
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.JobsAtOnce(1)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		require.NoError(t, p.Do(t.Context(), rig.Acme, func(ctx context.Context) error {
 			for range 20 {
-				g.advance(gatewayLease / 2)
-				p.mustRefuse(acme)
+				g.Advance(rig.GatewayLease / 2)
+				p.MustRefuse(rig.Acme)
 			}
 			return ctx.Err()
 		}))
-		p.mustCreate(acme, 1)
+		p.MustCreate(rig.Acme, 1)
 	})
 }
 
 func TestARenewalTakesALostSlotAgain(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, jobsAtOnce(3))
-	p := g.start()
-	r := p.mustReserve(acme.N(2))
-	g.flush()
+	g := rig.NewGateway(t, rig.JobsAtOnce(3))
+	p := g.Start()
+	r := p.MustReserve(rig.Acme.N(2))
+	g.Flush()
 	require.NoError(t, r.Extend(t.Context()))
-	assert.EqualValues(t, 1, p.available(acme))
+	assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
 	require.NoError(t, r.Commit(t.Context()))
-	assert.EqualValues(t, 3, p.available(acme))
+	assert.EqualValues(t, 3, p.MustAvailable(rig.Acme))
 }
 
 func quickRenewals(cfg *rediscaps.CountConfig) { cfg.Lease = 90 * time.Millisecond }
 
 func TestWorkIsCancelledWhenItsLostSlotIsTaken(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, asFailOpen(jobsAtOnce(1))) // So a late renewal cannot be what cancels it.
-	p, other := g.start(quickRenewals), g.start()
-	renewal := p.holdBefore("extend")
-	err := p.Do(t.Context(), acme, func(ctx context.Context) error {
-		renewal.await()
-		g.flush()
-		other.mustReserve(acme)
-		renewal.open()
-		receive(t, ctx.Done())
+	g := rig.NewGateway(t, rig.AsFailOpen(rig.JobsAtOnce(1))) // So a late renewal cannot be what cancels it.
+	p, other := g.Start(quickRenewals), g.Start()
+	renewal := p.HoldBefore("extend")
+	err := p.Do(t.Context(), rig.Acme, func(ctx context.Context) error {
+		renewal.Await()
+		g.Flush()
+		other.MustReserve(rig.Acme)
+		renewal.Open()
+		rig.Receive(t, ctx.Done())
 		return context.Cause(ctx)
 	})
 	require.ErrorIs(t, err, rediscaps.ErrLeaseLost)
-	assert.Equal(t, byLimit{"jobs": 1}, other.taken(acme))
+	assert.Equal(t, rig.ByLimit{"jobs": 1}, other.Taken(rig.Acme))
 }
 
 func TestWorkIsCancelledWhenItsSlotCannotBeRenewed(t *testing.T) {
 	t.Parallel()
-	p := newGateway(t, jobsAtOnce(1)).start(quickRenewals)
+	p := rig.NewGateway(t, rig.JobsAtOnce(1)).Start(quickRenewals)
 	reply := siteOf(p, func(_ http.ResponseWriter, r *http.Request) {
-		p.setDown(true)
+		p.SetDown(true)
 		<-r.Context().Done()
 		assert.Equal(t, rediscaps.ErrLeaseLost, context.Cause(r.Context()))
 	}).post()
@@ -121,12 +122,12 @@ func TestWorkIsCancelledWhenItsSlotCannotBeRenewed(t *testing.T) {
 
 func TestFailOpenAndShadowWorkOutlastsAnOutage(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []rediscaps.Limit{asFailOpen(jobsAtOnce(1)), asShadow(jobsAtOnce(1))} {
-		p := newGateway(t, limit).start(quickRenewals)
-		require.NoError(t, p.Do(t.Context(), acme, func(ctx context.Context) error {
-			p.setDown(true)
-			eventually(t, "more than a lease of renewals has failed", func() bool {
-				return len(p.events.of(rediscaps.OpExtend, rediscaps.OutcomeFailed))+len(p.events.of(rediscaps.OpExtend, rediscaps.OutcomeOK)) > 12
+	for _, limit := range []rediscaps.Limit{rig.AsFailOpen(rig.JobsAtOnce(1)), rig.AsShadow(rig.JobsAtOnce(1))} {
+		p := rig.NewGateway(t, limit).Start(quickRenewals)
+		require.NoError(t, p.Do(t.Context(), rig.Acme, func(ctx context.Context) error {
+			p.SetDown(true)
+			rig.Eventually(t, "more than a lease of renewals has failed", func() bool {
+				return len(p.Events.Of(rediscaps.OpExtend, rediscaps.OutcomeFailed))+len(p.Events.Of(rediscaps.OpExtend, rediscaps.OutcomeOK)) > 12
 			})
 			return ctx.Err()
 		}))
@@ -135,10 +136,10 @@ func TestFailOpenAndShadowWorkOutlastsAnOutage(t *testing.T) {
 
 func TestASlotThatEndsInAnOutageIsFreeWhenRedisReturns(t *testing.T) {
 	t.Parallel()
-	p := newGateway(t, jobsAtOnce(1)).start()
-	r := p.mustReserve(acme)
-	p.setDown(true)
+	p := rig.NewGateway(t, rig.JobsAtOnce(1)).Start()
+	r := p.MustReserve(rig.Acme)
+	p.SetDown(true)
 	require.NoError(t, r.Commit(t.Context()))
-	p.setDown(false)
-	p.mustCreate(acme, 1)
+	p.SetDown(false)
+	p.MustCreate(rig.Acme, 1)
 }

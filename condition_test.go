@@ -10,12 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 	t.Parallel()
 	type all = []rediscaps.Condition
-	kind := func(value string) rediscaps.Request { return acme.With("kind", value) }
+	kind := func(value string) rediscaps.Request { return rig.Acme.With("kind", value) }
 	for name, c := range map[string]struct {
 		conditions    all
 		applies, free []rediscaps.Request
@@ -42,7 +43,7 @@ func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 		},
 		"Has makes the attribute optional": {
 			all{rediscaps.Has("kind"), rediscaps.NotEquals("kind", "cpu")},
-			[]rediscaps.Request{kind("")}, []rediscaps.Request{acme, kind("cpu")},
+			[]rediscaps.Request{kind("")}, []rediscaps.Request{rig.Acme, kind("cpu")},
 		},
 		"all must hold, in order": {
 			all{rediscaps.Equals("kind", "gpu"), rediscaps.Equals("zone", "eu")},
@@ -50,22 +51,22 @@ func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			limit := onlyIf(projects(0), c.conditions...)
-			p := newShop(t, limit).start()
+			limit := rig.OnlyIf(rig.Projects(0), c.conditions...)
+			p := rig.NewShop(t, limit).Start()
 			for _, req := range c.applies {
 				applies, err := limit.Applies(req)
 				require.NoError(t, err)
 				assert.True(t, applies)
-				p.mustRefuse(req)
+				p.MustRefuse(req)
 			}
 			for _, req := range c.free {
 				applies, err := limit.Applies(req)
 				require.NoError(t, err)
 				assert.False(t, applies)
-				assert.Empty(t, p.during(func() {
-					p.mustCreate(req, 1)
-					p.mustDelete(req)
-					assert.Equal(t, rediscaps.Unlimited, p.available(req))
+				assert.Empty(t, p.During(func() {
+					p.MustCreate(req, 1)
+					p.MustDelete(req)
+					assert.Equal(t, rediscaps.Unlimited, p.MustAvailable(req))
 				}), "no limit applies, so there is no I/O")
 			}
 		})
@@ -75,41 +76,41 @@ func TestConditionsDecideWhetherALimitApplies(t *testing.T) {
 func TestAMissingAttributeNeverLiftsALimit(t *testing.T) {
 	t.Parallel()
 	for name, limit := range map[string]rediscaps.Limit{
-		"Equals":       onlyIf(projects(5), rediscaps.Equals("user", "ann")),
-		"NotEquals":    onlyIf(projects(5), rediscaps.NotEquals("user", "ann")),
-		"OneOf":        onlyIf(projects(5), rediscaps.OneOf("user", "ann")),
-		"NoneOf":       onlyIf(projects(5), rediscaps.NoneOf("user", "ann")),
-		"Prefix":       onlyIf(projects(5), rediscaps.Prefix("user", "ann")),
-		"Has too late": onlyIf(projects(5), rediscaps.Equals("user", "ann"), rediscaps.Has("user")),
-		"a variable":   splitBy(projects(5), "user"),
+		"Equals":       rig.OnlyIf(rig.Projects(5), rediscaps.Equals("user", "ann")),
+		"NotEquals":    rig.OnlyIf(rig.Projects(5), rediscaps.NotEquals("user", "ann")),
+		"OneOf":        rig.OnlyIf(rig.Projects(5), rediscaps.OneOf("user", "ann")),
+		"NoneOf":       rig.OnlyIf(rig.Projects(5), rediscaps.NoneOf("user", "ann")),
+		"Prefix":       rig.OnlyIf(rig.Projects(5), rediscaps.Prefix("user", "ann")),
+		"Has too late": rig.OnlyIf(rig.Projects(5), rediscaps.Equals("user", "ann"), rediscaps.Has("user")),
+		"a variable":   rig.SplitBy(rig.Projects(5), "user"),
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, hourly(5), limit)
-			p := s.start()
-			_, err := p.Available(t.Context(), acme)
-			for _, err := range []error{err, p.create(acme), p.Release(t.Context(), acme)} {
+			s := rig.NewShop(t, rig.Hourly(5), limit)
+			p := s.Start()
+			_, err := p.Available(t.Context(), rig.Acme)
+			for _, err := range []error{err, p.Create(rig.Acme), p.Release(t.Context(), rig.Acme)} {
 				require.ErrorIs(t, err, rediscaps.ErrConfig)
 				require.ErrorContains(t, err, `limit "projects" needs the attribute "user"`)
 				assert.Equal(t, http.StatusInternalServerError, rediscaps.StatusCode(err))
 			}
-			require.NoError(t, p.Refresh(t.Context(), acme))
-			assert.Equal(t, byLimit{"hourly": 0}, p.taken(acme), "Counters passes over it")
-			assert.Empty(t, s.keys())
+			require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+			assert.Equal(t, rig.ByLimit{"hourly": 0}, p.Taken(rig.Acme), "Counters passes over it")
+			assert.Empty(t, s.Keys())
 		})
 	}
 }
 
 func TestEachOperatorHasItsOwnCounterAndRoundTrips(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, hourly(1)).start()
+	p := rig.NewShop(t, rig.Hourly(1)).Start()
 	for written, condition := range map[string]rediscaps.Condition{
 		`"op": "equals", "value": "/v2/"`:       rediscaps.Equals("path", "/v2/"),
 		`"op": "prefix", "value": "/v2/"`:       rediscaps.Prefix("path", "/v2/"),
 		`"op": "prefix", "value": "/v"`:         rediscaps.Prefix("path", "/v"),
 		`"op": "none_of", "values": ["b", "a"]`: rediscaps.NoneOf("path", "b", "a"),
 	} {
-		p.mustSetLimits(onlyIf(hourly(1), condition))
-		p.mustCreate(acme.With("path", "/v2/"), 1)
+		p.MustSetLimits(rig.OnlyIf(rig.Hourly(1), condition))
+		p.MustCreate(rig.Acme.With("path", "/v2/"), 1)
 
 		data, err := json.Marshal(condition)
 		require.NoError(t, err)
@@ -135,13 +136,13 @@ func TestAConditionThatCannotMeanWhatItSaysIsAConfigError(t *testing.T) {
 		require.ErrorIs(t, err, rediscaps.ErrConfig, fields)
 		require.ErrorContains(t, err, want)
 	}
-	_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{onlyIf(hourly(1), rediscaps.NoneOf("path"))}})
+	_, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{rig.OnlyIf(rig.Hourly(1), rediscaps.NoneOf("path"))}})
 	require.ErrorContains(t, err, "would always hold")
 }
 
 func TestALiteralStarIsWrittenAsAListSoThatItLoads(t *testing.T) {
 	t.Parallel()
-	data, err := json.Marshal([]rediscaps.Limit{onlyIf(hourly(1), rediscaps.Equals("route", "/v2/*"), rediscaps.NotEquals("parent", "/*"))})
+	data, err := json.Marshal([]rediscaps.Limit{rig.OnlyIf(rig.Hourly(1), rediscaps.Equals("route", "/v2/*"), rediscaps.NotEquals("parent", "/*"))})
 	require.NoError(t, err)
 	limits, err := rediscaps.ParseLimits(data)
 	require.NoError(t, err)
@@ -150,33 +151,33 @@ func TestALiteralStarIsWrittenAsAListSoThatItLoads(t *testing.T) {
 
 func TestVariablesSplitACounterAndOtherAttributesDoNot(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(9), onlyIf(splitBy(capNamed("own", 2), "user"), rediscaps.Has("user"))).start()
-	ann := acme.With("user", "ann")
-	p.mustCreate(ann.With("color", "red"), 1)
-	p.mustCreate(ann.With("color", "blue"), 1)
-	assert.Equal(t, shopKey("own", "acme").With("user", "ann"), p.mustRefuse(ann).Counter.Key)
+	p := rig.NewShop(t, rig.Projects(9), rig.OnlyIf(rig.SplitBy(rig.CapNamed("own", 2), "user"), rediscaps.Has("user"))).Start()
+	ann := rig.Acme.With("user", "ann")
+	p.MustCreate(ann.With("color", "red"), 1)
+	p.MustCreate(ann.With("color", "blue"), 1)
+	assert.Equal(t, rig.ShopKey("own", "acme").With("user", "ann"), p.MustRefuse(ann).Counter.Key)
 
-	p.mustCreate(acme.With("user", "bob"), 2)
-	p.mustCreate(rediscaps.For("other").With("user", "ann"), 2)
-	p.mustCreate(acme, 3)
-	assert.Equal(t, byLimit{"projects": 7, "own": 2}, p.taken(ann))
+	p.MustCreate(rig.Acme.With("user", "bob"), 2)
+	p.MustCreate(rediscaps.For("other").With("user", "ann"), 2)
+	p.MustCreate(rig.Acme, 3)
+	assert.Equal(t, rig.ByLimit{"projects": 7, "own": 2}, p.Taken(ann))
 }
 
 func TestAConditionsAttributeDoesNotSplitTheCounter(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, onlyIf(hourly(1), rediscaps.OneOf("kind", "gpu", "tpu"))).start()
-	p.mustCreate(acme.With("kind", "gpu"), 1)
-	p.mustRefuse(acme.With("kind", "tpu"))
+	p := rig.NewShop(t, rig.OnlyIf(rig.Hourly(1), rediscaps.OneOf("kind", "gpu", "tpu"))).Start()
+	p.MustCreate(rig.Acme.With("kind", "gpu"), 1)
+	p.MustRefuse(rig.Acme.With("kind", "tpu"))
 }
 
 func TestLimitsWithTheSameVariablesShareNoCounter(t *testing.T) {
 	t.Parallel()
-	twin := hourly(5)
+	twin := rig.Hourly(5)
 	twin.Name = "twin"
-	p := newShop(t, splitBy(hourly(5), "user"), splitBy(twin, "user")).start()
-	ann := acme.With("user", "ann")
-	p.mustCreate(ann.NFor("twin", 3), 1)
-	assert.Equal(t, byLimit{"hourly": 1, "twin": 3}, p.taken(ann))
+	p := rig.NewShop(t, rig.SplitBy(rig.Hourly(5), "user"), rig.SplitBy(twin, "user")).Start()
+	ann := rig.Acme.With("user", "ann")
+	p.MustCreate(ann.NFor("twin", 3), 1)
+	assert.Equal(t, rig.ByLimit{"hourly": 1, "twin": 3}, p.Taken(ann))
 }
 
 func TestAwkwardValuesNeverCollide(t *testing.T) {
@@ -185,20 +186,20 @@ func TestAwkwardValuesNeverCollide(t *testing.T) {
 		{"a:b", "c"}, {"a", "b:c"}, {"a:y=b", "c"}, {"a", "b:y=c"}, {"", "a"}, {"a", ""}, {"", ""},
 		{"a b", "c"}, {"a+b", "c"}, {"a%20b", "c"}, {"\xff", "}"}, {"\xfe", "}"},
 	}
-	p := newShop(t, splitBy(hourly(1), "y", "x")).start()
+	p := rig.NewShop(t, rig.SplitBy(rig.Hourly(1), "y", "x")).Start()
 	for _, pair := range pairs {
-		req := acme.With("x", pair[0]).With("y", pair[1])
-		p.mustCreate(req, 1)
-		assert.Equal(t, map[string]string{"x": pair[0], "y": pair[1]}, p.mustRefuse(req).Counter.Key.Values())
+		req := rig.Acme.With("x", pair[0]).With("y", pair[1])
+		p.MustCreate(req, 1)
+		assert.Equal(t, map[string]string{"x": pair[0], "y": pair[1]}, p.MustRefuse(req).Counter.Key.Values())
 	}
 }
 
 func TestAnOverlongValueIsTheClientsMistake(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, splitBy(projects(1), "user")).start()
+	p := rig.NewShop(t, rig.SplitBy(rig.Projects(1), "user")).Start()
 	longest := strings.Repeat("x", rediscaps.MaxIDLength)
-	p.mustCreate(acme.With("user", longest).With("ignored", longest+"x"), 1)
-	err := p.create(acme.With("user", longest+"x"))
+	p.MustCreate(rig.Acme.With("user", longest).With("ignored", longest+"x"), 1)
+	err := p.Create(rig.Acme.With("user", longest+"x"))
 	require.ErrorIs(t, err, rediscaps.ErrInvalid)
 	require.ErrorContains(t, err, "value of user")
 }

@@ -10,13 +10,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestABadCountConfigNamesItsField(t *testing.T) {
 	t.Parallel()
 	type config = rediscaps.CountConfig
-	s := newShop(t)
-	w := s.connect()
+	s := rig.NewShop(t)
+	w := s.Connect()
 	for cause, spoil := range map[string]func(c *config, second *rediscaps.Limit){
 		"Limits is empty":                    func(c *config, _ *rediscaps.Limit) { c.Limits = nil },
 		"Limits has 257 limits":              func(c *config, _ *rediscaps.Limit) { c.Limits = make([]rediscaps.Limit, 257) },
@@ -40,21 +41,21 @@ func TestABadCountConfigNamesItsField(t *testing.T) {
 		"Limits[1].Window is 1000000h":       func(_ *config, l *rediscaps.Limit) { l.Window = 1e6 * time.Hour },
 		"Limits[1].FailOpen needs":           func(_ *config, l *rediscaps.Limit) { l.FailOpen = true },
 
-		"Limits[1].Variables[1] is empty":    func(_ *config, l *rediscaps.Limit) { *l = splitBy(*l, "user", "") },
-		`Limits[1].Variables has "a" twice`:  func(_ *config, l *rediscaps.Limit) { *l = splitBy(*l, "a", "b", "a") },
-		"Limits[1].Conditions[0] is empty":   func(_ *config, l *rediscaps.Limit) { *l = onlyIf(*l, rediscaps.Condition{}) },
-		"Conditions[0] lists no values":      func(_ *config, l *rediscaps.Limit) { *l = onlyIf(*l, rediscaps.OneOf("kind")) },
-		"Conditions[0]'s attribute is empty": func(_ *config, l *rediscaps.Limit) { *l = onlyIf(*l, rediscaps.Has("")) },
-		`Conditions[0] has the value "\xff"`: func(_ *config, l *rediscaps.Limit) { *l = onlyIf(*l, rediscaps.Equals("kind", "\xff")) },
+		"Limits[1].Variables[1] is empty":    func(_ *config, l *rediscaps.Limit) { *l = rig.SplitBy(*l, "user", "") },
+		`Limits[1].Variables has "a" twice`:  func(_ *config, l *rediscaps.Limit) { *l = rig.SplitBy(*l, "a", "b", "a") },
+		"Limits[1].Conditions[0] is empty":   func(_ *config, l *rediscaps.Limit) { *l = rig.OnlyIf(*l, rediscaps.Condition{}) },
+		"Conditions[0] lists no values":      func(_ *config, l *rediscaps.Limit) { *l = rig.OnlyIf(*l, rediscaps.OneOf("kind")) },
+		"Conditions[0]'s attribute is empty": func(_ *config, l *rediscaps.Limit) { *l = rig.OnlyIf(*l, rediscaps.Has("")) },
+		`Conditions[0] has the value "\xff"`: func(_ *config, l *rediscaps.Limit) { *l = rig.OnlyIf(*l, rediscaps.Equals("kind", "\xff")) },
 	} {
-		cfg := config{Limits: []rediscaps.Limit{hourly(1), projects(1)}, Counter: s.count}
-		assert.Empty(t, w.during(func() {
-			_, err := rediscaps.NewCountLimiter(w.client, cfg)
+		cfg := config{Limits: []rediscaps.Limit{rig.Hourly(1), rig.Projects(1)}, Counter: s.Count}
+		assert.Empty(t, w.During(func() {
+			_, err := rediscaps.NewCountLimiter(w.Client, cfg)
 			require.NoError(t, err)
 		}), "a constructor does no I/O")
 
 		spoil(&cfg, &cfg.Limits[1])
-		limiter, err := rediscaps.NewCountLimiter(w.client, cfg)
+		limiter, err := rediscaps.NewCountLimiter(w.Client, cfg)
 		assert.Nil(t, limiter)
 		require.ErrorIs(t, err, rediscaps.ErrConfig, cause)
 		require.ErrorContains(t, err, cause)
@@ -70,7 +71,7 @@ func TestACountLimiterRefusesAClientThatCannotKeepACount(t *testing.T) {
 		"the Redis client is nil": (*redis.Client)(nil),
 		"*redis.Ring moves keys":  ring,
 	} {
-		_, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: []rediscaps.Limit{hourly(1)}})
+		_, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: []rediscaps.Limit{rig.Hourly(1)}})
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, cause)
 	}

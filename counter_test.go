@@ -9,11 +9,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestKeysWithTheSameValuesAreEqual(t *testing.T) {
 	t.Parallel()
-	base := shopKey("own", "acme")
+	base := rig.ShopKey("own", "acme")
 	key := base.With("zone", "eu").With("user", "bob").With("user", "a\nn:n")
 	assert.Equal(t, base.With("user", "a\nn:n").With("zone", "eu"), key)
 	assert.NotEqual(t, base, base.With("user", ""))
@@ -22,7 +23,7 @@ func TestKeysWithTheSameValuesAreEqual(t *testing.T) {
 	assert.Equal(t, "eu", key.Value("zone"))
 	assert.Empty(t, key.Value("team"))
 	assert.Equal(t, `"own" in "shop" for tenant "acme", "user"="a\nn:n", "zone"="eu"`, key.String())
-	assert.Equal(t, `"all" in "shop"`, shopKey("all", "").String())
+	assert.Equal(t, `"all" in "shop"`, rig.ShopKey("all", "").String())
 }
 
 func TestACountersJSON(t *testing.T) {
@@ -30,26 +31,26 @@ func TestACountersJSON(t *testing.T) {
 	for form, counter := range map[string]rediscaps.Counter{
 		`{"key": {"namespace": "shop", "limit": "own", "tenant": "acme", "variables": {"user": "ann"}},
 		  "max": 10, "used": 3, "reserved": 2, "available": 5}`: {
-			Key: shopKey("own", "acme").With("user", "ann"), Max: 10, Used: 3, Reserved: 2,
+			Key: rig.ShopKey("own", "acme").With("user", "ann"), Max: 10, Used: 3, Reserved: 2,
 		},
 		`{"key": {"namespace": "shop", "limit": "all"}, "max": "unlimited", "used": 3, "reserved": 0, "available": "unlimited"}`: {
-			Key: shopKey("all", ""), Max: rediscaps.Unlimited, Used: 3,
+			Key: rig.ShopKey("all", ""), Max: rediscaps.Unlimited, Used: 3,
 		},
 		`{"key": {"namespace": "shop", "limit": "rate", "tenant": "a b"},
 		  "max": 2, "used": 3, "reserved": 0, "available": 0, "window": "1m", "resets_in": "41.5s"}`: {
-			Key: shopKey("rate", "a b"), Max: 2, Used: 3, Window: time.Minute, ResetsIn: 41500 * time.Millisecond,
+			Key: rig.ShopKey("rate", "a b"), Max: 2, Used: 3, Window: time.Minute, ResetsIn: 41500 * time.Millisecond,
 		},
 		`{"key": {"namespace": "shop", "limit": "exports"}, "max": 2, "used": 0, "reserved": 1, "available": 1, "concurrent": true}`: {
-			Key: shopKey("exports", ""), Max: 2, Reserved: 1, Concurrent: true,
+			Key: rig.ShopKey("exports", ""), Max: 2, Reserved: 1, Concurrent: true,
 		},
 		`{"key": {"namespace": "shop", "limit": "tokens"}, "max": 9, "used": 4, "reserved": 0, "available": 5,
 		  "resets_in": "1h0m1.234s", "period_start": "2027-01-01T00:00:00Z", "period_end": "2027-02-01T00:00:00Z"}`: {
-			Key: shopKey("tokens", ""), Max: 9, Used: 4, ResetsIn: time.Hour + 1234*time.Millisecond,
+			Key: rig.ShopKey("tokens", ""), Max: 9, Used: 4, ResetsIn: time.Hour + 1234*time.Millisecond,
 			PeriodStart: time.Date(2027, 1, 1, 0, 0, 0, 0, time.UTC), PeriodEnd: time.Date(2027, 2, 1, 0, 0, 0, 0, time.UTC),
 		},
 		`{"key": {"namespace": "shop", "limit": "own", "tenant": "a+b", "variables": {"user": "%FF"}, "escaped": true},
 		  "max": 0, "used": 0, "reserved": 0, "available": 0}`: {
-			Key: shopKey("own", "a b").With("user", "\xff"),
+			Key: rig.ShopKey("own", "a b").With("user", "\xff"),
 		},
 	} {
 		written, err := json.Marshal(counter)

@@ -12,180 +12,181 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestCreatesRunUpToTheLimit(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(3))
-	s.table.Insert(acme)
-	p := s.start()
+	s := rig.NewShop(t, rig.Projects(3))
+	s.Table.Insert(rig.Acme)
+	p := s.Start()
 
-	assert.EqualValues(t, 2, p.available(acme))
-	p.mustCreate(acme, 2)
-	refusal := p.mustRefuse(acme)
+	assert.EqualValues(t, 2, p.MustAvailable(rig.Acme))
+	p.MustCreate(rig.Acme, 2)
+	refusal := p.MustRefuse(rig.Acme)
 
 	key := rediscaps.Key{Namespace: "shop", Limit: "projects", Tenant: "acme"}
 	assert.Equal(t, &rediscaps.LimitError{Counter: rediscaps.Counter{Key: key, Max: 3, Used: 3}, Requested: 1}, refusal)
 	assert.Equal(t, http.StatusPaymentRequired, rediscaps.StatusCode(refusal))
-	assert.EqualValues(t, 3, s.table.Total("acme"))
-	assert.Zero(t, p.available(acme))
-	assert.Equal(t, 1, s.table.Calls())
-	p.mustCreate(rediscaps.For("other"), 3)
+	assert.EqualValues(t, 3, s.Table.Total("acme"))
+	assert.Zero(t, p.MustAvailable(rig.Acme))
+	assert.Equal(t, 1, s.Table.Calls())
+	p.MustCreate(rediscaps.For("other"), 3)
 }
 
 func TestALimitOfZeroAllowsNothing(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(0)).start()
-	assert.Zero(t, p.mustRefuse(acme).RetryAfter)
+	p := rig.NewShop(t, rig.Projects(0)).Start()
+	assert.Zero(t, p.MustRefuse(rig.Acme).RetryAfter)
 }
 
 func TestUnlimitedCreatesNeverCallCounter(t *testing.T) {
 	t.Parallel()
 	for name, limit := range map[string]int64{"from Max": rediscaps.Unlimited, "from MaxFunc": 1} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(limit))
-			s.setPlan("acme", rediscaps.Unlimited)
-			p := s.start()
+			s := rig.NewShop(t, rig.Projects(limit))
+			s.SetPlan("acme", rediscaps.Unlimited)
+			p := s.Start()
 			if limit != rediscaps.Unlimited {
-				p = s.start(s.withPlans)
+				p = s.Start(s.WithPlans)
 			}
-			p.mustCreate(acme, 4)
-			assert.Equal(t, [][]string{{"reserve"}}, p.during(func() { p.mustCreate(acme, 1) }), "nothing to commit")
-			assert.Equal(t, rediscaps.Unlimited, p.available(acme))
-			assert.Zero(t, s.table.Calls())
+			p.MustCreate(rig.Acme, 4)
+			assert.Equal(t, [][]string{{"reserve"}}, p.During(func() { p.MustCreate(rig.Acme, 1) }), "nothing to commit")
+			assert.Equal(t, rediscaps.Unlimited, p.MustAvailable(rig.Acme))
+			assert.Zero(t, s.Table.Calls())
 
-			assert.EqualValues(t, 5, p.counter(acme, "projects").Used, "Counters counts all the same")
-			p.mustCreate(acme, 1)
-			assert.EqualValues(t, 6, p.counter(acme, "projects").Used)
+			assert.EqualValues(t, 5, p.CounterOf(rig.Acme, "projects").Used, "Counters counts all the same")
+			p.MustCreate(rig.Acme, 1)
+			assert.EqualValues(t, 6, p.CounterOf(rig.Acme, "projects").Used)
 		})
 	}
 }
 
 func TestAThousandCallersCreateExactlyTheLimit(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(100))
-	var processes []*process
+	s := rig.NewShop(t, rig.Projects(100))
+	var processes []*rig.Process
 	for range 4 {
-		processes = append(processes, s.start(), s.start(unobserved))
+		processes = append(processes, s.Start(), s.Start(rig.Unobserved))
 	}
-	errs := together(1000, func(i int) error { return processes[i%8].create(acme) })
+	errs := rig.Together(1000, func(i int) error { return processes[i%8].Create(rig.Acme) })
 
-	assert.Equal(t, 100, granted(t, errs))
-	assert.EqualValues(t, 100, s.table.Total("acme"))
-	assert.LessOrEqual(t, s.table.Calls(), 3)
+	assert.Equal(t, 100, rig.Granted(t, errs))
+	assert.EqualValues(t, 100, s.Table.Total("acme"))
+	assert.LessOrEqual(t, s.Table.Calls(), 3)
 }
 
 func TestTheLastSlotHasOneWinner(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	racers := []*process{s.start(), s.start()}
+	s := rig.NewShop(t, rig.Projects(2))
+	racers := []*rig.Process{s.Start(), s.Start()}
 	for round := range 40 {
 		req := rediscaps.For(fmt.Sprint("tenant-", round))
-		s.table.Insert(req)
+		s.Table.Insert(req)
 		switch round % 3 {
 		case 1: // The counter is warm.
-			require.EqualValues(t, 1, racers[0].available(req))
+			require.EqualValues(t, 1, racers[0].MustAvailable(req))
 		case 2: // The slot has only just come free.
-			racers[0].mustCreate(req, 1)
-			racers[1].mustDelete(req)
+			racers[0].MustCreate(req, 1)
+			racers[1].MustDelete(req)
 		}
-		require.Equal(t, 1, granted(t, together(2, func(i int) error { return racers[i].create(req) })), "round %d", round)
+		require.Equal(t, 1, rig.Granted(t, rig.Together(2, func(i int) error { return racers[i].Create(req) })), "round %d", round)
 	}
 }
 
 func TestCreatesThatDoNotSucceedCostNothing(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(1)).start()
+	p := rig.NewShop(t, rig.Projects(1)).Start()
 
-	err := p.Do(t.Context(), acme, func(context.Context) error { return errDatabase })
-	assert.Same(t, errDatabase, err)
+	err := p.Do(t.Context(), rig.Acme, func(context.Context) error { return rig.ErrDatabase })
+	assert.Same(t, rig.ErrDatabase, err)
 
 	assert.PanicsWithValue(t, "boom", func() {
-		_ = p.Do(t.Context(), acme, func(context.Context) error { panic("boom") })
+		_ = p.Do(t.Context(), rig.Acme, func(context.Context) error { panic("boom") })
 	})
 
 	ctx, cancel := context.WithCancel(t.Context())
-	err = p.Do(ctx, acme, func(ctx context.Context) error {
+	err = p.Do(ctx, rig.Acme, func(ctx context.Context) error {
 		cancel()
 		return ctx.Err()
 	})
 	require.ErrorIs(t, err, context.Canceled)
-	require.ErrorIs(t, p.Do(ctx, acme, p.shop.table.Create(acme)), context.Canceled)
+	require.ErrorIs(t, p.Do(ctx, rig.Acme, p.Shop.Table.Create(rig.Acme)), context.Canceled)
 
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestRefusalsCostNoCounterCallAndWriteNothing(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	p := s.start()
-	p.mustCreate(acme, 1)
-	before := s.hashes()
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 1)
+	before := s.Hashes()
 	for range 50 {
-		require.Equal(t, [][]string{{"reserve"}}, p.during(func() { p.mustRefuse(acme) }))
+		require.Equal(t, [][]string{{"reserve"}}, p.During(func() { p.MustRefuse(rig.Acme) }))
 	}
-	assert.Equal(t, 1, s.table.Calls())
-	assert.Equal(t, before, s.hashes())
+	assert.Equal(t, 1, s.Table.Calls())
+	assert.Equal(t, before, s.Hashes())
 
-	s.advance(recheckAfter)
-	assert.Zero(t, granted(t, together(50, func(int) error { return p.create(acme) })))
-	assert.Equal(t, 2, s.table.Calls(), "one recheck serves them all")
+	s.Advance(rig.RecheckAfter)
+	assert.Zero(t, rig.Granted(t, rig.Together(50, func(int) error { return p.Create(rig.Acme) })))
+	assert.Equal(t, 2, s.Table.Calls(), "one recheck serves them all")
 }
 
 func TestAWarmDoIsTwoRoundTrips(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(5)).start()
-	p.mustCreate(acme, 1)
-	assert.Equal(t, [][]string{{"reserve"}, {"settle"}}, p.during(func() { p.mustCreate(acme, 1) }))
+	p := rig.NewShop(t, rig.Projects(5)).Start()
+	p.MustCreate(rig.Acme, 1)
+	assert.Equal(t, [][]string{{"reserve"}, {"settle"}}, p.During(func() { p.MustCreate(rig.Acme, 1) }))
 }
 
 func TestADeleteFreesItsSlot(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	p := s.start()
-	p.mustCreate(acme, 2)
+	s := rig.NewShop(t, rig.Projects(2))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 2)
 
-	s.table.Delete(acme)
+	s.Table.Delete(rig.Acme)
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	require.NoError(t, p.Release(cancelled, acme))
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	require.NoError(t, p.Release(cancelled, rig.Acme))
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestARepeatedReleaseAdmitsNobody(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(2)).start()
-	p.mustCreate(acme, 2)
-	p.mustDelete(acme)
+	p := rig.NewShop(t, rig.Projects(2)).Start()
+	p.MustCreate(rig.Acme, 2)
+	p.MustDelete(rig.Acme)
 	for range 5 {
-		require.NoError(t, p.Release(t.Context(), acme))
+		require.NoError(t, p.Release(t.Context(), rig.Acme))
 	}
-	assert.EqualValues(t, 1, p.available(acme))
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestAForgottenReleaseIsMadeUpFor(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(3))
-	p := s.start()
-	p.mustCreate(acme, 3)
+	s := rig.NewShop(t, rig.Projects(3))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 3)
 
-	s.table.Delete(acme)
-	p.mustRefuse(acme)
-	s.advance(recheckAfter)
-	assert.EqualValues(t, 1, p.available(acme), "a full counter is checked after RecheckAfter")
+	s.Table.Delete(rig.Acme)
+	p.MustRefuse(rig.Acme)
+	s.Advance(rig.RecheckAfter)
+	assert.EqualValues(t, 1, p.MustAvailable(rig.Acme), "a full counter is checked after RecheckAfter")
 
-	s.table.Delete(acme)
-	s.advance(recheckAfter)
-	assert.EqualValues(t, 1, p.available(acme))
-	s.advance(refreshEvery)
-	assert.EqualValues(t, 2, p.available(acme), "any counter is after RefreshEvery")
+	s.Table.Delete(rig.Acme)
+	s.Advance(rig.RecheckAfter)
+	assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
+	s.Advance(rig.RefreshEvery)
+	assert.EqualValues(t, 2, p.MustAvailable(rig.Acme), "any counter is after RefreshEvery")
 
 	var drifts []int64
-	for _, e := range p.events.of(rediscaps.OpRecount, rediscaps.OutcomeOK) {
+	for _, e := range p.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeOK) {
 		drifts = append(drifts, e.Drift)
 	}
 	assert.Equal(t, []int64{0, -1, -1}, drifts)
@@ -193,29 +194,29 @@ func TestAForgottenReleaseIsMadeUpFor(t *testing.T) {
 
 func TestReleaseCreatesNoKey(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	require.NoError(t, s.start().Release(t.Context(), acme))
-	assert.Empty(t, s.keys())
+	s := rig.NewShop(t, rig.Projects(1))
+	require.NoError(t, s.Start().Release(t.Context(), rig.Acme))
+	assert.Empty(t, s.Keys())
 }
 
 func TestEveryKeyHasATTL(t *testing.T) {
 	t.Parallel()
 	perMinute := rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 9, Window: time.Minute}
-	s := newShop(t, projects(2), perMinute)
-	p, planned := s.start(), s.start(s.withPlans)
-	p.mustCreate(acme, 1)
-	require.NoError(t, p.mustReserve(acme).Extend(t.Context()))
-	p.mustDelete(acme)
+	s := rig.NewShop(t, rig.Projects(2), perMinute)
+	p, planned := s.Start(), s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	require.NoError(t, p.MustReserve(rig.Acme).Extend(t.Context()))
+	p.MustDelete(rig.Acme)
 	require.NoError(t, planned.Refresh(t.Context(), rediscaps.For("refreshed")))
-	s.table.SetError(errDatabase)
-	require.Error(t, p.create(rediscaps.For("failed")))
+	s.Table.SetError(rig.ErrDatabase)
+	require.Error(t, p.Create(rediscaps.For("failed")))
 
-	require.Len(t, s.keys(), 5)
-	for _, key := range s.keys() {
-		assert.Positive(t, s.admin.PTTL(t.Context(), key).Val(), key)
+	require.Len(t, s.Keys(), 5)
+	for _, key := range s.Keys() {
+		assert.Positive(t, s.Admin.PTTL(t.Context(), key).Val(), key)
 	}
-	s.advance(12 * refreshEvery)
-	assert.Empty(t, s.keys())
+	s.Advance(12 * rig.RefreshEvery)
+	assert.Empty(t, s.Keys())
 }
 
 func TestAwkwardTenantsNeverCollide(t *testing.T) {
@@ -225,47 +226,47 @@ func TestAwkwardTenantsNeverCollide(t *testing.T) {
 		"\n", "a\r\nb", "\x00", "\xff", "\xfe", "\uFFFD", "é", "e\u0301", `"`, strings.Repeat("\xff", rediscaps.MaxIDLength),
 	}
 	second := rediscaps.Limit{Namespace: "shop", Name: "{also}", Max: 5}
-	s := newShop(t, projects(1), second) // On a Cluster, two keys must share a slot.
-	p := s.start()
+	s := rig.NewShop(t, rig.Projects(1), second) // On a Cluster, two keys must share a slot.
+	p := s.Start()
 	for _, tenant := range tenants {
-		p.mustCreate(rediscaps.For(tenant), 1)
+		p.MustCreate(rediscaps.For(tenant), 1)
 	}
 	for _, tenant := range tenants {
-		assert.Equal(t, tenant, p.mustRefuse(rediscaps.For(tenant)).Counter.Key.Tenant)
+		assert.Equal(t, tenant, p.MustRefuse(rediscaps.For(tenant)).Counter.Key.Tenant)
 	}
-	assert.Len(t, s.keys(), 2*len(tenants))
+	assert.Len(t, s.Keys(), 2*len(tenants))
 }
 
 func TestAmountsAreExactUpToMaxAmount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(rediscaps.MaxAmount))
-	s.table.Insert(acme.N(123456789012345))
-	p := s.start()
-	p.mustCreate(acme.N(rediscaps.MaxAmount-123456789012345-2), 1)
-	r := p.mustReserve(acme)
+	s := rig.NewShop(t, rig.Projects(rediscaps.MaxAmount))
+	s.Table.Insert(rig.Acme.N(123456789012345))
+	p := s.Start()
+	p.MustCreate(rig.Acme.N(rediscaps.MaxAmount-123456789012345-2), 1)
+	r := p.MustReserve(rig.Acme)
 	require.NoError(t, r.Extend(t.Context()))
-	assert.EqualValues(t, 1, p.available(acme))
-	p.mustRefuse(acme.N(2))
-	p.mustRefuse(acme.N(rediscaps.MaxAmount))
+	assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
+	p.MustRefuse(rig.Acme.N(2))
+	p.MustRefuse(rig.Acme.N(rediscaps.MaxAmount))
 
-	require.NoError(t, p.Refresh(t.Context(), acme))
-	p.mustCreate(acme, 1)
-	assert.Equal(t, rediscaps.MaxAmount-1, p.mustRefuse(acme).Counter.Used)
+	require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+	p.MustCreate(rig.Acme, 1)
+	assert.Equal(t, rediscaps.MaxAmount-1, p.MustRefuse(rig.Acme).Counter.Used)
 }
 
 func TestBadRequestsChangeNothing(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	p := s.start()
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start()
 	for cause, req := range map[string]rediscaps.Request{
 		"tenant is empty":           {},
 		"tenant is 1025 bytes long": rediscaps.For(strings.Repeat("x", 1025)),
-		"amount -1":                 acme.N(-1),
-		"amount 9007199254740992":   acme.N(rediscaps.MaxAmount + 1),
-		"amount -2":                 acme.NFor("projects", -2),
+		"amount -1":                 rig.Acme.N(-1),
+		"amount 9007199254740992":   rig.Acme.N(rediscaps.MaxAmount + 1),
+		"amount -2":                 rig.Acme.NFor("projects", -2),
 	} {
-		trips := p.during(func() {
-			for _, err := range []error{p.create(req), p.Release(t.Context(), req)} {
+		trips := p.During(func() {
+			for _, err := range []error{p.Create(req), p.Release(t.Context(), req)} {
 				require.ErrorIs(t, err, rediscaps.ErrInvalid)
 				require.ErrorContains(t, err, cause)
 				assert.Equal(t, http.StatusBadRequest, rediscaps.StatusCode(err))
@@ -273,24 +274,24 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		})
 		assert.Empty(t, trips)
 	}
-	require.ErrorIs(t, p.Do(t.Context(), acme, nil), rediscaps.ErrConfig)
-	assert.Empty(t, s.keys())
+	require.ErrorIs(t, p.Do(t.Context(), rig.Acme, nil), rediscaps.ErrConfig)
+	assert.Empty(t, s.Keys())
 }
 
 func TestAnAmountOfZeroIsGrantedWithoutIO(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(0)).start()
-	assert.Empty(t, p.during(func() { p.mustCreate(acme.N(0), 1) }))
+	p := rig.NewShop(t, rig.Projects(0)).Start()
+	assert.Empty(t, p.During(func() { p.MustCreate(rig.Acme.N(0), 1) }))
 }
 
 // Redis 7.2.4 writes these with an exponent, if a script lets it.
 func TestRoundAmountsStayWholeNumbers(t *testing.T) {
 	t.Parallel()
 	const round = 1_000_000_000
-	s := newShop(t, projects(5*round))
-	s.table.Insert(acme.N(round))
-	p := s.start()
-	p.mustCreate(acme.N(round), 2)
-	assert.EqualValues(t, 2*round, p.available(acme))
-	assert.Equal(t, 1, s.table.Calls())
+	s := rig.NewShop(t, rig.Projects(5*round))
+	s.Table.Insert(rig.Acme.N(round))
+	p := s.Start()
+	p.MustCreate(rig.Acme.N(round), 2)
+	assert.EqualValues(t, 2*round, p.MustAvailable(rig.Acme))
+	assert.Equal(t, 1, s.Table.Calls())
 }

@@ -9,12 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // crossings returns the usage at each grant that passed the fraction.
-func crossings(fraction float64, processes ...*process) (reached []int64) {
+func crossings(fraction float64, processes ...*rig.Process) (reached []int64) {
 	for _, p := range processes {
-		for _, e := range p.events.of(rediscaps.OpReserve, rediscaps.OutcomeGranted) {
+		for _, e := range p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeGranted) {
 			if e.Crossed(fraction) {
 				reached = append(reached, e.Counter.Used+e.Counter.Reserved)
 			}
@@ -25,12 +26,12 @@ func crossings(fraction float64, processes ...*process) (reached []int64) {
 
 func TestCrossedIsTrueForTheGrantThatPassesTheMark(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []rediscaps.Limit{projects(10), hourly(10), asGlobal(projects(10))} {
-		p := newShop(t, limit).start()
-		p.mustCreate(acme, 3)
-		p.mustCreate(acme.N(4), 1)
-		p.mustRefuse(acme.N(4))
-		p.mustCreate(acme, 3)
+	for _, limit := range []rediscaps.Limit{rig.Projects(10), rig.Hourly(10), rig.AsGlobal(rig.Projects(10))} {
+		p := rig.NewShop(t, limit).Start()
+		p.MustCreate(rig.Acme, 3)
+		p.MustCreate(rig.Acme.N(4), 1)
+		p.MustRefuse(rig.Acme.N(4))
+		p.MustCreate(rig.Acme, 3)
 		for fraction, want := range map[float64][]int64{
 			0: nil, 0.01: {1}, 0.3: {3}, 0.5: {7}, 0.7: {7}, 0.75: {8}, 0.8: {8}, 1: {10}, 1.1: nil,
 		} {
@@ -60,10 +61,10 @@ func TestCrossedIsFalseForOtherEvents(t *testing.T) {
 
 func TestCrossedIsTrueOnceAmongRacingCallers(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []rediscaps.Limit{projects(50), hourly(50)} {
-		s := newShop(t, limit)
-		processes := []*process{s.start(), s.start(), s.start()}
-		require.Equal(t, 50, granted(t, together(150, func(i int) error { return processes[i%3].create(acme) })))
+	for _, limit := range []rediscaps.Limit{rig.Projects(50), rig.Hourly(50)} {
+		s := rig.NewShop(t, limit)
+		processes := []*rig.Process{s.Start(), s.Start(), s.Start()}
+		require.Equal(t, 50, rig.Granted(t, rig.Together(150, func(i int) error { return processes[i%3].Create(rig.Acme) })))
 		for n := range int64(50) {
 			assert.Equal(t, []int64{n + 1}, crossings(float64(n+1)/50, processes...))
 		}
@@ -75,25 +76,25 @@ func TestCrossedIsTrueOnceAcrossARecount(t *testing.T) {
 	// A create in flight during a recount is in the bound twice if it has landed.
 	for _, landed := range []bool{false, true} {
 		t.Run(fmt.Sprint("landed ", landed), func(t *testing.T) {
-			s := newShop(t, projects(10))
-			p := s.start()
-			p.mustCreate(acme, 3)
-			r := p.mustReserve(acme)
+			s := rig.NewShop(t, rig.Projects(10))
+			p := s.Start()
+			p.MustCreate(rig.Acme, 3)
+			r := p.MustReserve(rig.Acme)
 			if landed {
-				s.table.Insert(acme)
+				s.Table.Insert(rig.Acme)
 			}
-			require.NoError(t, p.Refresh(t.Context(), acme))
-			p.mustCreate(acme, 1)
-			require.NoError(t, p.Refresh(t.Context(), acme))
+			require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+			p.MustCreate(rig.Acme, 1)
+			require.NoError(t, p.Refresh(t.Context(), rig.Acme))
 			if !landed {
-				s.table.Insert(acme)
+				s.Table.Insert(rig.Acme)
 			}
 			require.NoError(t, r.Commit(t.Context()))
-			p.mustCreate(acme, 2)
-			s.advance(refreshEvery)
-			p.mustCreate(acme, 1)
-			s.flush()
-			p.mustCreate(acme, 2)
+			p.MustCreate(rig.Acme, 2)
+			s.Advance(rig.RefreshEvery)
+			p.MustCreate(rig.Acme, 1)
+			s.Flush()
+			p.MustCreate(rig.Acme, 2)
 
 			for n := range int64(10) {
 				assert.Equal(t, []int64{n + 1}, crossings(float64(n+1)/10, p))
@@ -104,17 +105,17 @@ func TestCrossedIsTrueOnceAcrossARecount(t *testing.T) {
 
 func TestCrossedIsTrueOnceForAGrantDuringARecount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(10))
-	p, impatient := s.start(), s.start(func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Second })
-	p.mustCreate(acme, 7)
-	s.advance(time.Second)
-	counting := s.holdCount()
-	wait := background(t, func() error { return impatient.create(acme) })
-	counting.await()
-	p.mustCreate(acme, 1)
-	counting.open()
+	s := rig.NewShop(t, rig.Projects(10))
+	p, impatient := s.Start(), s.Start(func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Second })
+	p.MustCreate(rig.Acme, 7)
+	s.Advance(time.Second)
+	counting := s.HoldCount()
+	wait := rig.Background(t, func() error { return impatient.Create(rig.Acme) })
+	counting.Await()
+	p.MustCreate(rig.Acme, 1)
+	counting.Open()
 	require.NoError(t, wait())
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 	for n := int64(8); n <= 10; n++ {
 		assert.Equal(t, []int64{n}, crossings(float64(n)/10, p, impatient))
 	}
@@ -122,24 +123,24 @@ func TestCrossedIsTrueOnceForAGrantDuringARecount(t *testing.T) {
 
 func TestCrossedIsTrueAgainAfterUsageFalls(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(10)).start()
-	p.mustCreate(acme, 9)
-	p.mustDelete(acme)
-	p.mustCreate(acme, 1)
+	p := rig.NewShop(t, rig.Projects(10)).Start()
+	p.MustCreate(rig.Acme, 9)
+	p.MustDelete(rig.Acme)
+	p.MustCreate(rig.Acme, 1)
 	assert.Equal(t, []int64{8}, crossings(0.8, p), "it never fell below the mark")
 
-	p.mustDelete(acme.N(2))
-	p.mustCreate(acme, 2)
+	p.MustDelete(rig.Acme.N(2))
+	p.MustCreate(rig.Acme, 2)
 	assert.Equal(t, []int64{8, 8}, crossings(0.8, p))
 }
 
 func TestCrossedWorksForGrowAndWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
 	for _, down := range []bool{false, true} {
-		p := newShop(t, projects(10)).start()
-		p.setDown(down)
-		p.mustCreate(acme, 5)
-		require.NoError(t, p.mustReserve(acme).Grow(t.Context(), 3))
+		p := rig.NewShop(t, rig.Projects(10)).Start()
+		p.SetDown(down)
+		p.MustCreate(rig.Acme, 5)
+		require.NoError(t, p.MustReserve(rig.Acme).Grow(t.Context(), 3))
 		assert.Equal(t, []int64{5}, crossings(0.5, p))
 		assert.Equal(t, []int64{9}, crossings(0.8, p))
 	}

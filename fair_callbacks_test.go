@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // heldCounter is a Counter whose calls, but for acme's, return only when the test says so.
@@ -20,12 +21,12 @@ type heldCounter struct {
 	openAll func()
 }
 
-func startWithHeldCounter(t *testing.T, slots int, options ...func(*rediscaps.CountConfig)) (*process, *heldCounter) {
+func startWithHeldCounter(t *testing.T, slots int, options ...func(*rediscaps.CountConfig)) (*rig.Process, *heldCounter) {
 	c := &heldCounter{started: make(chan string, 1000), proceed: make(chan struct{})}
 	c.openAll = sync.OnceFunc(func() { close(c.proceed) })
-	s := newShop(t, splitBy(projects(5), "user"))
+	s := rig.NewShop(t, rig.SplitBy(rig.Projects(5), "user"))
 	t.Cleanup(c.openAll)
-	return s.start(append([]func(*rediscaps.CountConfig){func(cfg *rediscaps.CountConfig) {
+	return s.Start(append([]func(*rediscaps.CountConfig){func(cfg *rediscaps.CountConfig) {
 		cfg.MaxCallbacks, cfg.CallbackTimeout = slots, time.Hour
 		cfg.Counter = func(_ context.Context, key rediscaps.Key) (int64, error) {
 			if key.Tenant != "acme" {
@@ -39,16 +40,16 @@ func startWithHeldCounter(t *testing.T, slots int, options ...func(*rediscaps.Co
 
 // crowd starts a create for each of a tenant's users, and returns once all are
 // in Counter or waiting for it. wait returns how many were granted.
-func (p *process) crowd(tenant string, users int) (wait func() int) {
+func crowdOf(p *rig.Process, tenant string, users int) (wait func() int) {
 	asked := func() int {
-		return len(p.shop.keys()) + len(p.events.of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
+		return len(p.Shop.Keys()) + len(p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
 	}
 	before, errs := asked(), make(chan []error, 1)
 	go func() {
-		errs <- together(users, func(i int) error { return p.create(rediscaps.For(tenant).With("user", fmt.Sprint(i))) })
+		errs <- rig.Together(users, func(i int) error { return p.Create(rediscaps.For(tenant).With("user", fmt.Sprint(i))) })
 	}()
-	eventually(p.shop.t, "all have asked", func() bool { return asked() >= before+users })
-	return func() int { return granted(p.shop.t, receive(p.shop.t, errs)) }
+	rig.Eventually(p.Shop.T, "all have asked", func() bool { return asked() >= before+users })
+	return func() int { return rig.Granted(p.Shop.T, rig.Receive(p.Shop.T, errs)) }
 }
 
 func TestTenantsWithASlowCounterLeaveCallbacksForOthers(t *testing.T) {
@@ -57,12 +58,12 @@ func TestTenantsWithASlowCounterLeaveCallbacksForOthers(t *testing.T) {
 		for _, c := range []struct{ slots, tenants int }{{32, 1}, {32, 3}, {2, 1}} {
 			t.Run(fmt.Sprintf("%s, %d slots, %d slow", name, c.slots, c.tenants), func(t *testing.T) {
 				p, counter := startWithHeldCounter(t, c.slots)
-				p.setDown(down)
+				p.SetDown(down)
 				var crowds []func() int
 				for i := range c.tenants {
-					crowds = append(crowds, p.crowd(fmt.Sprint("slow", i), 40))
+					crowds = append(crowds, crowdOf(p, fmt.Sprint("slow", i), 40))
 				}
-				assert.Equal(t, 10, p.crowd("acme", 10)())
+				assert.Equal(t, 10, crowdOf(p, "acme", 10)())
 
 				counter.openAll()
 				for _, wait := range crowds {
@@ -76,9 +77,9 @@ func TestTenantsWithASlowCounterLeaveCallbacksForOthers(t *testing.T) {
 func TestOneTenantRunsAboutAThirdOfTheCallbacks(t *testing.T) {
 	t.Parallel()
 	p, counter := startWithHeldCounter(t, 32)
-	wait := p.crowd("slow", 40)
-	eventually(t, "its callbacks run side by side", func() bool { return len(counter.started) >= 10 })
-	require.Equal(t, 1, p.crowd("acme", 1)())
+	wait := crowdOf(p, "slow", 40)
+	rig.Eventually(t, "its callbacks run side by side", func() bool { return len(counter.started) >= 10 })
+	require.Equal(t, 1, crowdOf(p, "acme", 1)())
 	assert.LessOrEqual(t, len(counter.started), 11)
 	counter.openAll()
 	assert.Equal(t, 40, wait())
@@ -88,28 +89,28 @@ func TestCallbacksThatNeverReturnDoNotPileUpOverAllSlots(t *testing.T) {
 	t.Parallel()
 	p, counter := startWithHeldCounter(t, 4, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = 300 * time.Millisecond })
 	for round := range 3 {
-		for _, err := range together(4, func(i int) error { return p.create(rediscaps.For("hung").With("user", fmt.Sprint(round, i))) }) {
+		for _, err := range rig.Together(4, func(i int) error { return p.Create(rediscaps.For("hung").With("user", fmt.Sprint(round, i))) }) {
 			require.ErrorIs(t, err, rediscaps.ErrUnavailable)
 		}
 	}
 	assert.LessOrEqual(t, len(counter.started), 2)
-	p.mustCreate(acme.With("user", "ann"), 1)
+	p.MustCreate(rig.Acme.With("user", "ann"), 1)
 
 	counter.openAll()
-	eventually(t, "the tenant has its share back", func() bool { return p.create(rediscaps.For("hung").With("user", "new")) == nil })
+	rig.Eventually(t, "the tenant has its share back", func() bool { return p.Create(rediscaps.For("hung").With("user", "new")) == nil })
 }
 
 func TestTenantsThatWaitForACallbackTakeTurns(t *testing.T) {
 	t.Parallel()
 	p, counter := startWithHeldCounter(t, 1)
-	first := p.crowd("first", 30)
-	require.Equal(t, "first", receive(t, counter.started))
-	second := p.crowd("second", 30)
+	first := crowdOf(p, "first", 30)
+	require.Equal(t, "first", rig.Receive(t, counter.started))
+	second := crowdOf(p, "second", 30)
 
 	turns := make(map[string]int)
 	for range 20 {
 		counter.proceed <- struct{}{}
-		turns[receive(t, counter.started)]++
+		turns[rig.Receive(t, counter.started)]++
 		time.Sleep(time.Millisecond) // Nothing shows when a caller has joined the queue.
 	}
 	assert.InDelta(t, 10, turns["second"], 4)

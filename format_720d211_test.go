@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // testdata/format-720d211.json is what testdata/writer left in a real server, run
@@ -41,7 +42,7 @@ type sampleUser struct {
 
 var (
 	sampleLimits = [][]rediscaps.Limit{
-		{projects(10), {Namespace: "shop", Name: "jobs", Max: 5, Concurrent: true}},
+		{rig.Projects(10), {Namespace: "shop", Name: "jobs", Max: 5, Concurrent: true}},
 		{
 			{Namespace: "api", Name: "daily", Max: 60, Window: sampleDay, Variables: []string{"user"}},
 			{Namespace: "api", Name: "sliding", Max: 50, Window: sampleDay, Sliding: true},
@@ -61,7 +62,7 @@ var (
 			{Namespace: "busy", Name: "sliding", Max: 800, Window: sampleDay, Sliding: true},
 		},
 	}
-	sampleCall = acme.With("user", "ann").With("model", "large")
+	sampleCall = rig.Acme.With("user", "ann").With("model", "large")
 
 	// sampleContents is all that the public API shows of the sample.
 	sampleContents = map[string]string{
@@ -100,7 +101,7 @@ func readSampleFile(t *testing.T) (file sampleFile) {
 // sampleReader is a service on a Redis that holds the sample. Its callbacks know
 // nothing of what the sample has, so all that it finds comes from Redis.
 type sampleReader struct {
-	*server
+	*rig.Server
 	limiters map[rediscaps.Namespace]*rediscaps.CountLimiter
 
 	mu    sync.Mutex
@@ -110,12 +111,12 @@ type sampleReader struct {
 // openSample stores the sample as if this server had been given it just now.
 func openSample(t *testing.T, file sampleFile) *sampleReader {
 	ctx, r := t.Context(), &sampleReader{
-		server: newServer(t), limiters: make(map[rediscaps.Namespace]*rediscaps.CountLimiter), found: make(map[string]string),
+		Server: rig.NewServer(t), limiters: make(map[rediscaps.Namespace]*rediscaps.CountLimiter), found: make(map[string]string),
 	}
 	month := monthWithTimeLeft()
 	shift := time.Since(file.SavedAt).Truncate(time.Second)
 	for key, k := range file.Keys {
-		moves := []string{file.Server, identityFor(r.server, key)}
+		moves := []string{file.Server, identityFor(r.Server, key)}
 		for i, boundary := range strings.Fields(k.Fields["period"]) {
 			moved := month.AddDate(0, i, 0).UnixMilli()
 			if strings.Contains(key, "{billed:") { // Its anchor moves too.
@@ -126,17 +127,17 @@ func openSample(t *testing.T, file sampleFile) *sampleReader {
 			moves = append(moves, boundary, strconv.FormatInt(moved, 10))
 		}
 		if k.Fields == nil {
-			require.NoError(t, r.admin.Set(ctx, key, k.Value, 0).Err())
+			require.NoError(t, r.Admin.Set(ctx, key, k.Value, 0).Err())
 		}
 		for field, value := range k.Fields {
-			require.NoError(t, r.admin.HSet(ctx, key, field, strings.NewReplacer(moves...).Replace(value)).Err())
+			require.NoError(t, r.Admin.HSet(ctx, key, field, strings.NewReplacer(moves...).Replace(value)).Err())
 		}
-		require.NoError(t, r.admin.PExpire(ctx, key, time.Duration(k.TTL)*time.Millisecond).Err())
+		require.NoError(t, r.Admin.PExpire(ctx, key, time.Duration(k.TTL)*time.Millisecond).Err())
 	}
 
 	for _, limits := range sampleLimits {
 		cfg := rediscaps.CountConfig{
-			Limits: limits, Lease: sampleLease, RefreshEvery: 2 * sampleLease, RecheckAfter: sampleLease, Timeout: patience,
+			Limits: limits, Lease: sampleLease, RefreshEvery: 2 * sampleLease, RecheckAfter: sampleLease, Timeout: rig.Patience,
 			Counter: func(context.Context, rediscaps.Key) (int64, error) { return 0, nil },
 		}
 		switch limits[0].Namespace {
@@ -146,7 +147,7 @@ func openSample(t *testing.T, file sampleFile) *sampleReader {
 			cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return 0, nil }
 			cfg.AnchorFunc = func(context.Context, rediscaps.Key) (time.Time, error) { return file.Anchor.Add(shift), nil }
 		}
-		limiter, err := rediscaps.NewCountLimiter(r.admin, cfg)
+		limiter, err := rediscaps.NewCountLimiter(r.Admin, cfg)
 		require.NoError(t, err)
 		r.limiters[limits[0].Namespace] = limiter
 	}
@@ -184,21 +185,21 @@ func (r *sampleReader) noteCounter(c rediscaps.Counter) {
 func (r *sampleReader) readCounters() {
 	// Counters would recount these caps, after a release and a grant under no limit.
 	for _, tenant := range []string{"acme", "vip"} {
-		for c, err := range r.limiters["shop"].ListTenant(r.t.Context(), tenant) {
-			require.NoError(r.t, err)
+		for c, err := range r.limiters["shop"].ListTenant(r.T.Context(), tenant) {
+			require.NoError(r.T, err)
 			r.noteCounter(c)
 		}
 	}
-	_, err := r.limiters["shop"].Reserve(r.t.Context(), rediscaps.For("vip").N(1000))
+	_, err := r.limiters["shop"].Reserve(r.T.Context(), rediscaps.For("vip").N(1000))
 	r.note("vip reserves 1000", "%v", err)
 
 	for namespace, requests := range map[rediscaps.Namespace][]rediscaps.Request{
 		"shop": {rediscaps.For("{büsy}")},
-		"api":  {acme.With("user", "a:n n")}, "ai": {sampleCall}, "billed": {acme}, "busy": {acme},
+		"api":  {rig.Acme.With("user", "a:n n")}, "ai": {sampleCall}, "billed": {rig.Acme}, "busy": {rig.Acme},
 	} {
 		for _, req := range requests {
-			counters, err := r.limiters[namespace].Counters(r.t.Context(), req)
-			require.NoError(r.t, err)
+			counters, err := r.limiters[namespace].Counters(r.T.Context(), req)
+			require.NoError(r.T, err)
 			for _, c := range counters {
 				r.noteCounter(c)
 			}
@@ -208,28 +209,28 @@ func (r *sampleReader) readCounters() {
 
 func (r *sampleReader) readSizes() {
 	for _, size := range []int64{1000, 3000} {
-		sizes, err := rediscaps.NewSizeLimiter(r.admin, rediscaps.SizeConfig{
-			Limits: []rediscaps.Limit{capNamed("upload", size)}, MaxFunc: defaultPlan,
-			RefreshEvery: 2 * sampleLease, RecheckAfter: sampleLease, Timeout: patience,
+		sizes, err := rediscaps.NewSizeLimiter(r.Admin, rediscaps.SizeConfig{
+			Limits: []rediscaps.Limit{rig.CapNamed("upload", size)}, MaxFunc: defaultPlan,
+			RefreshEvery: 2 * sampleLease, RecheckAfter: sampleLease, Timeout: rig.Patience,
 		})
-		require.NoError(r.t, err)
+		require.NoError(r.T, err)
 		var refusal *rediscaps.SizeError
-		require.ErrorAs(r.t, sizes.Check(r.t.Context(), acme, rediscaps.MaxAmount), &refusal)
+		require.ErrorAs(r.T, sizes.Check(r.T.Context(), rig.Acme, rediscaps.MaxAmount), &refusal)
 		r.note(fmt.Sprint("upload, default ", size), "%d", refusal.Max)
 	}
 }
 
 // readCache leaves loads running, which note themselves later.
 func (r *sampleReader) readCache() {
-	cache, err := rediscaps.NewHashStore[sampleUser](r.admin, rediscaps.HashConfig{
-		Namespace: "shop", Name: "users", TTL: sampleDay, NotFoundTTL: sampleDay, RefreshAfter: 2 * sampleLease, Timeout: patience,
+	cache, err := rediscaps.NewHashStore[sampleUser](r.Admin, rediscaps.HashConfig{
+		Namespace: "shop", Name: "users", TTL: sampleDay, NotFoundTTL: sampleDay, RefreshAfter: 2 * sampleLease, Timeout: rig.Patience,
 	})
-	require.NoError(r.t, err)
-	ctx := r.t.Context()
+	require.NoError(r.T, err)
+	ctx := r.T.Context()
 	get := func(id string) (sampleUser, error) {
 		return cache.GetOrLoad(ctx, "acme", id, func(context.Context) (sampleUser, error) {
 			r.note("load "+id, "ran")
-			return sampleUser{}, errDatabase
+			return sampleUser{}, rig.ErrDatabase
 		})
 	}
 	go func() { _, _ = get("loading") }() // It waits for the load that the sample's writer began.
@@ -243,7 +244,7 @@ func (r *sampleReader) readAll() {
 	r.readCounters()
 	r.readSizes()
 	r.readCache()
-	require.Eventually(r.t, func() bool { return r.contents()["load due"] != "" }, patience, time.Millisecond)
+	require.Eventually(r.T, func() bool { return r.contents()["load due"] != "" }, rig.Patience, time.Millisecond)
 }
 
 func TestWhat720d211StoredIsRead(t *testing.T) {
@@ -262,7 +263,7 @@ func TestEveryKeyThat720d211StoredShowsInWhatIsRead(t *testing.T) {
 			delete(file.Keys, key)
 			r := openSample(t, file)
 			r.readAll()
-			assert.Eventually(t, func() bool { return !maps.Equal(sampleContents, r.contents()) }, patience, time.Millisecond,
+			assert.Eventually(t, func() bool { return !maps.Equal(sampleContents, r.contents()) }, rig.Patience, time.Millisecond,
 				"the same is read without this key")
 		})
 	}
@@ -290,7 +291,7 @@ func TestWhat720d211StoredStillLimits(t *testing.T) {
 		namespace rediscaps.Namespace
 		req       rediscaps.Request
 		room      int64
-	}{{"api", acme.With("user", "a:n n"), 39}, {"ai", sampleCall, 405}, {"billed", acme, 650}} {
+	}{{"api", rig.Acme.With("user", "a:n n"), 39}, {"ai", sampleCall, 405}, {"billed", rig.Acme, 650}} {
 		limiter := r.limiters[c.namespace]
 		require.ErrorIs(t, limiter.Spend(ctx, c.req.N(c.room+1)), rediscaps.ErrLimitExceeded, c.namespace)
 		require.NoError(t, limiter.Spend(ctx, c.req.N(c.room)), c.namespace)
@@ -298,10 +299,10 @@ func TestWhat720d211StoredStillLimits(t *testing.T) {
 
 	// The stored reservations, renewed or not, hold their room until their leases end.
 	shop := r.limiters["shop"]
-	_, err := shop.Reserve(ctx, acme.N(5))
+	_, err := shop.Reserve(ctx, rig.Acme.N(5))
 	require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
-	r.advance(sampleLease + time.Second)
-	require.NoError(t, shop.Do(ctx, acme.N(5), func(context.Context) error { return nil }))
+	r.Advance(sampleLease + time.Second)
+	require.NoError(t, shop.Do(ctx, rig.Acme.N(5), func(context.Context) error { return nil }))
 	require.NoError(t, r.limiters["ai"].Spend(ctx, sampleCall.N(35)))
 	require.ErrorIs(t, r.limiters["ai"].Spend(ctx, sampleCall), rediscaps.ErrLimitExceeded)
 }

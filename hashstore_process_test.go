@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 type cacheLoader = func(context.Context) (string, error)
@@ -21,9 +22,9 @@ type cacheLoader = func(context.Context) (string, error)
 // tenant "acme".
 type cacheProcess struct {
 	*rediscaps.HashStore[string]
-	*wire
+	*rig.Wire
 	t      testing.TB
-	events *events
+	events *rig.Events
 }
 
 func cacheConfig(options ...func(*rediscaps.HashConfig)) rediscaps.HashConfig {
@@ -36,22 +37,22 @@ func cacheConfig(options ...func(*rediscaps.HashConfig)) rediscaps.HashConfig {
 	return cfg
 }
 
-func cacheOf[T any](s *server, options ...func(*rediscaps.HashConfig)) *rediscaps.HashStore[T] {
-	s.t.Helper()
-	store, err := rediscaps.NewHashStore[T](s.dial(), cacheConfig(options...))
-	require.NoError(s.t, err)
+func cacheOf[T any](s *rig.Server, options ...func(*rediscaps.HashConfig)) *rediscaps.HashStore[T] {
+	s.T.Helper()
+	store, err := rediscaps.NewHashStore[T](s.Dial(), cacheConfig(options...))
+	require.NoError(s.T, err)
 	return store
 }
 
-func startCache(s *server, options ...func(*rediscaps.HashConfig)) *cacheProcess {
-	s.t.Helper()
-	p := &cacheProcess{wire: s.connect(), t: s.t, events: new(events)}
-	s.t.Cleanup(func() { p.setDown(false) }) // Pending deletes end once they see that the client is closed.
+func startCache(s *rig.Server, options ...func(*rediscaps.HashConfig)) *cacheProcess {
+	s.T.Helper()
+	p := &cacheProcess{Wire: s.Connect(), t: s.T, events: new(rig.Events)}
+	s.T.Cleanup(func() { p.SetDown(false) }) // Pending deletes end once they see that the client is closed.
 	cfg := cacheConfig(options...)
-	cfg.Observer = p.events.observe
+	cfg.Observer = p.events.Observe
 	var err error
-	p.HashStore, err = rediscaps.NewHashStore[string](p.client, cfg)
-	require.NoError(s.t, err)
+	p.HashStore, err = rediscaps.NewHashStore[string](p.Client, cfg)
+	require.NoError(s.T, err)
 	return p
 }
 
@@ -89,7 +90,7 @@ type cacheCall struct {
 
 func (p *cacheProcess) ask(ctx context.Context, id string, load cacheLoader) *cacheCall {
 	call := &cacheCall{t: p.t}
-	call.wait = background(p.t, func() (err error) {
+	call.wait = rig.Background(p.t, func() (err error) {
 		call.result, err = p.GetOrLoad(ctx, "acme", id, load)
 		return err
 	})
@@ -104,14 +105,14 @@ func (c *cacheCall) value() string {
 
 // hold starts a GetOrLoad and returns once it is loading. The load goes on when
 // the gate opens.
-func (p *cacheProcess) hold(ctx context.Context, id string, load cacheLoader) (*cacheCall, *gate) {
+func (p *cacheProcess) hold(ctx context.Context, id string, load cacheLoader) (*cacheCall, *rig.Gate) {
 	p.t.Helper()
-	g := newGate(p.t)
+	g := rig.NewGate(p.t)
 	call := p.ask(ctx, id, func(ctx context.Context) (string, error) {
-		g.pass()
+		g.Pass()
 		return load(ctx)
 	})
-	g.await()
+	g.Await()
 	return call, g
 }
 
@@ -121,7 +122,7 @@ func (p *cacheProcess) slowLoad(id, value string) (finish func() string) {
 	call, g := p.hold(p.t.Context(), id, cacheLoads(value))
 	return func() string {
 		p.t.Helper()
-		g.open()
+		g.Open()
 		return call.value()
 	}
 }
@@ -133,9 +134,9 @@ func cacheRefreshes(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = cacheRefresh
 
 // dueCache returns a process whose entry for "ann" is "old", and due for a refresh.
 func dueCache(t *testing.T, options ...func(*rediscaps.HashConfig)) *cacheProcess {
-	p := startCache(newServer(t), append(options, cacheRefreshes)...)
+	p := startCache(rig.NewServer(t), append(options, cacheRefreshes)...)
 	p.through("ann", "old")
-	p.server.advance(cacheRefreshAfter)
+	p.Server.Advance(cacheRefreshAfter)
 	return p
 }
 
@@ -143,14 +144,14 @@ func dueCache(t *testing.T, options ...func(*rediscaps.HashConfig)) *cacheProces
 // loading. finish returns once Redis has its result.
 func (p *cacheProcess) holdRefresh(load cacheLoader) (finish func()) {
 	p.t.Helper()
-	loading := newGate(p.t)
-	eventually(p.t, "a refresh begins", func() bool {
+	loading := rig.NewGate(p.t)
+	rig.Eventually(p.t, "a refresh begins", func() bool {
 		_, _ = p.GetOrLoad(p.t.Context(), "acme", "ann", func(ctx context.Context) (string, error) {
-			loading.pass()
+			loading.Pass()
 			return load(ctx)
 		})
 		select {
-		case <-loading.reached:
+		case <-loading.Reached:
 			return true
 		case <-time.After(time.Second): // The last refresh had not quite ended.
 			return false
@@ -163,15 +164,15 @@ func (p *cacheProcess) holdRefresh(load cacheLoader) (finish func()) {
 		trap = func(send func() error) error {
 			err := send()
 			if err != nil { // NOSCRIPT
-				p.once("refresh_finish", trap)
+				p.Once("refresh_finish", trap)
 			} else {
 				close(finished)
 			}
 			return err
 		}
-		p.once("refresh_finish", trap)
-		loading.open()
-		receive(p.t, finished)
+		p.Once("refresh_finish", trap)
+		loading.Open()
+		rig.Receive(p.t, finished)
 	}
 }
 
@@ -225,7 +226,7 @@ type pageLoader = func(context.Context, []string) (map[string]string, error)
 // askPage starts a GetOrLoadMany, and returns a function that waits for its values.
 func (p *cacheProcess) askPage(ctx context.Context, load pageLoader, ids ...string) func() map[string]string {
 	var values map[string]string
-	wait := background(p.t, func() (err error) {
+	wait := rig.Background(p.t, func() (err error) {
 		values, err = p.GetOrLoadMany(ctx, "acme", ids, load)
 		return err
 	})
@@ -238,14 +239,14 @@ func (p *cacheProcess) askPage(ctx context.Context, load pageLoader, ids ...stri
 
 // holdPage is askPage that returns once it is loading.
 func (p *cacheProcess) holdPage(load pageLoader, ids ...string) (finish func() map[string]string) {
-	g := newGate(p.t)
+	g := rig.NewGate(p.t)
 	wait := p.askPage(p.t.Context(), func(ctx context.Context, ids []string) (map[string]string, error) {
-		g.pass()
+		g.Pass()
 		return load(ctx, ids)
 	}, ids...)
-	g.await()
+	g.Await()
 	return func() map[string]string {
-		g.open()
+		g.Open()
 		return wait()
 	}
 }

@@ -12,15 +12,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestBadCacheCallsSendNothing(t *testing.T) {
 	t.Parallel()
-	p, ctx := startCache(newServer(t)), t.Context()
+	p, ctx := startCache(rig.NewServer(t)), t.Context()
 	long := strings.Repeat("x", rediscaps.MaxIDLength+1)
 	second := func(_ any, err error) error { return err }
-	loadPage := func(context.Context, []string) (map[string]string, error) { return nil, errDatabase }
-	assert.Empty(t, p.during(func() {
+	loadPage := func(context.Context, []string) (map[string]string, error) { return nil, rig.ErrDatabase }
+	assert.Empty(t, p.During(func() {
 		for cause, err := range map[string]error{
 			"the tenant is empty":  second(p.GetOrLoadMany(ctx, "", []string{"ann"}, loadPage)),
 			"the id is empty":      second(p.GetOrLoadMany(ctx, "acme", []string{"ann", ""}, loadPage)),
@@ -42,12 +43,12 @@ func TestBadCacheCallsSendNothing(t *testing.T) {
 		assert.ErrorIs(t, second(p.GetOrLoad(ctx, "acme", "ann", nil)), rediscaps.ErrConfig)
 		assert.ErrorIs(t, second(p.GetOrLoadMany(ctx, "acme", []string{"ann"}, nil)), rediscaps.ErrConfig)
 	}))
-	assert.ErrorIs(t, cacheOf[func()](p.server).Set(ctx, "acme", "ann", func() {}), rediscaps.ErrConfig)
+	assert.ErrorIs(t, cacheOf[func()](p.Server).Set(ctx, "acme", "ann", func() {}), rediscaps.ErrConfig)
 }
 
 func TestABadHashConfigNamesItsField(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	for field, spoil := range map[string]func(*rediscaps.HashConfig){
 		"Namespace":       func(cfg *rediscaps.HashConfig) { cfg.Namespace = "" },
 		"Name":            func(cfg *rediscaps.HashConfig) { cfg.Name = "\xff" },
@@ -61,7 +62,7 @@ func TestABadHashConfigNamesItsField(t *testing.T) {
 		"RefreshAfter is 30ns,":                              func(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = 30 },
 		"MaxLoads is -1,":                                    func(cfg *rediscaps.HashConfig) { cfg.MaxLoads = -1 },
 	} {
-		_, err := rediscaps.NewHashStore[string](p.client, cacheConfig(spoil))
+		_, err := rediscaps.NewHashStore[string](p.Client, cacheConfig(spoil))
 		assert.ErrorIs(t, err, rediscaps.ErrConfig)
 		assert.ErrorContains(t, err, ": "+field+" ")
 	}
@@ -74,7 +75,7 @@ func TestABadHashConfigNamesItsField(t *testing.T) {
 func TestTheDefaultCodecUsesPointerMethods(t *testing.T) {
 	t.Parallel()
 	type account struct{ Balance big.Int }
-	accounts := cacheOf[account](newServer(t))
+	accounts := cacheOf[account](rig.NewServer(t))
 	require.NoError(t, accounts.Set(t.Context(), "acme", "ann", account{*big.NewInt(5)}))
 	got, err := accounts.Get(t.Context(), "acme", "ann")
 	require.NoError(t, err)

@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // site is a real HTTP server for one handler.
@@ -63,7 +64,7 @@ func (s *site) request(body io.Reader) *http.Request {
 // status is 0 if there was none.
 func (s *site) send(r *http.Request) (reply siteReply) {
 	s.t.Helper()
-	_ = background(s.t, func() error {
+	_ = rig.Background(s.t, func() error {
 		response, err := s.Client().Do(r)
 		if err != nil {
 			return err
@@ -72,7 +73,7 @@ func (s *site) send(r *http.Request) (reply siteReply) {
 		reply = siteReply{response.StatusCode, response.Header, string(body)}
 		return response.Body.Close()
 	})()
-	receive(s.t, s.served)
+	rig.Receive(s.t, s.served)
 	return reply
 }
 
@@ -81,24 +82,24 @@ func (s *site) post() siteReply {
 	return s.send(s.request(nil))
 }
 
-func alwaysAcme(*http.Request) (rediscaps.Request, error) { return acme, nil }
+func alwaysAcme(*http.Request) (rediscaps.Request, error) { return rig.Acme, nil }
 
 // siteOf puts handler behind p's middleware.
-func siteOf(p *process, handler http.HandlerFunc) *site {
-	return newSite(p.shop.t, p.Middleware(alwaysAcme)(handler))
+func siteOf(p *rig.Process, handler http.HandlerFunc) *site {
+	return newSite(p.Shop.T, p.Middleware(alwaysAcme)(handler))
 }
 
-func createsOverHTTP(s *shop) http.HandlerFunc {
+func createsOverHTTP(s *rig.Shop) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
-		s.table.Insert(acme)
+		s.Table.Insert(rig.Acme)
 		w.WriteHeader(http.StatusCreated)
 	}
 }
 
 func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	web := siteOf(s.start(), createsOverHTTP(s))
+	s := rig.NewShop(t, rig.Projects(1))
+	web := siteOf(s.Start(), createsOverHTTP(s))
 	created := web.post()
 	assert.Equal(t, http.StatusCreated, created.status)
 	assert.Empty(t, created.header.Get("RateLimit-Limit"))
@@ -107,7 +108,7 @@ func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
 	assert.Equal(t, http.StatusPaymentRequired, refused.status)
 	assert.Equal(t, "application/problem+json", refused.header.Get("Content-Type"))
 	assert.Empty(t, refused.header.Get("Retry-After"))
-	assert.EqualValues(t, 1, s.table.Total("acme"))
+	assert.EqualValues(t, 1, s.Table.Total("acme"))
 }
 
 func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
@@ -134,7 +135,7 @@ func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
 		"a panic": {func(http.ResponseWriter, *http.Request) { panic("boom") }, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := newShop(t, projects(1)).start()
+			p := rig.NewShop(t, rig.Projects(1)).Start()
 			assert.Equal(t, c.status, siteOf(p, c.handler).post().status)
 			assertEndedOverHTTP(p, c.status != 0 && c.status < 400)
 		})
@@ -142,23 +143,23 @@ func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
 }
 
 // assertEndedOverHTTP checks how p's one reservation has ended.
-func assertEndedOverHTTP(p *process, committed bool) {
-	t := p.shop.t
+func assertEndedOverHTTP(p *rig.Process, committed bool) {
+	t := p.Shop.T
 	t.Helper()
-	commits, cancels := p.events.of(rediscaps.OpCommit, rediscaps.OutcomeOK), p.events.of(rediscaps.OpCancel, rediscaps.OutcomeOK)
+	commits, cancels := p.Events.Of(rediscaps.OpCommit, rediscaps.OutcomeOK), p.Events.Of(rediscaps.OpCancel, rediscaps.OutcomeOK)
 	if committed {
 		assert.Len(t, commits, 1)
 		assert.Empty(t, cancels)
 	} else {
 		assert.Empty(t, commits)
 		assert.Len(t, cancels, 1)
-		p.mustCreate(acme, 1)
+		p.MustCreate(rig.Acme, 1)
 	}
 }
 
 func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(1)).start()
+	p := rig.NewShop(t, rig.Projects(1)).Start()
 	var web *site
 	web = siteOf(p, func(w http.ResponseWriter, r *http.Request) {
 		web.CloseClientConnections()
@@ -171,17 +172,17 @@ func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
 
 func TestMiddlewareAnswers503OnlyWhenNothingCanDecide(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	p := s.start()
+	s := rig.NewShop(t, rig.Projects(5))
+	p := s.Start()
 	web := siteOf(p, createsOverHTTP(s))
-	p.setDown(true)
+	p.SetDown(true)
 	assert.Equal(t, http.StatusCreated, web.post().status)
 
-	s.table.SetError(errDatabase)
+	s.Table.SetError(rig.ErrDatabase)
 	reply := web.post()
 	assert.Equal(t, http.StatusServiceUnavailable, reply.status)
 	assert.NotContains(t, reply.body, "fire")
-	assert.EqualValues(t, 1, s.table.Total("acme"))
+	assert.EqualValues(t, 1, s.Table.Total("acme"))
 }
 
 func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
@@ -189,9 +190,9 @@ func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
 	handle := func(w http.ResponseWriter, r *http.Request, err error) {
 		_, _ = fmt.Fprint(w, r.Method, " ", rediscaps.StatusCode(err))
 	}
-	s := newShop(t, projects(0))
-	counts := s.start(func(cfg *rediscaps.CountConfig) { cfg.ErrorHandler = handle })
-	sizes, err := rediscaps.NewSizeLimiter(s.dial(), rediscaps.SizeConfig{Limits: s.limits, ErrorHandler: handle})
+	s := rig.NewShop(t, rig.Projects(0))
+	counts := s.Start(func(cfg *rediscaps.CountConfig) { cfg.ErrorHandler = handle })
+	sizes, err := rediscaps.NewSizeLimiter(s.Dial(), rediscaps.SizeConfig{Limits: s.Limits, ErrorHandler: handle})
 	require.NoError(t, err)
 	failing := func(err error) rediscaps.RequestFunc {
 		return func(*http.Request) (rediscaps.Request, error) { return rediscaps.For(""), err }
@@ -202,14 +203,14 @@ func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
 	}{
 		{alwaysAcme, "POST 402", "POST 413"},
 		{failing(rediscaps.WithStatus(errors.New("no token"), http.StatusUnauthorized)), "POST 401", "POST 401"},
-		{failing(errDatabase), "POST 500", "POST 500"},
+		{failing(rig.ErrDatabase), "POST 500", "POST 500"},
 		{failing(nil), "POST 400", "POST 400"},
 		{nil, "POST 500", "POST 500"},
 	} {
 		assert.Equal(t, c.count, newSite(t, counts.Middleware(c.requestOf)(createsOverHTTP(s))).post().body)
 		assert.Equal(t, c.size, newSite(t, sizes.Middleware(c.requestOf)(createsOverHTTP(s))).upload("x").body)
 	}
-	assert.Zero(t, s.table.Total("acme"))
+	assert.Zero(t, s.Table.Total("acme"))
 }
 
 func windowOverHTTP(limit int64, window time.Duration) rediscaps.Limit {
@@ -232,42 +233,42 @@ func TestRateLimitHeadersAreForTheTightestWindow(t *testing.T) {
 	const day = 24 * time.Hour
 	trial := windowOverHTTP(1, 2*time.Hour)
 	trial.Shadow = true
-	for _, observed := range []func(*rediscaps.CountConfig){func(*rediscaps.CountConfig) {}, unobserved} {
-		s := newShop(t, projects(4), windowOverHTTP(2, time.Hour), windowOverHTTP(3, day), trial)
-		web := siteOf(s.start(observed), createsOverHTTP(s))
+	for _, observed := range []func(*rediscaps.CountConfig){func(*rediscaps.CountConfig) {}, rig.Unobserved} {
+		s := rig.NewShop(t, rig.Projects(4), windowOverHTTP(2, time.Hour), windowOverHTTP(3, day), trial)
+		web := siteOf(s.Start(observed), createsOverHTTP(s))
 
 		first := web.post()
 		assertRateLimit(t, first, http.StatusCreated, "2", "1", time.Hour)
 		assert.Empty(t, first.header.Get("Retry-After"))
-		s.advance(20 * time.Minute)
+		s.Advance(20 * time.Minute)
 		assertRateLimit(t, web.post(), http.StatusCreated, "2", "0", 40*time.Minute)
 		refused := web.post()
 		assertRateLimit(t, refused, http.StatusTooManyRequests, "2", "0", 40*time.Minute)
 		assert.Equal(t, refused.header.Get("RateLimit-Reset"), refused.header.Get("Retry-After"))
 
-		s.advance(40 * time.Minute)
+		s.Advance(40 * time.Minute)
 		assertRateLimit(t, web.post(), http.StatusCreated, "3", "0", day-time.Hour)
 	}
 }
 
 func TestOfWindowsEquallyTightTheHeadersNameTheLonger(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, windowOverHTTP(1, time.Hour), windowOverHTTP(1, 5*time.Hour), windowOverHTTP(rediscaps.Unlimited, 9*time.Hour))
-	web := siteOf(s.start(), createsOverHTTP(s))
+	s := rig.NewShop(t, windowOverHTTP(1, time.Hour), windowOverHTTP(1, 5*time.Hour), windowOverHTTP(rediscaps.Unlimited, 9*time.Hour))
+	web := siteOf(s.Start(), createsOverHTTP(s))
 	assertRateLimit(t, web.post(), http.StatusCreated, "1", "0", 5*time.Hour)
 	assertRateLimit(t, web.post(), http.StatusTooManyRequests, "1", "0", 5*time.Hour)
 }
 
 func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
 	t.Parallel()
-	never := newShop(t, windowOverHTTP(0, time.Hour))
-	reply := siteOf(never.start(), createsOverHTTP(never)).post()
+	never := rig.NewShop(t, windowOverHTTP(0, time.Hour))
+	reply := siteOf(never.Start(), createsOverHTTP(never)).post()
 	assert.Equal(t, http.StatusTooManyRequests, reply.status)
 	assert.Empty(t, reply.header.Get("Retry-After"))
 
-	s := newShop(t, projects(1))
-	p := s.start()
-	p.mustReserve(acme)
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start()
+	p.MustReserve(rig.Acme)
 	reply = siteOf(p, createsOverHTTP(s)).post()
 	assert.Equal(t, http.StatusPaymentRequired, reply.status)
 	assert.Regexp(t, `^[1-9]\d*$`, reply.header.Get("Retry-After"), "the create in flight may fail")
@@ -276,21 +277,21 @@ func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
 func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
 	t.Parallel()
 	for _, created := range []bool{false, true} {
-		s := newShop(t, projects(1))
-		p := s.start()
+		s := rig.NewShop(t, rig.Projects(1))
+		p := s.Start()
 		var web *site
 		web = siteOf(p, func(_ http.ResponseWriter, r *http.Request) {
 			if created {
-				s.table.Insert(acme)
+				s.Table.Insert(rig.Acme)
 			}
 			web.CloseClientConnections()
 			<-r.Context().Done()
 		})
 		assert.Zero(t, web.post().status)
 		if !created {
-			p.mustCreate(acme, 1)
+			p.MustCreate(rig.Acme, 1)
 		}
-		p.mustRefuse(acme)
+		p.MustRefuse(rig.Acme)
 	}
 }
 
@@ -298,8 +299,8 @@ func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
 	t.Parallel()
 	for _, other := range []rediscaps.Limit{windowOverHTTP(100, time.Hour), windowOverHTTP(2, time.Hour)} {
 		for _, tightFirst := range []bool{true, false} {
-			s := newShop(t, windowOverHTTP(2, 5*time.Hour))
-			outer, inner := s.start(), shopOn(s.server, other).start()
+			s := rig.NewShop(t, windowOverHTTP(2, 5*time.Hour))
+			outer, inner := s.Start(), rig.ShopOn(s.Server, other).Start()
 			if !tightFirst {
 				outer, inner = inner, outer
 			}
@@ -311,8 +312,8 @@ func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
 
 func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, asGlobal(windowOverHTTP(1, time.Hour)), windowOverHTTP(10, 5*time.Hour))
-	web := siteOf(s.start(), createsOverHTTP(s))
+	s := rig.NewShop(t, rig.AsGlobal(windowOverHTTP(1, time.Hour)), windowOverHTTP(10, 5*time.Hour))
+	web := siteOf(s.Start(), createsOverHTTP(s))
 	assertRateLimit(t, web.post(), http.StatusCreated, "10", "9", 5*time.Hour)
 
 	refused := web.post()
@@ -324,9 +325,9 @@ func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
 }
 
 // proxyOf puts p's middleware before a ReverseProxy to upstream.
-func proxyOf(p *process, upstream http.HandlerFunc) *site {
-	target, err := url.Parse(newSite(p.shop.t, upstream).URL)
-	require.NoError(p.shop.t, err)
+func proxyOf(p *rig.Process, upstream http.HandlerFunc) *site {
+	target, err := url.Parse(newSite(p.Shop.T, upstream).URL)
+	require.NoError(p.Shop.T, err)
 	proxy := httputil.NewSingleHostReverseProxy(target)
 	proxy.ErrorLog = log.New(io.Discard, "", 0)
 	return siteOf(p, proxy.ServeHTTP)
@@ -351,7 +352,7 @@ func TestRateLimitHeadersComeOnceThroughAProxy(t *testing.T) {
 		"not a number": {[][]string{{"100", "few", "5"}}, ours},
 	} {
 		for _, hints := range []bool{false, true} {
-			reply := proxyOf(newShop(t, windowOverHTTP(10, time.Hour)).start(), func(w http.ResponseWriter, _ *http.Request) {
+			reply := proxyOf(rig.NewShop(t, windowOverHTTP(10, time.Hour)).Start(), func(w http.ResponseWriter, _ *http.Request) {
 				if hints {
 					w.WriteHeader(http.StatusEarlyHints)
 				}
@@ -370,7 +371,7 @@ func TestRateLimitHeadersComeOnceThroughAProxy(t *testing.T) {
 
 func TestRateLimitHeadersOutliveAPanic(t *testing.T) {
 	t.Parallel()
-	response, p := httptest.NewRecorder(), newShop(t, windowOverHTTP(10, time.Hour)).start()
+	response, p := httptest.NewRecorder(), rig.NewShop(t, windowOverHTTP(10, time.Hour)).Start()
 	handler := p.Middleware(alwaysAcme)(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("boom") }))
 	assert.PanicsWithValue(t, "boom", func() { handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil)) })
 	assert.Equal(t, "9", response.Header().Get("RateLimit-Remaining"))
@@ -380,7 +381,7 @@ func TestAClientThatHangsUpOnAProxyIsCharged(t *testing.T) {
 	t.Parallel()
 	for _, midStream := range []bool{false, true} {
 		reached := make(chan struct{}, 10)
-		web := proxyOf(newShop(t, budgetOverHTTP(3)).start(), func(w http.ResponseWriter, r *http.Request) {
+		web := proxyOf(rig.NewShop(t, budgetOverHTTP(3)).Start(), func(w http.ResponseWriter, r *http.Request) {
 			if midStream {
 				_ = http.NewResponseController(w).Flush()
 			}
@@ -389,15 +390,15 @@ func TestAClientThatHangsUpOnAProxyIsCharged(t *testing.T) {
 		})
 		for range 3 {
 			ctx, hangUp := context.WithCancel(t.Context())
-			answered := background(t, func() error {
+			answered := rig.Background(t, func() error {
 				_, err := web.Client().Do(web.request(nil).WithContext(ctx)) //nolint:bodyclose // hangUp closes it
 				return err
 			})
-			if receive(t, reached); midStream {
+			if rig.Receive(t, reached); midStream {
 				require.NoError(t, answered())
 			}
 			hangUp()
-			receive(t, web.served)
+			rig.Receive(t, web.served)
 		}
 		assert.Equal(t, http.StatusPaymentRequired, web.post().status)
 	}
@@ -410,35 +411,35 @@ func TestOnlyAnAbortIsAHangUpWhileTheContextLives(t *testing.T) {
 		charged int64
 	}{
 		"an abort": {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, 1},
-		"a panic":  {func(http.ResponseWriter, *http.Request) { panic(errDatabase) }, 0},
+		"a panic":  {func(http.ResponseWriter, *http.Request) { panic(rig.ErrDatabase) }, 0},
 		"a 504":    {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGatewayTimeout) }, 0},
 	} {
-		p := newShop(t, budgetOverHTTP(3)).start()
+		p := rig.NewShop(t, budgetOverHTTP(3)).Start()
 		siteOf(p, c.handler).post()
-		assert.Equal(t, byLimit{"yearly": c.charged}, p.taken(acme), name)
+		assert.Equal(t, rig.ByLimit{"yearly": c.charged}, p.Taken(rig.Acme), name)
 	}
 }
 
 func TestAHandlerThatStoppedWaitingKeepsItsSlotForALateWrite(t *testing.T) {
 	t.Parallel()
 	for _, status := range []int{0, 408, 499, 502, 503, 504} {
-		s := newShop(t, projects(1))
-		p := s.start()
+		s := rig.NewShop(t, rig.Projects(1))
+		p := s.Start()
 		siteOf(p, func(w http.ResponseWriter, _ *http.Request) {
 			if status == 0 {
 				panic(http.ErrAbortHandler)
 			}
 			w.WriteHeader(status)
 		}).post()
-		assert.ErrorIs(t, p.create(acme.Wait(time.Millisecond)), rediscaps.ErrLimitExceeded, status)
+		assert.ErrorIs(t, p.Create(rig.Acme.Wait(time.Millisecond)), rediscaps.ErrLimitExceeded, status)
 	}
 }
 
 // socketsOf serves handlers that hijack their connection, hand it on, and return.
-func socketsOf(p *process) (web *site, sockets chan net.Conn, contexts chan context.Context) {
+func socketsOf(p *rig.Process) (web *site, sockets chan net.Conn, contexts chan context.Context) {
 	sockets, contexts = make(chan net.Conn, 10), make(chan context.Context, 10)
 	return siteOf(p, func(w http.ResponseWriter, r *http.Request) {
-		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(p.shop.t, err) {
+		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(p.Shop.T, err) {
 			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
 			sockets <- conn
 			contexts <- r.Context()
@@ -452,38 +453,38 @@ func openSockets(limit int64) rediscaps.Limit {
 
 func TestAHijackedConnectionIsWorkUntilItIsClosed(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, openSockets(2), budgetOverHTTP(100)).start()
+	p := rig.NewShop(t, openSockets(2), budgetOverHTTP(100)).Start()
 	web, sockets, contexts := socketsOf(p)
 	for _, want := range []int{204, 204, 429} {
 		require.Equal(t, want, web.post().status)
 	}
-	first := receive(t, sockets)
+	first := rig.Receive(t, sockets)
 	assert.Implements(t, (*interface{ CloseWrite() error })(nil), first)
-	require.NoError(t, p.Report(receive(t, contexts), "yearly", 40))
+	require.NoError(t, p.Report(rig.Receive(t, contexts), "yearly", 40))
 	require.NoError(t, first.Close())
 	require.ErrorIs(t, first.Close(), net.ErrClosed)
-	assert.Equal(t, byLimit{"sockets": 1, "yearly": 41}, p.taken(acme))
-	require.NoError(t, receive(t, sockets).Close())
+	assert.Equal(t, rig.ByLimit{"sockets": 1, "yearly": 41}, p.Taken(rig.Acme))
+	require.NoError(t, rig.Receive(t, sockets).Close())
 }
 
 func TestAHijackedConnectionThatIsDroppedGivesItsSlotBack(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, openSockets(1)).start()
+	p := rig.NewShop(t, openSockets(1)).Start()
 	web, sockets, _ := socketsOf(p)
 	require.Equal(t, http.StatusNoContent, web.post().status)
-	receive(t, sockets)
-	eventually(t, "the slot is free", func() bool {
+	rig.Receive(t, sockets)
+	rig.Eventually(t, "the slot is free", func() bool {
 		runtime.GC()
-		return p.available(acme) == 1
+		return p.MustAvailable(rig.Acme) == 1
 	})
 }
 
 func TestAHijackedConnectionIsClosedIfItsSlotIsLost(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, openSockets(1)).start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 2 * time.Second })
+	p := rig.NewShop(t, openSockets(1)).Start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 2 * time.Second })
 	web, sockets, _ := socketsOf(p)
 	require.Equal(t, http.StatusNoContent, web.post().status)
-	p.setDown(true)
-	conn := receive(t, sockets)
-	eventually(t, "the connection is closed", func() bool { return errors.Is(conn.SetDeadline(time.Time{}), net.ErrClosed) })
+	p.SetDown(true)
+	conn := rig.Receive(t, sockets)
+	rig.Eventually(t, "the connection is closed", func() bool { return errors.Is(conn.SetDeadline(time.Time{}), net.ErrClosed) })
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // upload declares the body's length, and stream does not.
@@ -39,7 +40,7 @@ func (s *site) firstLine(rest string) string {
 	conn, err := net.Dial("tcp", s.Listener.Addr().String())
 	require.NoError(s.t, err)
 	defer func() { _ = conn.Close() }()
-	require.NoError(s.t, conn.SetDeadline(time.Now().Add(patience)))
+	require.NoError(s.t, conn.SetDeadline(time.Now().Add(rig.Patience)))
 	_, err = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: shop\r\n"+rest)
 	require.NoError(s.t, err)
 	line, err := bufio.NewReader(conn).ReadString('\n')
@@ -48,7 +49,7 @@ func (s *site) firstLine(rest string) string {
 }
 
 func limitingUploads(t *testing.T, most int64, handler http.HandlerFunc) http.Handler {
-	return startSizes(newServer(t), nil, uploadLimit(most)).Middleware(alwaysAcme)(handler)
+	return startSizes(rig.NewServer(t), nil, uploadLimit(most)).Middleware(alwaysAcme)(handler)
 }
 
 func echoUpload(w http.ResponseWriter, r *http.Request) {
@@ -86,7 +87,7 @@ func TestADeclaredLengthIsRefusedBeforeTheHandlerAnd100Continue(t *testing.T) {
 	const expecting = "Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
 	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.firstLine(fmt.Sprintf(expecting, 6)))
 	assert.Equal(t, "HTTP/1.1 100 Continue", web.firstLine(fmt.Sprintf(expecting, 5)))
-	assert.EqualValues(t, 5, receive(t, lengths))
+	assert.EqualValues(t, 5, rig.Receive(t, lengths))
 }
 
 func TestThe413DoesNotWaitForTheRestOfAStream(t *testing.T) {
@@ -155,9 +156,9 @@ func TestAnUploadThatIsTooLargeCostsNoSlot(t *testing.T) {
 	t.Parallel()
 	for _, order := range []string{"count outside", "size outside"} {
 		t.Run(order, func(t *testing.T) {
-			s := newShop(t, projects(1))
-			p := s.start()
-			outer, inner := p.Middleware(alwaysAcme), startSizes(s.server, nil, uploadLimit(5)).Middleware(alwaysAcme)
+			s := rig.NewShop(t, rig.Projects(1))
+			p := s.Start()
+			outer, inner := p.Middleware(alwaysAcme), startSizes(s.Server, nil, uploadLimit(5)).Middleware(alwaysAcme)
 			if order == "size outside" {
 				outer, inner = inner, outer
 			}
@@ -171,9 +172,9 @@ func TestAnUploadThatIsTooLargeCostsNoSlot(t *testing.T) {
 func TestSizeMiddlewareFailsClosed(t *testing.T) {
 	t.Parallel()
 	plan := newSizePlan(5)
-	p := plan.start(newServer(t))
+	p := plan.start(rig.NewServer(t))
 	web := newSite(t, p.Middleware(alwaysAcme)(http.HandlerFunc(echoUpload)))
-	p.setDown(true)
+	p.SetDown(true)
 	assert.Equal(t, "12345", web.stream("12345").body)
 	plan.broken.Store(true)
 	assert.Equal(t, http.StatusServiceUnavailable, web.stream("12345").status)

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // Each of these broke an earlier form of the protocol. docs/protocol.md tells them.
@@ -20,66 +21,66 @@ import (
 // startHeldRecount has p recount acme's warm counter, and stops it once Counter
 // has read the table. Grants go on meanwhile, since the count is not old enough
 // to stop them.
-func startHeldRecount(p *process, itsRecheckAfter time.Duration) (finish func()) {
-	counting := p.shop.holdCount()
-	p.shop.advance(itsRecheckAfter)
-	refused := background(p.shop.t, func() error { return p.create(acme.N(1000)) })
-	counting.await()
+func startHeldRecount(p *rig.Process, itsRecheckAfter time.Duration) (finish func()) {
+	counting := p.Shop.HoldCount()
+	p.Shop.Advance(itsRecheckAfter)
+	refused := rig.Background(p.Shop.T, func() error { return p.Create(rig.Acme.N(1000)) })
+	counting.Await()
 	return func() {
-		counting.open()
-		require.ErrorIs(p.shop.t, refused(), rediscaps.ErrLimitExceeded)
+		counting.Open()
+		require.ErrorIs(p.Shop.T, refused(), rediscaps.ErrLimitExceeded)
 	}
 }
 
 func TestALateBeginAndFinishCannotRestoreAnOldCount(t *testing.T) {
 	t.Parallel()
-	for name, between := range map[string]func(*process){
-		"at once":               func(*process) {},
-		"after a flush":         func(p *process) { p.shop.flush() },
-		"after another's Reset": func(p *process) { require.NoError(t, p.Refresh(t.Context(), acme)); resetAcme(p) },
+	for name, between := range map[string]func(*rig.Process){
+		"at once":               func(*rig.Process) {},
+		"after a flush":         func(p *rig.Process) { p.Shop.Flush() },
+		"after another's Reset": func(p *rig.Process) { require.NoError(t, p.Refresh(t.Context(), rig.Acme)); resetAcme(p) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(1))
-			recounter, a := s.start(), s.start()
-			require.EqualValues(t, 1, recounter.available(acme))
+			s := rig.NewShop(t, rig.Projects(1))
+			recounter, a := s.Start(), s.Start()
+			require.EqualValues(t, 1, recounter.MustAvailable(rig.Acme))
 
-			finish := startHeldRecount(recounter, recheckAfter) // Begin; read 0
-			a.mustCreate(acme, 1)
+			finish := startHeldRecount(recounter, rig.RecheckAfter) // Begin; read 0
+			a.MustCreate(rig.Acme, 1)
 			finish()
-			beginAgain, finishAgain := recounter.last("begin"), recounter.last("finish")
+			beginAgain, finishAgain := recounter.Last("begin"), recounter.Last("finish")
 			between(a)
 			beginAgain()
 			finishAgain()
 
-			s.advance(2 * patience) // A late Begin may hold the lock until its deadline.
-			a.mustRefuse(acme)
+			s.Advance(2 * rig.Patience) // A late Begin may hold the lock until its deadline.
+			a.MustRefuse(rig.Acme)
 		})
 	}
 }
 
-func resetAcme(p *process) {
-	require.NoError(p.shop.t, p.Reset(context.Background(), shopKey("projects", "acme")))
+func resetAcme(p *rig.Process) {
+	require.NoError(p.Shop.T, p.Reset(context.Background(), rig.ShopKey("projects", "acme")))
 }
 
 // restartable returns a server, and a function that takes a snapshot of it. That
 // in turn returns a function that restarts the server from the snapshot.
-func restartable(t *testing.T) (*server, func() (restart func())) {
-	if redisBinary() != "" {
-		s := ownServer(t)
+func restartable(t *testing.T) (*rig.Server, func() (restart func())) {
+	if rig.RedisBinary() != "" {
+		s := rig.OwnServer(t)
 		return s, func() func() {
-			require.NoError(t, s.proc.Do("SAVE").Err())
-			return func() { require.NoError(t, s.proc.Restart()) }
+			require.NoError(t, s.Proc.Do("SAVE").Err())
+			return func() { require.NoError(t, s.Proc.Restart()) }
 		}
 	}
-	s := newServer(t)
-	newIdentity := fakeIdentity(s.mini)
+	s := rig.NewServer(t)
+	newIdentity := fakeIdentity(s.Mini)
 	return s, func() func() {
-		key := s.keys()[0]
-		fields, ttl := s.hashes()[key], s.mini.TTL(key)
+		key := s.Keys()[0]
+		fields, ttl := s.Hashes()[key], s.Mini.TTL(key)
 		return func() {
-			s.flush()
-			require.NoError(t, s.admin.HSet(t.Context(), key, fields).Err())
-			s.mini.SetTTL(key, ttl)
+			s.Flush()
+			require.NoError(t, s.Admin.HSet(t.Context(), key, fields).Err())
+			s.Mini.SetTTL(key, ttl)
 			newIdentity()
 		}
 	}
@@ -101,78 +102,78 @@ func fakeIdentity(mini *miniredis.Miniredis) (change func()) {
 func TestAFinishAfterARestartIsDiscarded(t *testing.T) {
 	t.Parallel()
 	server, snapshot := restartable(t)
-	s := shopOn(server, projects(1))
-	recounter, a := s.start(), s.start()
-	require.EqualValues(t, 1, recounter.available(acme))
+	s := rig.ShopOn(server, rig.Projects(1))
+	recounter, a := s.Start(), s.Start()
+	require.EqualValues(t, 1, recounter.MustAvailable(rig.Acme))
 
-	finish := startHeldRecount(recounter, recheckAfter) // Begin; read 0
+	finish := startHeldRecount(recounter, rig.RecheckAfter) // Begin; read 0
 	restart := snapshot()
-	a.mustCreate(acme, 1)
+	a.MustCreate(rig.Acme, 1)
 	restart()
 	finish()
 
-	a.mustRefuse(acme)
-	assert.Len(t, recounter.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded), 1)
+	a.MustRefuse(rig.Acme)
+	assert.Len(t, recounter.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded), 1)
 }
 
 func TestACountFromBeforeARestartIsNotTrusted(t *testing.T) {
 	t.Parallel()
 	server, snapshot := restartable(t)
-	p := shopOn(server, projects(2)).start()
-	p.mustCreate(acme, 1)
+	p := rig.ShopOn(server, rig.Projects(2)).Start()
+	p.MustCreate(rig.Acme, 1)
 	restart := snapshot()
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 	restart()
-	p.mustRefuse(acme)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestRefreshOutlastsARecountThatReadTheOldPlan(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	recounter, billing := s.start(s.withPlans), s.start(s.withPlans)
-	billing.mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(2))
+	recounter, billing := s.Start(s.WithPlans), s.Start(s.WithPlans)
+	billing.MustCreate(rig.Acme, 1)
 
-	finish := startHeldRecount(recounter, recheckAfter) // It has read the limit 2.
-	s.setPlan("acme", 1)
-	refreshed := billing.startRefresh(t.Context())
+	finish := startHeldRecount(recounter, rig.RecheckAfter) // It has read the limit 2.
+	s.SetPlan("acme", 1)
+	refreshed := startRefresh(billing, t.Context())
 	finish()
 	require.NoError(t, refreshed())
 
-	assert.EqualValues(t, 1, billing.mustRefuse(acme).Counter.Max)
+	assert.EqualValues(t, 1, billing.MustRefuse(rig.Acme).Counter.Max)
 }
 
 func TestADeleteThatRacesWithARecountIsNotSubtractedTwice(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	p := s.start()
-	p.mustCreate(acme, 2)
+	s := rig.NewShop(t, rig.Projects(2))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 2)
 
-	s.table.Delete(acme)
-	require.NoError(t, p.Refresh(t.Context(), acme))
-	require.NoError(t, p.Release(t.Context(), acme))
+	s.Table.Delete(rig.Acme)
+	require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+	require.NoError(t, p.Release(t.Context(), rig.Acme))
 
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestCreatesCountedTwiceComeFreeWhenTheyCommit(t *testing.T) {
 	t.Parallel()
-	for name, check := range map[string]func(*process){
-		"Available": func(p *process) { assert.EqualValues(t, 5, p.available(acme)) },
-		"Reserve":   func(p *process) { p.mustCreate(acme, 5) },
+	for name, check := range map[string]func(*rig.Process){
+		"Available": func(p *rig.Process) { assert.EqualValues(t, 5, p.MustAvailable(rig.Acme)) },
+		"Reserve":   func(p *rig.Process) { p.MustCreate(rig.Acme, 5) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(10))
-			p := s.start()
+			s := rig.NewShop(t, rig.Projects(10))
+			p := s.Start()
 			var landed []*rediscaps.Reservation
 			for range 5 {
-				landed = append(landed, p.mustReserve(acme))
-				s.table.Insert(acme)
+				landed = append(landed, p.MustReserve(rig.Acme))
+				s.Table.Insert(rig.Acme)
 			}
-			require.NoError(t, p.Refresh(t.Context(), acme))
-			calls := s.table.Calls()
-			assert.Positive(t, p.mustRefuse(acme).RetryAfter, "the refusal rests on creates in flight")
-			assert.Equal(t, calls, s.table.Calls(), "which no recount can tell apart yet")
+			require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+			calls := s.Table.Calls()
+			assert.Positive(t, p.MustRefuse(rig.Acme).RetryAfter, "the refusal rests on creates in flight")
+			assert.Equal(t, calls, s.Table.Calls(), "which no recount can tell apart yet")
 
 			for _, r := range landed {
 				require.NoError(t, r.Commit(t.Context()))
@@ -184,17 +185,17 @@ func TestCreatesCountedTwiceComeFreeWhenTheyCommit(t *testing.T) {
 
 func TestTheCommitOfALostReservationCountsOtherReservationsToo(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	p := s.start()
-	a := p.mustReserve(acme)
-	s.flush()
-	b := p.mustReserve(acme)
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start()
+	a := p.MustReserve(rig.Acme)
+	s.Flush()
+	b := p.MustReserve(rig.Acme)
 
-	s.table.Insert(acme) // A lands, and the count of 1 alone looks fine.
+	s.Table.Insert(rig.Acme) // A lands, and the count of 1 alone looks fine.
 	err := a.Commit(t.Context())
 	require.ErrorIs(t, err, rediscaps.ErrOverrun)
 	require.NotErrorIs(t, err, rediscaps.ErrUnavailable)
 
-	s.table.Insert(acme)
+	s.Table.Insert(rig.Acme)
 	require.NoError(t, b.Commit(t.Context()))
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func sampleLimitsFile(t testing.TB) []byte {
@@ -32,8 +33,8 @@ func limitWithCondition(fields string) string {
 func TestALimitsFileRoundTrips(t *testing.T) {
 	t.Parallel()
 	want := []rediscaps.Limit{
-		projects(1000),
-		asGlobal(asShadow(capNamed("sièges", rediscaps.Unlimited))),
+		rig.Projects(1000),
+		rig.AsGlobal(rig.AsShadow(rig.CapNamed("sièges", rediscaps.Unlimited))),
 		{
 			Namespace: "shop", Name: "gpu-creates", Max: 60, Window: 90 * time.Minute, Variables: []string{"user"}, FailOpen: true,
 			Conditions: []rediscaps.Condition{
@@ -55,25 +56,25 @@ func TestALimitsFileRoundTrips(t *testing.T) {
 }
 
 var limitSpellings = map[string]rediscaps.Limit{
-	`"max": 0`:                  projects(0),
-	`"max": 1e6`:                projects(1_000_000),
-	`"max": 100.0`:              projects(100),
-	`"max": " 100 "`:            projects(100),
-	`"Max": "Unlimited"`:        projects(rediscaps.Unlimited),
-	`"max": 9007199254740991`:   projects(rediscaps.MaxAmount),
-	`"max": 1, "window": "0s"`:  projects(1),
-	`"max": 1, "variables": []`: projects(1),
-	`"max": 100.00`:             projects(100),
-	`"max": 100.0000`:           projects(100),
-	`"max": 1.234e3`:            projects(1234),
-	`"max": "\u0031\u00a0"`:     projects(1),
+	`"max": 0`:                  rig.Projects(0),
+	`"max": 1e6`:                rig.Projects(1_000_000),
+	`"max": 100.0`:              rig.Projects(100),
+	`"max": " 100 "`:            rig.Projects(100),
+	`"Max": "Unlimited"`:        rig.Projects(rediscaps.Unlimited),
+	`"max": 9007199254740991`:   rig.Projects(rediscaps.MaxAmount),
+	`"max": 1, "window": "0s"`:  rig.Projects(1),
+	`"max": 1, "variables": []`: rig.Projects(1),
+	`"max": 100.00`:             rig.Projects(100),
+	`"max": 100.0000`:           rig.Projects(100),
+	`"max": 1.234e3`:            rig.Projects(1234),
+	`"max": "\u0031\u00a0"`:     rig.Projects(1),
 
 	`"max": 1, "period": " Month"`: {Namespace: "shop", Name: "projects", Max: 1, Period: rediscaps.Month},
 	`"max": 1, "window": "1.234s"`: {Namespace: "shop", Name: "projects", Max: 1, Window: 1234 * time.Millisecond},
 	`"max": 1, "window": "0.500s"`: {Namespace: "shop", Name: "projects", Max: 1, Window: 500 * time.Millisecond},
-	`"max": 1, "conditions": [{"attr": "user id", "op": "Equals", "value": " ann "}]`: onlyIf(projects(1), rediscaps.Equals("user id", " ann ")),
+	`"max": 1, "conditions": [{"attr": "user id", "op": "Equals", "value": " ann "}]`: rig.OnlyIf(rig.Projects(1), rediscaps.Equals("user id", " ann ")),
 
-	`"max": 1, "window": null, "conditions": null`: projects(1),
+	`"max": 1, "window": null, "conditions": null`: rig.Projects(1),
 	`"max": 1, "window": " 1 h 30 m "`:             {Namespace: "shop", Name: "projects", Max: 1, Window: 90 * time.Minute},
 }
 
@@ -194,14 +195,14 @@ var badLimits = map[string]string{
 func TestBadJSONForALimitNamesTheCause(t *testing.T) {
 	t.Parallel()
 	for form, cause := range badLimits {
-		limit := hourly(7)
+		limit := rig.Hourly(7)
 		_, inFile := rediscaps.ParseLimits([]byte("[" + form + "]"))
 		for _, err := range []error{inFile, json.Unmarshal([]byte(form), &limit)} {
 			if assert.ErrorIs(t, err, rediscaps.ErrConfig, form) {
 				assert.ErrorContains(t, err, cause)
 			}
 		}
-		assert.Equal(t, hourly(7), limit)
+		assert.Equal(t, rig.Hourly(7), limit)
 	}
 }
 
@@ -263,7 +264,7 @@ func TestEveryDecoderRefusesASpaceAtTheEndOfAName(t *testing.T) {
 		}
 	}
 
-	inGo := onlyIf(projects(1), rediscaps.Has("user "))
+	inGo := rig.OnlyIf(rig.Projects(1), rediscaps.Has("user "))
 	inGo.Variables = []string{"user "}
 	assert.NoError(t, rediscaps.ValidateLimit(inGo, "Limit"))
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // Time moves in ticks, which keep well clear of the fixed window's end. So the
@@ -25,9 +26,9 @@ const (
 // usageModel takes random steps against a window, a sliding limit, a budget and a
 // concurrent limit at once. A plain list of the charges is the judge.
 type usageModel struct {
-	*gateway
+	*rig.Gateway
 	random *rand.Rand
-	actor  *process
+	actor  *rig.Process
 
 	calls   []*usageCall
 	charges []*usageCharge
@@ -51,19 +52,19 @@ type usageCharge struct {
 func TestRandomUsageMatchesAListOfTheCharges(t *testing.T) {
 	t.Parallel()
 	limits := []rediscaps.Limit{
-		inTokens(hourly(usageWindowMax)), inTokens(slidingHour(usageSlidingMax)), tokenBudget(usageBudgetMax), jobsAtOnce(usageJobsMax),
+		rig.InTokens(rig.Hourly(usageWindowMax)), rig.InTokens(rig.SlidingHour(usageSlidingMax)), rig.TokenBudget(usageBudgetMax), rig.JobsAtOnce(usageJobsMax),
 	}
 	limits[1].Window, limits[2].Period = usageSpan, rediscaps.Day
 	for seed := range uint64(10) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			eachStore(t, limits, func(t *testing.T, g *gateway) {
-				m := &usageModel{gateway: g, random: rand.New(rand.NewPCG(seed, 0)), spent: make(map[string]int64)}
-				options := []func(*rediscaps.CountConfig){modelTimes, g.withTable}
+			rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
+				m := &usageModel{Gateway: g, random: rand.New(rand.NewPCG(seed, 0)), spent: make(map[string]int64)}
+				options := []func(*rediscaps.CountConfig){modelTimes, g.WithTable}
 				if seed%2 == 1 {
-					options = append(options, g.withPlans, unobserved)
+					options = append(options, g.WithPlans, rig.Unobserved)
 				}
-				m.actor = g.start(options...)
-				steps := []func(){m.reserve, m.reserve, m.reserve, m.spend, m.grow, m.end, m.end, m.end, m.pass, m.pass, m.actor.recountAcme, m.deliver}
+				m.actor = g.Start(options...)
+				steps := []func(){m.reserve, m.reserve, m.reserve, m.spend, m.grow, m.end, m.end, m.end, m.pass, m.pass, m.actor.RecountAcme, m.deliver}
 				for step := range 120 {
 					steps[m.random.IntN(len(steps))]()
 					m.check(step)
@@ -73,7 +74,7 @@ func TestRandomUsageMatchesAListOfTheCharges(t *testing.T) {
 	}
 }
 
-func (m *usageModel) today() string { return m.now().Format(time.DateOnly) }
+func (m *usageModel) today() string { return m.Now().Format(time.DateOnly) }
 
 func (m *usageModel) sum(counts func(*usageCharge) bool) (total int64) {
 	for _, c := range m.charges {
@@ -90,8 +91,8 @@ func (m *usageModel) inWindow() int64 {
 
 // inSpan returns the least and the most that the sliding limit may count.
 func (m *usageModel) inSpan() (least, most int64) {
-	return m.sum(func(c *usageCharge) bool { return m.now().Sub(c.at) < usageSpan }),
-		m.sum(func(c *usageCharge) bool { return m.now().Sub(c.at) < usageSpan+usageTick })
+	return m.sum(func(c *usageCharge) bool { return m.Now().Sub(c.at) < usageSpan }),
+		m.sum(func(c *usageCharge) bool { return m.Now().Sub(c.at) < usageSpan+usageTick })
 }
 
 func (c *usageCall) estimate() (total int64) {
@@ -110,18 +111,18 @@ func (m *usageModel) inBudget() int64 {
 }
 
 func (m *usageModel) check(step int) {
-	taken := m.actor.taken(acme)
+	taken := m.actor.Taken(rig.Acme)
 	least, most := m.inSpan()
-	want := byLimit{"hourly": m.inWindow(), "sliding": min(max(least, taken["sliding"]), most), "budget": m.inBudget(), "jobs": int64(len(m.calls))}
-	require.Equal(m.t, want, taken, "after step %d", step)
+	want := rig.ByLimit{"hourly": m.inWindow(), "sliding": min(max(least, taken["sliding"]), most), "budget": m.inBudget(), "jobs": int64(len(m.calls))}
+	require.Equal(m.T, want, taken, "after step %d", step)
 }
 
 func (m *usageModel) charge(amount int64) *usageCharge {
 	if m.opened.IsZero() {
-		m.opened = m.now()
+		m.opened = m.Now()
 		m.window++
 	}
-	m.charges = append(m.charges, &usageCharge{at: m.now(), window: m.window, amount: amount})
+	m.charges = append(m.charges, &usageCharge{at: m.Now(), window: m.window, amount: amount})
 	return m.charges[len(m.charges)-1]
 }
 
@@ -130,18 +131,18 @@ func (m *usageModel) judge(tokens int64, jobs int, err error) *usageCharge {
 	need := max(tokens, 1)
 	least, most := m.inSpan()
 	fits := m.inWindow()+need <= usageWindowMax && m.inBudget()+need <= usageBudgetMax && len(m.calls)+jobs <= usageJobsMax
-	if granted(m.t, []error{err}) == 0 {
-		require.False(m.t, fits && most+need <= usageSlidingMax, "there was room: %v", err)
+	if rig.Granted(m.T, []error{err}) == 0 {
+		require.False(m.T, fits && most+need <= usageSlidingMax, "there was room: %v", err)
 		return nil
 	}
-	require.True(m.t, fits && least+need <= usageSlidingMax, "there was no room for %d", tokens)
+	require.True(m.T, fits && least+need <= usageSlidingMax, "there was no room for %d", tokens)
 	m.delay("reserve")
 	return m.charge(tokens)
 }
 
 func (m *usageModel) reserve() {
 	tokens := 4 * m.random.Int64N(5)
-	r, err := m.actor.Reserve(context.Background(), acmeTokens(tokens))
+	r, err := m.actor.Reserve(context.Background(), rig.AcmeTokens(tokens))
 	if charge := m.judge(tokens, 1, err); charge != nil {
 		m.calls = append(m.calls, &usageCall{r, []*usageCharge{charge}})
 	}
@@ -149,7 +150,7 @@ func (m *usageModel) reserve() {
 
 func (m *usageModel) spend() {
 	tokens := m.random.Int64N(10)
-	if m.judge(tokens, 0, m.actor.Spend(context.Background(), acmeTokens(tokens).NFor("jobs", 0))) != nil {
+	if m.judge(tokens, 0, m.actor.Spend(context.Background(), rig.AcmeTokens(tokens).NFor("jobs", 0))) != nil {
 		m.record(tokens)
 	}
 }
@@ -168,7 +169,7 @@ func (m *usageModel) grow() {
 // record leaves some usage out of the table, as if that were written late.
 func (m *usageModel) record(used int64) {
 	if m.spent[m.today()] += used; m.random.IntN(3) > 0 {
-		m.table.Insert(acmeTokens(used))
+		m.Table.Insert(rig.AcmeTokens(used))
 	}
 }
 
@@ -185,10 +186,10 @@ func (m *usageModel) end() {
 	}
 	if m.random.IntN(4) > 0 {
 		used = m.random.Int64N(25)
-		require.NoError(m.t, c.Report("tokens", used))
+		require.NoError(m.T, c.Report("tokens", used))
 		m.correct(c, used)
 	}
-	require.NoError(m.t, end(context.Background()))
+	require.NoError(m.T, end(context.Background()))
 	m.record(used)
 	m.delay("apply")
 }
@@ -209,14 +210,14 @@ func (m *usageModel) correct(c *usageCall, used int64) {
 
 func (m *usageModel) pass() {
 	ticks := []int{1, 1, 2, 5, 9, 29, 70}
-	if m.advance(usageTick * time.Duration(ticks[m.random.IntN(len(ticks))])); m.now().Sub(m.opened) >= time.Hour {
+	if m.Advance(usageTick * time.Duration(ticks[m.random.IntN(len(ticks))])); m.Now().Sub(m.opened) >= time.Hour {
 		m.opened = time.Time{}
 	}
 }
 
 func (m *usageModel) delay(step string) {
-	if !m.local {
-		m.delayed = append(m.delayed, m.actor.last(step))
+	if !m.Local {
+		m.delayed = append(m.delayed, m.actor.Last(step))
 	}
 }
 

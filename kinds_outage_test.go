@@ -13,62 +13,63 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestUsageLimitsFailClosedUnlessTheyFailOpen(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []rediscaps.Limit{slidingHour(1), jobsAtOnce(1), tokenBudget(1)} {
-		g := newGateway(t, limit)
-		p, req := g.start(), acme.NFor(limit.Name, 1)
-		p.setDown(true)
-		require.ErrorIs(t, p.create(req), rediscaps.ErrUnavailable, limit.Name)
-		require.ErrorIs(t, p.create(req.Wait(time.Hour)), rediscaps.ErrUnavailable)
-		for _, lenient := range []rediscaps.Limit{asFailOpen(limit), asShadow(limit)} {
-			p.mustSetLimits(lenient)
-			p.mustCreate(req, 3)
-			assert.Equal(t, rediscaps.Unlimited, p.available(acme))
+	for _, limit := range []rediscaps.Limit{rig.SlidingHour(1), rig.JobsAtOnce(1), rig.TokenBudget(1)} {
+		g := rig.NewGateway(t, limit)
+		p, req := g.Start(), rig.Acme.NFor(limit.Name, 1)
+		p.SetDown(true)
+		require.ErrorIs(t, p.Create(req), rediscaps.ErrUnavailable, limit.Name)
+		require.ErrorIs(t, p.Create(req.Wait(time.Hour)), rediscaps.ErrUnavailable)
+		for _, lenient := range []rediscaps.Limit{rig.AsFailOpen(limit), rig.AsShadow(limit)} {
+			p.MustSetLimits(lenient)
+			p.MustCreate(req, 3)
+			assert.Equal(t, rediscaps.Unlimited, p.MustAvailable(rig.Acme))
 		}
 	}
 }
 
 func TestSpentFuncDecidesInAnOutageOnlyForFailOpen(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, tokenBudget(100))
-	g.setDate(time.Now()) // Without Redis the process's clock decides.
-	g.setAnchor(time.Now().Add(-oneDay))
-	p := g.start(g.withTable, g.withAnchor)
-	p.setDown(true)
-	require.ErrorIs(t, p.create(acmeTokens(1)), rediscaps.ErrUnavailable)
+	g := rig.NewGateway(t, rig.TokenBudget(100))
+	g.SetDate(time.Now()) // Without Redis the process's clock decides.
+	g.SetAnchor(time.Now().Add(-rig.OneDay))
+	p := g.Start(g.WithTable, g.WithAnchor)
+	p.SetDown(true)
+	require.ErrorIs(t, p.Create(rig.AcmeTokens(1)), rediscaps.ErrUnavailable)
 
-	p.mustSetLimits(asFailOpen(tokenBudget(100)))
-	p.mustCreate(acmeTokens(60), 1)
-	running := p.mustReserve(acmeTokens(30))
-	refusal := p.mustRefuse(acmeTokens(11))
+	p.MustSetLimits(rig.AsFailOpen(rig.TokenBudget(100)))
+	p.MustCreate(rig.AcmeTokens(60), 1)
+	running := p.MustReserve(rig.AcmeTokens(30))
+	refusal := p.MustRefuse(rig.AcmeTokens(11))
 	assert.Equal(t, [2]int64{60, 30}, [2]int64{refusal.Counter.Used, refusal.Counter.Reserved})
 	assert.Equal(t, http.StatusPaymentRequired, rediscaps.StatusCode(refusal))
-	g.table.Insert(acmeTokens(5))
-	p.mustReport(running, 5)
+	g.Table.Insert(rig.AcmeTokens(5))
+	p.MustReport(running, 5)
 
-	p.setDown(false)
-	p.deliverPending()
-	g.setDate(time.Now())
-	p.recountAcme()
-	p.recountAcme()
-	assert.Equal(t, byLimit{"budget": 65}, p.taken(acme))
+	p.SetDown(false)
+	p.DeliverPending()
+	g.SetDate(time.Now())
+	p.RecountAcme()
+	p.RecountAcme()
+	assert.Equal(t, rig.ByLimit{"budget": 65}, p.Taken(rig.Acme))
 }
 
 func TestWhatIsUsedInAnOutageIsChargedWhenRedisReturns(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, asFailOpen(inTokens(hourly(100))), asFailOpen(inTokens(slidingHour(100))), asFailOpen(tokenBudget(100)))
-	p := g.start()
-	lower, higher := p.mustReserve(acmeTokens(50)), p.mustReserve(acmeTokens(1))
-	p.setDown(true)
-	p.mustReport(lower, 1)
-	p.mustReport(higher, 2)
-	p.mustUseTokens(9, 4)
-	require.NoError(t, p.Spend(t.Context(), acmeTokens(8)))
-	p.setDown(false)
-	assert.Equal(t, byLimit{"hourly": 7, "sliding": 7, "budget": 15}, p.taken(acme), "a skipped window is charged only reports")
+	g := rig.NewGateway(t, rig.AsFailOpen(rig.InTokens(rig.Hourly(100))), rig.AsFailOpen(rig.InTokens(rig.SlidingHour(100))), rig.AsFailOpen(rig.TokenBudget(100)))
+	p := g.Start()
+	lower, higher := p.MustReserve(rig.AcmeTokens(50)), p.MustReserve(rig.AcmeTokens(1))
+	p.SetDown(true)
+	p.MustReport(lower, 1)
+	p.MustReport(higher, 2)
+	p.MustUseTokens(9, 4)
+	require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(8)))
+	p.SetDown(false)
+	assert.Equal(t, rig.ByLimit{"hourly": 7, "sliding": 7, "budget": 15}, p.Taken(rig.Acme), "a skipped window is charged only reports")
 }
 
 func TestEveryCallCountsOnceWhenEverySeventhReplyIsLost(t *testing.T) {
@@ -79,10 +80,10 @@ func TestEveryCallCountsOnceWhenEverySeventhReplyIsLost(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			g := newGateway(t, append(tokenLimits(1e6), jobsAtOnce(1000))...)
-			p := g.start()
+			g := rig.NewGateway(t, append(rig.TokenLimits(1e6), rig.JobsAtOnce(1000))...)
+			p := g.Start()
 			var trips atomic.Int64
-			p.client.AddHook(aroundTrips(func(cmds []redis.Cmder, send func() error) error {
+			p.Client.AddHook(rig.AroundTrips(func(cmds []redis.Cmder, send func() error) error {
 				if err := send(); err != nil || cmds[0].Name() != "eval" && cmds[0].Name() != "evalsha" || trips.Add(1)%7 != 0 {
 					return err
 				}
@@ -92,73 +93,73 @@ func TestEveryCallCountsOnceWhenEverySeventhReplyIsLost(t *testing.T) {
 				}
 				return err
 			}))
-			together(8, func(caller int) error {
+			rig.Together(8, func(caller int) error {
 				for range 25 {
-					assert.Eventually(t, func() bool { return p.useTokens(int64(caller/2*5), 7) == nil }, patience, time.Millisecond)
+					assert.Eventually(t, func() bool { return p.UseTokens(int64(caller/2*5), 7) == nil }, rig.Patience, time.Millisecond)
 				}
 				return nil
 			})
-			p.deliverPending()
-			assert.Equal(t, byLimit{"hourly": 1400, "sliding": 1400, "budget": 1400, "jobs": 0}, g.start().taken(acme))
+			p.DeliverPending()
+			assert.Equal(t, rig.ByLimit{"hourly": 1400, "sliding": 1400, "budget": 1400, "jobs": 0}, g.Start().Taken(rig.Acme))
 		})
 	}
 }
 
 func TestAStepThatIsDeliveredAgainAfterTheEndChangesNothing(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, append(tokenLimits(1000), jobsAtOnce(9))...)
-	p := g.start()
+	g := rig.NewGateway(t, append(rig.TokenLimits(1000), rig.JobsAtOnce(9))...)
+	p := g.Start()
 	var (
 		sent []func()
 		used int64
 	)
 	for _, report := range []int64{10, 3, 25} {
-		p.mustUseTokens(10, report)
+		p.MustUseTokens(10, report)
 		used += report
-		sent = append(sent, p.last("reserve"), p.last("apply"))
+		sent = append(sent, p.Last("reserve"), p.Last("apply"))
 		for _, again := range sent {
 			again()
 		}
-		assert.Equal(t, byLimit{"hourly": used, "sliding": used, "budget": used, "jobs": 0}, p.taken(acme))
+		assert.Equal(t, rig.ByLimit{"hourly": used, "sliding": used, "budget": used, "jobs": 0}, p.Taken(rig.Acme))
 	}
-	require.NoError(t, p.Spend(t.Context(), acmeTokens(2).NFor("jobs", 0)))
-	p.last("reserve")()
-	assert.Equal(t, byLimit{"hourly": 40, "sliding": 40, "budget": 40, "jobs": 0}, p.taken(acme))
+	require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(2).NFor("jobs", 0)))
+	p.Last("reserve")()
+	assert.Equal(t, rig.ByLimit{"hourly": 40, "sliding": 40, "budget": 40, "jobs": 0}, p.Taken(rig.Acme))
 }
 
 func TestAChargeThatArrivesAfterItsCallFailedIsNotCounted(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, tokenLimits(100)...)
-	p := g.start()
-	p.mustUseTokens(1, 1)
+	g := rig.NewGateway(t, rig.TokenLimits(100)...)
+	p := g.Start()
+	p.MustUseTokens(1, 1)
 	for range 10 { // The limiter tries again a few times.
-		p.once("reserve", func(func() error) error { return io.ErrUnexpectedEOF })
+		p.Once("reserve", func(func() error) error { return io.ErrUnexpectedEOF })
 	}
-	require.ErrorIs(t, p.Spend(t.Context(), acmeTokens(50)), rediscaps.ErrUnavailable)
-	p.disarm()
-	late := p.last("reserve")
-	p.deliverPending()
+	require.ErrorIs(t, p.Spend(t.Context(), rig.AcmeTokens(50)), rediscaps.ErrUnavailable)
+	p.Disarm()
+	late := p.Last("reserve")
+	p.DeliverPending()
 	late()
-	assert.Equal(t, tokensTaken(1), g.start().taken(acme))
+	assert.Equal(t, rig.TokensTaken(1), g.Start().Taken(rig.Acme))
 }
 
 func TestEveryKindKeepsItsUsageAcrossASentinelFailover(t *testing.T) {
 	t.Parallel()
-	d, client := startSentinel(t)
+	d, client := rig.StartSentinel(t)
 	var err error
-	p := &process{shop: shopOn(&server{t: t}, fiveKinds(9)...)}
+	p := &rig.Process{Shop: rig.ShopOn(&rig.Server{T: t}, rig.FiveKinds(9)...)}
 	p.CountLimiter, err = rediscaps.NewCountLimiter(client, rediscaps.CountConfig{
-		Limits: p.shop.limits, Counter: p.shop.count, Lease: gatewayLease, Timeout: patience,
+		Limits: p.Shop.Limits, Counter: p.Shop.Count, Lease: rig.GatewayLease, Timeout: rig.Patience,
 	})
 	require.NoError(t, err)
-	p.mustCreate(acmeTokens(2), 1)
-	r := p.mustReserve(acmeTokens(1))
+	p.MustCreate(rig.AcmeTokens(2), 1)
+	r := p.MustReserve(rig.AcmeTokens(1))
 
 	require.NoError(t, d.Primary.Do("SET", "last", 1).Err())
-	eventually(t, "the replica has it all", func() bool { return d.Replica.Do("GET", "last").Err() == nil })
+	rig.Eventually(t, "the replica has it all", func() bool { return d.Replica.Do("GET", "last").Err() == nil })
 	d.Primary.Stop()
-	eventually(t, "the replica takes over", func() bool { return client.Set(context.Background(), "last", 2, 0).Err() == nil })
-	p.shop.table.Insert(acmeTokens(4))
-	p.mustReport(r, 4)
-	assert.Equal(t, byLimit{"hourly": 6, "sliding": 6, "budget": 6, "projects": 2, "jobs": 0}, p.taken(acme))
+	rig.Eventually(t, "the replica takes over", func() bool { return client.Set(context.Background(), "last", 2, 0).Err() == nil })
+	p.Shop.Table.Insert(rig.AcmeTokens(4))
+	p.MustReport(r, 4)
+	assert.Equal(t, rig.ByLimit{"hourly": 6, "sliding": 6, "budget": 6, "projects": 2, "jobs": 0}, p.Taken(rig.Acme))
 }

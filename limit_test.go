@@ -10,11 +10,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestAppliesReportsAMissingAttribute(t *testing.T) {
 	t.Parallel()
-	_, err := onlyIf(projects(5), rediscaps.NotEquals("user", "ann")).Applies(acme)
+	_, err := rig.OnlyIf(rig.Projects(5), rediscaps.NotEquals("user", "ann")).Applies(rig.Acme)
 	assert.ErrorIs(t, err, rediscaps.ErrConfig)
 	assert.ErrorContains(t, err, `limit "projects" needs the attribute "user"`)
 }
@@ -23,7 +24,7 @@ func TestFailOpenOnASizeLimitGetsAdviceThatFits(t *testing.T) {
 	t.Parallel()
 	limit := uploadLimit(5)
 	limit.FailOpen = true
-	_, err := rediscaps.NewSizeLimiter(newServer(t).dial(), rediscaps.SizeConfig{Limits: []rediscaps.Limit{limit}})
+	_, err := rediscaps.NewSizeLimiter(rig.NewServer(t).Dial(), rediscaps.SizeConfig{Limits: []rediscaps.Limit{limit}})
 	assert.ErrorContains(t, err, "a CountLimiter")
 }
 
@@ -67,7 +68,7 @@ func TestALimitIsExactlyOneKind(t *testing.T) {
 
 func TestALimitHasAtMost64VariablesAnd64Conditions(t *testing.T) {
 	t.Parallel()
-	limit := hourly(1)
+	limit := rig.Hourly(1)
 	for i := range 64 {
 		limit.Variables = append(limit.Variables, strconv.Itoa(i))
 		limit.Conditions = append(limit.Conditions, rediscaps.Has(strconv.Itoa(i)))
@@ -75,8 +76,8 @@ func TestALimitHasAtMost64VariablesAnd64Conditions(t *testing.T) {
 	limiter, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{Limits: []rediscaps.Limit{limit}})
 	require.NoError(t, err)
 	for cause, more := range map[string]rediscaps.Limit{
-		"65 Variables, and the most is 64":  splitBy(limit, append(limit.Variables, "more")...),
-		"65 Conditions, and the most is 64": onlyIf(limit, append(limit.Conditions, rediscaps.Has("more"))...),
+		"65 Variables, and the most is 64":  rig.SplitBy(limit, append(limit.Variables, "more")...),
+		"65 Conditions, and the most is 64": rig.OnlyIf(limit, append(limit.Conditions, rediscaps.Has("more"))...),
 	} {
 		err := limiter.SetLimits([]rediscaps.Limit{more})
 		assert.ErrorIs(t, err, rediscaps.ErrConfig)

@@ -13,52 +13,53 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // Every test that uses eachStore runs on a local limiter too. This file has the rest.
 
 func TestAfterARestartTheCallbacksReseedALocalLimiter(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, fiveKinds(9), func(t *testing.T, g *gateway) {
-		before := g.start(g.withTable)
-		before.mustCreate(acmeTokens(2), 3)
-		before.mustReserve(acmeTokens(1))
-		assert.Equal(t, byLimit{"hourly": 0, "sliding": 0, "budget": 6, "projects": 3, "jobs": 0}, g.start(g.withTable).taken(acme))
+	rig.OnLocalStore(t, rig.FiveKinds(9), func(t *testing.T, g *rig.Gateway) {
+		before := g.Start(g.WithTable)
+		before.MustCreate(rig.AcmeTokens(2), 3)
+		before.MustReserve(rig.AcmeTokens(1))
+		assert.Equal(t, rig.ByLimit{"hourly": 0, "sliding": 0, "budget": 6, "projects": 3, "jobs": 0}, g.Start(g.WithTable).Taken(rig.Acme))
 	})
 }
 
 func TestALocalCapFillsExactlyAndFollowsItsTable(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{projects(7)}, func(t *testing.T, g *gateway) {
-		p := g.start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = time.Second })
-		assert.Equal(t, 7, granted(t, together(50, func(int) error { return p.create(acme) })))
-		assert.Empty(t, p.events.of(rediscaps.OpPrefetch, rediscaps.OutcomeOK))
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.Projects(7)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = time.Second })
+		assert.Equal(t, 7, rig.Granted(t, rig.Together(50, func(int) error { return p.Create(rig.Acme) })))
+		assert.Empty(t, p.Events.Of(rediscaps.OpPrefetch, rediscaps.OutcomeOK))
 
-		p.mustDelete(acme)
-		p.mustReserve(acme) // It is abandoned.
-		p.mustRefuse(acme)
-		g.advance(gatewayLease)
-		p.mustCreate(acme, 1)
+		p.MustDelete(rig.Acme)
+		p.MustReserve(rig.Acme) // It is abandoned.
+		p.MustRefuse(rig.Acme)
+		g.Advance(rig.GatewayLease)
+		p.MustCreate(rig.Acme, 1)
 
-		g.table.Delete(acme) // Its Release is forgotten.
-		p.mustRefuse(acme)
-		g.advance(gatewayRecheck)
-		p.mustCreate(acme, 1)
+		g.Table.Delete(rig.Acme) // Its Release is forgotten.
+		p.MustRefuse(rig.Acme)
+		g.Advance(rig.GatewayRecheck)
+		p.MustCreate(rig.Acme, 1)
 	})
 }
 
 func TestTheAdminHandlerPagesThroughALocalLimiter(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{hourly(9)}, func(t *testing.T, g *gateway) {
-		p := g.start()
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.Hourly(9)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
 		var want []rediscaps.Key
 		for i, tenant := range []string{"b", "a} *", "ab", "a"} {
-			p.mustCreate(rediscaps.For(tenant), 9-i)
-			want = append(want, shopKey("hourly", tenant))
+			p.MustCreate(rediscaps.For(tenant), 9-i)
+			want = append(want, rig.ShopKey("hourly", tenant))
 		}
 		assertAdminPages(t, p, "/nearest?", want)
 		assertAdminPages(t, p, "/counters?tenant=a", want[3:])
-		p.mustSetLimits(hourly(20))
+		p.MustSetLimits(rig.Hourly(20))
 		assert.Contains(t, askAdmin(p, http.MethodGet, "/limits").Body.String(), "20")
 	})
 }
@@ -79,11 +80,11 @@ func TestALocalSizeLimiterFollowsItsPlan(t *testing.T) {
 		assert.EqualValues(t, 1, plan.calls.Load())
 
 		plan.most.Store(6)
-		time.Sleep(recheckAfter)
+		time.Sleep(rig.RecheckAfter)
 		assert.Equal(t, http.StatusOK, upload(6))
 		for _, lower := range []func(context.Context) error{
-			func(context.Context) error { time.Sleep(refreshEvery); return nil },
-			func(ctx context.Context) error { return sizes.Refresh(ctx, acme) },
+			func(context.Context) error { time.Sleep(rig.RefreshEvery); return nil },
+			func(ctx context.Context) error { return sizes.Refresh(ctx, rig.Acme) },
 			func(ctx context.Context) error { return sizes.RefreshTenant(ctx, "acme") },
 			func(context.Context) error { return sizes.SetLimits([]rediscaps.Limit{uploadLimit(2)}) },
 		} {

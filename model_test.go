@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 const modelLimit = 6
@@ -19,9 +20,9 @@ const modelLimit = 6
 // model takes random steps against one counter, one step at a time, so that a
 // seed always gives the same history. Each result is checked against its table.
 type model struct {
-	*shop
+	*rig.Shop
 	random *rand.Rand
-	actor  *process
+	actor  *rig.Process
 
 	creates   []*modelCreate
 	releases  int      // not yet sent, for deletes that have landed
@@ -45,7 +46,7 @@ func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(25) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			m := newModel(newShop(t, projects(modelLimit)), seed, modelTimes)
+			m := newModel(rig.NewShop(t, rig.Projects(modelLimit)), seed, modelTimes)
 			steps := []func(){
 				m.reserve, m.reserve, m.reserve, m.land, m.land, m.end, m.end, m.grow,
 				m.delete, m.release, m.toggleRecount, m.delay, m.deliver,
@@ -55,7 +56,7 @@ func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 				require.LessOrEqual(t, m.promised(), int64(modelLimit), "after step %d", step)
 			}
 			m.calmDown()
-			require.Equal(t, modelLimit-m.table.Total("acme"), m.actor.available(acme), "no slot is withheld for good")
+			require.Equal(t, modelLimit-m.Table.Total("acme"), m.actor.MustAvailable(rig.Acme), "no slot is withheld for good")
 		})
 	}
 }
@@ -65,8 +66,8 @@ func TestRandomHistoriesWithFaultsGrantOnlyWithinThePlan(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(15) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			s := newShop(t, projects(modelLimit))
-			m := newModel(s, seed, s.withPlans, modelTimes, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
+			s := rig.NewShop(t, rig.Projects(modelLimit))
+			m := newModel(s, seed, s.WithPlans, modelTimes, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
 			m.faulty = true
 			steps := []func(){
 				m.reserve, m.reserve, m.reserve, m.reserve, m.land, m.land, m.end, m.end, m.grow,
@@ -76,20 +77,20 @@ func TestRandomHistoriesWithFaultsGrantOnlyWithinThePlan(t *testing.T) {
 			for range 100 {
 				steps[m.random.IntN(len(steps))]()
 			}
-			s.table.SetError(nil)
-			s.setPlan("acme", 1000)
+			s.Table.SetError(nil)
+			s.SetPlan("acme", 1000)
 			m.calmDown()
-			require.Equal(t, 1000-s.table.Total("acme"), m.actor.available(acme), "no slot is withheld for good")
+			require.Equal(t, 1000-s.Table.Total("acme"), m.actor.MustAvailable(rig.Acme), "no slot is withheld for good")
 		})
 	}
 }
 
-func newModel(s *shop, seed uint64, options ...func(*rediscaps.CountConfig)) *model {
-	m := &model{shop: s, random: rand.New(rand.NewPCG(seed, 0)), options: options, plan: modelLimit}
+func newModel(s *rig.Shop, seed uint64, options ...func(*rediscaps.CountConfig)) *model {
+	m := &model{Shop: s, random: rand.New(rand.NewPCG(seed, 0)), options: options, plan: modelLimit}
 	if seed%2 == 1 {
-		m.options = append(m.options, unobserved)
+		m.options = append(m.options, rig.Unobserved)
 	}
-	m.actor = s.start(m.options...)
+	m.actor = s.Start(m.options...)
 	return m
 }
 
@@ -100,7 +101,7 @@ func modelTimes(cfg *rediscaps.CountConfig) {
 
 // promised is what exists and what has been granted but has not landed.
 func (m *model) promised() int64 {
-	total := m.table.Total("acme")
+	total := m.Table.Total("acme")
 	for _, c := range m.creates {
 		if !c.landed {
 			total += c.amount
@@ -112,11 +113,11 @@ func (m *model) promised() int64 {
 // attempt makes a request. If that needs a recount, the slow one ends first.
 func (m *model) attempt(amount int64, request func() error) bool {
 	if m.faulty && m.recount == nil {
-		m.advance(time.Minute) // Any backoff ends, and so does the lock of a late Begin.
+		m.Advance(time.Minute) // Any backoff ends, and so does the lock of a late Begin.
 	}
 	done := make(chan error, 1)
 	waiting := make(chan struct{}, 1)
-	m.actor.once("begin", func(send func() error) error {
+	m.actor.Once("begin", func(send func() error) error {
 		defer func() { waiting <- struct{}{} }()
 		return send()
 	})
@@ -126,30 +127,30 @@ func (m *model) attempt(amount int64, request func() error) bool {
 	select {
 	case <-waiting:
 		m.endRecount()
-		err = receive(m.t, done)
+		err = rig.Receive(m.T, done)
 	case err = <-done:
 		if len(waiting) > 0 {
 			m.endRecount() // As above, so that the race decides nothing.
 		}
 	}
-	m.actor.disarm()
+	m.actor.Disarm()
 	m.hasCounts = true
 	return m.judge(amount, err)
 }
 
 // judge reports whether err is a grant, and requires that a grant had room.
 func (m *model) judge(amount int64, err error) bool {
-	if m.failing && errors.Is(err, errDatabase) || granted(m.t, []error{err}) == 0 {
+	if m.failing && errors.Is(err, rig.ErrDatabase) || rig.Granted(m.T, []error{err}) == 0 {
 		return false
 	}
-	require.LessOrEqual(m.t, m.promised()+amount, m.plan)
+	require.LessOrEqual(m.T, m.promised()+amount, m.plan)
 	return true
 }
 
 func (m *model) reserve() {
 	c := &modelCreate{amount: 1 + m.random.Int64N(2)}
 	if m.attempt(c.amount, func() (err error) {
-		c.Reservation, err = m.actor.Reserve(context.Background(), acme.N(c.amount))
+		c.Reservation, err = m.actor.Reserve(context.Background(), rig.Acme.N(c.amount))
 		return err
 	}) {
 		m.creates = append(m.creates, c)
@@ -174,7 +175,7 @@ func (m *model) land() {
 	m.someCreate(func(c *modelCreate) {
 		if !c.landed {
 			c.amount, c.landed = 1+m.random.Int64N(c.amount), true
-			m.table.Insert(acme.N(c.amount))
+			m.Table.Insert(rig.Acme.N(c.amount))
 		}
 	})
 }
@@ -183,9 +184,9 @@ func (m *model) land() {
 func (m *model) end() {
 	m.someCreate(func(c *modelCreate) {
 		if c.landed && m.random.IntN(4) > 0 {
-			require.NoError(m.t, c.CommitN(context.Background(), c.amount))
+			require.NoError(m.T, c.CommitN(context.Background(), c.amount))
 		} else {
-			require.NoError(m.t, c.Cancel(context.Background()))
+			require.NoError(m.T, c.Cancel(context.Background()))
 		}
 		m.creates = slices.DeleteFunc(m.creates, func(other *modelCreate) bool { return other == c })
 	})
@@ -193,8 +194,8 @@ func (m *model) end() {
 
 // delete's Release comes later: never, once or twice.
 func (m *model) delete() {
-	if m.table.Total("acme") > 0 {
-		m.table.Delete(acme)
+	if m.Table.Total("acme") > 0 {
+		m.Table.Delete(rig.Acme)
 		m.releases += m.random.IntN(3)
 	}
 }
@@ -202,7 +203,7 @@ func (m *model) delete() {
 func (m *model) release() {
 	if m.releases > 0 {
 		m.releases--
-		require.NoError(m.t, m.actor.Release(context.Background(), acme))
+		require.NoError(m.T, m.actor.Release(context.Background(), rig.Acme))
 	}
 }
 
@@ -211,11 +212,11 @@ func (m *model) toggleRecount() {
 		m.endRecount()
 		return
 	}
-	recounter := m.start(m.options...)
+	recounter := m.Start(m.options...)
 	endHeld := startHeldRecount(recounter, time.Minute)
 	m.recount = func() {
 		endHeld()
-		begin, finish := recounter.last("begin"), recounter.last("finish")
+		begin, finish := recounter.Last("begin"), recounter.Last("finish")
 		m.delayed = append(m.delayed, finish, func() {
 			begin()
 			finish()
@@ -232,8 +233,8 @@ func (m *model) endRecount() {
 
 func (m *model) delay() {
 	step := []string{"reserve", "settle", "extend", "release", "finish"}[m.random.IntN(5)]
-	if m.actor.hasSent(step) {
-		m.delayed = append(m.delayed, m.actor.last(step))
+	if m.actor.HasSent(step) {
+		m.delayed = append(m.delayed, m.actor.Last(step))
 	}
 }
 
@@ -247,35 +248,35 @@ func (m *model) deliver() {
 // count of those in flight.
 func (m *model) pause() {
 	m.endRecount()
-	m.advance(time.Minute)
+	m.Advance(time.Minute)
 	for _, c := range m.creates {
 		if !c.landed {
 			c.landed = true
-			m.table.Insert(acme.N(c.amount))
+			m.Table.Insert(rig.Acme.N(c.amount))
 		}
 	}
 }
 
 func (m *model) toggleCounter() {
 	m.endRecount()
-	m.table.SetError(nil)
+	m.Table.SetError(nil)
 	if m.failing = !m.failing; m.failing {
-		m.table.SetError(errDatabase)
+		m.Table.SetError(rig.ErrDatabase)
 	}
 }
 
 // changePlan has the new plan take effect, by Refresh or by RefreshEvery.
 func (m *model) changePlan() {
 	m.pause()
-	m.plan = max(0, m.table.Total("acme")-1+m.random.Int64N(modelLimit))
+	m.plan = max(0, m.Table.Total("acme")-1+m.random.Int64N(modelLimit))
 	if m.random.IntN(5) == 0 {
 		m.plan = rediscaps.Unlimited
 	}
-	m.setPlan("acme", m.plan)
+	m.SetPlan("acme", m.plan)
 	if m.random.IntN(2) == 0 {
-		m.advance(time.Hour)
-	} else if err := m.actor.Refresh(context.Background(), acme); !m.failing {
-		require.NoError(m.t, err)
+		m.Advance(time.Hour)
+	} else if err := m.actor.Refresh(context.Background(), rig.Acme); !m.failing {
+		require.NoError(m.T, err)
 	}
 }
 
@@ -283,21 +284,21 @@ func (m *model) changePlan() {
 // RefreshEvery. Counter may begin to fail just as Redis returns.
 func (m *model) longOutage() {
 	m.pause()
-	cut := m.start(m.withPlans, briefTimes)
-	cut.setDown(true)
+	cut := m.Start(m.WithPlans, briefTimes)
+	cut.SetDown(true)
 	for range 1 + m.random.IntN(3) {
-		r, err := cut.Reserve(context.Background(), acme)
+		r, err := cut.Reserve(context.Background(), rig.Acme)
 		if m.judge(1, err) {
-			m.table.Insert(acme)
-			require.NoError(m.t, r.Commit(context.Background()))
+			m.Table.Insert(rig.Acme)
+			require.NoError(m.T, r.Commit(context.Background()))
 		}
 	}
-	cut.stayDown(acme)
+	stayDown(cut, rig.Acme)
 	if m.random.IntN(2) == 0 {
 		m.toggleCounter()
 	}
-	cut.setDown(false)
-	_, _ = cut.Available(context.Background(), acme) // It sends what is pending first.
+	cut.SetDown(false)
+	_, _ = cut.Available(context.Background(), rig.Acme) // It sends what is pending first.
 }
 
 func (m *model) calmDown() {
@@ -305,5 +306,5 @@ func (m *model) calmDown() {
 	for len(m.creates) > 0 {
 		m.end()
 	}
-	m.advance(100 * time.Hour)
+	m.Advance(100 * time.Hour)
 }

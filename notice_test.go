@@ -9,17 +9,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // hideInfo makes a server whose scripts cannot read INFO, as on some managed services.
-func hideInfo(t *testing.T) *server {
-	if redisBinary() != "" {
-		s := ownServer(t)
-		require.NoError(t, s.admin.Do(t.Context(), "ACL", "SETUSER", "default", "-info").Err())
+func hideInfo(t *testing.T) *rig.Server {
+	if rig.RedisBinary() != "" {
+		s := rig.OwnServer(t)
+		require.NoError(t, s.Admin.Do(t.Context(), "ACL", "SETUSER", "default", "-info").Err())
 		return s
 	}
-	s := newServer(t)
-	s.mini.Server().SetPreHook(func(peer *miniserver.Peer, command string, _ ...string) bool {
+	s := rig.NewServer(t)
+	s.Mini.Server().SetPreHook(func(peer *miniserver.Peer, command string, _ ...string) bool {
 		if command == "INFO" {
 			peer.WriteError("ERR This Redis command is not allowed from script")
 		}
@@ -30,43 +31,43 @@ func hideInfo(t *testing.T) *server {
 
 func TestEachLimiterSaysOnceThatScriptsCannotReadInfo(t *testing.T) {
 	t.Parallel()
-	s := shopOn(hideInfo(t), projects(5))
+	s := rig.ShopOn(hideInfo(t), rig.Projects(5))
 	for round := range 2 {
-		p := s.start()
-		assert.Equal(t, 10, granted(t, together(10, func(i int) error { return p.create(rediscaps.For(fmt.Sprint(round, "-", i))) })))
-		s.flush()
-		p.mustCreate(acme, 1)
+		p := s.Start()
+		assert.Equal(t, 10, rig.Granted(t, rig.Together(10, func(i int) error { return p.Create(rediscaps.For(fmt.Sprint(round, "-", i))) })))
+		s.Flush()
+		p.MustCreate(rig.Acme, 1)
 
-		notices := p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)
+		notices := p.Events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK)
 		require.Len(t, notices, 1)
 		require.ErrorContains(t, notices[0].Err, "INFO")
 		assert.Equal(t, rediscaps.StoreCount, notices[0].Store)
 		assert.EqualValues(t, "shop", notices[0].Counter.Key.Namespace)
-		assert.Empty(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
+		assert.Empty(t, p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
 	}
-	s.start(unobserved).mustCreate(rediscaps.For("unobserved"), 1)
+	s.Start(rig.Unobserved).MustCreate(rediscaps.For("unobserved"), 1)
 }
 
 func TestThereIsNoNoticeOnMiniredisOrWhereInfoWorks(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(1), hourly(5)).start()
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
-	require.NoError(t, p.Refresh(t.Context(), acme))
-	assert.Empty(t, p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK))
+	p := rig.NewShop(t, rig.Projects(1), rig.Hourly(5)).Start()
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
+	require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+	assert.Empty(t, p.Events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK))
 }
 
 func TestALimiterSaysOnceThatTheServerMayEvictCounters(t *testing.T) {
 	t.Parallel()
-	server := ownServer(t)
-	require.NoError(t, server.admin.ConfigSet(t.Context(), "maxmemory", "1gb").Err())
-	require.NoError(t, server.admin.ConfigSet(t.Context(), "maxmemory-policy", "volatile-lru").Err())
-	p := shopOn(server, hourly(100)).start()
-	p.mustCreate(acme, 1)
-	eventually(t, "the notice", func() bool { return len(p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)) > 0 })
-	p.mustCreate(acme, 20)
+	server := rig.OwnServer(t)
+	require.NoError(t, server.Admin.ConfigSet(t.Context(), "maxmemory", "1gb").Err())
+	require.NoError(t, server.Admin.ConfigSet(t.Context(), "maxmemory-policy", "volatile-lru").Err())
+	p := rig.ShopOn(server, rig.Hourly(100)).Start()
+	p.MustCreate(rig.Acme, 1)
+	rig.Eventually(t, "the notice", func() bool { return len(p.Events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK)) > 0 })
+	p.MustCreate(rig.Acme, 20)
 
-	notices := p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)
+	notices := p.Events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK)
 	require.Len(t, notices, 1)
 	require.ErrorContains(t, notices[0].Err, "volatile-lru")
 	assert.Equal(t, rediscaps.StoreCount, notices[0].Store)

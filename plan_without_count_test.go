@@ -12,25 +12,26 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // MaxFunc's answer holds even if Counter then gives none.
 
 func TestALoweredPlanHoldsWhileCounterFails(t *testing.T) {
 	t.Parallel()
-	for tenant, limit := range map[string]rediscaps.Limit{"acme": projects(1000), "": asGlobal(projects(1000))} {
+	for tenant, limit := range map[string]rediscaps.Limit{"acme": rig.Projects(1000), "": rig.AsGlobal(rig.Projects(1000))} {
 		for plan, room := range map[int64]int{0: 0, 1: 0, 2: 0, 5: 3} {
 			t.Run(fmt.Sprintf("global %t, plan %d", limit.Global, plan), func(t *testing.T) {
-				s := newShop(t, limit)
-				p := s.start(s.withPlans)
-				p.mustCreate(acme, 2)
-				s.table.SetError(errDatabase)
-				s.setPlan(tenant, plan)
-				s.advance(refreshEvery)
+				s := rig.NewShop(t, limit)
+				p := s.Start(s.WithPlans)
+				p.MustCreate(rig.Acme, 2)
+				s.Table.SetError(rig.ErrDatabase)
+				s.SetPlan(tenant, plan)
+				s.Advance(rig.RefreshEvery)
 
-				p.mustCreate(acme, room)
-				for _, asker := range []*process{p, s.start(s.withPlans, unobserved)} {
-					c := asker.mustRefuse(acme).Counter
+				p.MustCreate(rig.Acme, room)
+				for _, asker := range []*rig.Process{p, s.Start(s.WithPlans, rig.Unobserved)} {
+					c := asker.MustRefuse(rig.Acme).Counter
 					assert.Equal(t, []int64{plan, int64(2 + room)}, []int64{c.Max, c.Used})
 				}
 			})
@@ -40,90 +41,90 @@ func TestALoweredPlanHoldsWhileCounterFails(t *testing.T) {
 
 func TestALoweredPlanHoldsWhileCounterHangs(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1000))
-	p := s.start(s.withPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Second })
-	p.mustCreate(acme, 1)
-	s.setPlan("acme", 1)
-	s.advance(refreshEvery)
-	s.holdCount()
-	assert.EqualValues(t, 1, p.mustRefuse(acme).Counter.Max)
+	s := rig.NewShop(t, rig.Projects(1000))
+	p := s.Start(s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Second })
+	p.MustCreate(rig.Acme, 1)
+	s.SetPlan("acme", 1)
+	s.Advance(rig.RefreshEvery)
+	s.HoldCount()
+	assert.EqualValues(t, 1, p.MustRefuse(rig.Acme).Counter.Max)
 }
 
 func TestALoweredPlanHoldsForThoseWhoDoNotWaitForAHungCounter(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1000))
-	patient := s.start(s.withPlans, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
-	p := s.start(s.withPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })
-	p.mustCreate(acme, 1)
-	s.setPlan("acme", 3)
-	s.advance(refreshEvery)
+	s := rig.NewShop(t, rig.Projects(1000))
+	patient := s.Start(s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
+	p := s.Start(s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })
+	p.MustCreate(rig.Acme, 1)
+	s.SetPlan("acme", 3)
+	s.Advance(rig.RefreshEvery)
 
-	hung := s.holdCount()
-	done := background(t, func() error { return p.create(acme) })
-	hung.await()
-	eventually(t, "the new plan holds", func() bool { return patient.available(acme) == 2 })
-	hung.open()
+	hung := s.HoldCount()
+	done := rig.Background(t, func() error { return p.Create(rig.Acme) })
+	hung.Await()
+	rig.Eventually(t, "the new plan holds", func() bool { return patient.MustAvailable(rig.Acme) == 2 })
+	hung.Open()
 	require.NoError(t, done())
 }
 
 func TestARaisedPlanHoldsWhileCounterFails(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	p := s.start(s.withPlans)
-	p.mustCreate(acme, 1)
-	s.table.SetError(errDatabase)
-	s.setPlan("acme", 3)
-	s.advance(recheckAfter)
-	p.mustCreate(acme, 2)
-	assert.EqualValues(t, 3, p.mustRefuse(acme).Counter.Max)
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	s.Table.SetError(rig.ErrDatabase)
+	s.SetPlan("acme", 3)
+	s.Advance(rig.RecheckAfter)
+	p.MustCreate(rig.Acme, 2)
+	assert.EqualValues(t, 3, p.MustRefuse(rig.Acme).Counter.Max)
 }
 
 func TestANewPlanDoesNotMakeAnOldCountFresh(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1000))
-	p := s.start(s.withPlans)
-	p.mustCreate(acme, 1)
-	s.table.Insert(acme.N(8))
-	s.table.SetError(errDatabase)
-	s.setPlan("acme", 10)
-	s.advance(refreshEvery)
-	p.mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(1000))
+	p := s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	s.Table.Insert(rig.Acme.N(8))
+	s.Table.SetError(rig.ErrDatabase)
+	s.SetPlan("acme", 10)
+	s.Advance(rig.RefreshEvery)
+	p.MustCreate(rig.Acme, 1)
 
-	s.table.SetError(nil)
-	assert.EqualValues(t, 10, s.start(s.withPlans).mustRefuse(acme).Counter.Used)
+	s.Table.SetError(nil)
+	assert.EqualValues(t, 10, s.Start(s.WithPlans).MustRefuse(rig.Acme).Counter.Used)
 }
 
 func TestAnUnlimitedPlanThatEndsWhileCounterFailsFailsClosed(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	s.table.Insert(acme.N(9))
-	s.setPlan("acme", rediscaps.Unlimited)
-	p := s.start(s.withPlans)
-	p.mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(5))
+	s.Table.Insert(rig.Acme.N(9))
+	s.SetPlan("acme", rediscaps.Unlimited)
+	p := s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
 
-	s.table.SetError(errDatabase)
-	s.setPlan("acme", 5)
-	s.advance(refreshEvery)
-	for _, asker := range []*process{p, p, p, s.start(s.withPlans)} {
-		require.ErrorIs(t, asker.create(acme), rediscaps.ErrUnavailable)
+	s.Table.SetError(rig.ErrDatabase)
+	s.SetPlan("acme", 5)
+	s.Advance(rig.RefreshEvery)
+	for _, asker := range []*rig.Process{p, p, p, s.Start(s.WithPlans)} {
+		require.ErrorIs(t, asker.Create(rig.Acme), rediscaps.ErrUnavailable)
 	}
-	s.table.SetError(nil)
-	s.advance(recheckAfter)
-	assert.EqualValues(t, 10, p.mustRefuse(acme).Counter.Used)
+	s.Table.SetError(nil)
+	s.Advance(rig.RecheckAfter)
+	assert.EqualValues(t, 10, p.MustRefuse(rig.Acme).Counter.Used)
 }
 
 func TestALoweredPlanHoldsForBothDefaultsOfADeploy(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(50))
-	both := []*process{s.start(s.withPlans), s.start(withMax(60), s.withPlans)}
+	s := rig.NewShop(t, rig.Projects(50))
+	both := []*rig.Process{s.Start(s.WithPlans), s.Start(rig.WithMax(60), s.WithPlans)}
 	for _, p := range both {
-		p.mustCreate(acme, 1)
+		p.MustCreate(rig.Acme, 1)
 	}
-	s.table.SetError(errDatabase)
-	s.setPlan("acme", 2)
-	s.advance(refreshEvery)
+	s.Table.SetError(rig.ErrDatabase)
+	s.SetPlan("acme", 2)
+	s.Advance(rig.RefreshEvery)
 	for _, p := range both {
-		assert.EqualValues(t, 2, p.mustRefuse(acme).Counter.Max)
+		assert.EqualValues(t, 2, p.MustRefuse(rig.Acme).Counter.Max)
 	}
 }
 
@@ -131,11 +132,11 @@ func TestAPermanentErrorFromACallbackDropsTheOldNumbers(t *testing.T) {
 	t.Parallel()
 	for status, permanent := range map[int]error{
 		http.StatusNotFound:  fmt.Errorf("no such tenant: %w", rediscaps.ErrNotFound),
-		http.StatusForbidden: rediscaps.WithStatus(errDatabase, http.StatusForbidden),
+		http.StatusForbidden: rediscaps.WithStatus(rig.ErrDatabase, http.StatusForbidden),
 	} {
 		for _, from := range []string{"MaxFunc", "Counter"} {
 			t.Run(fmt.Sprint(status, " from ", from), func(t *testing.T) {
-				s := newShop(t, projects(100))
+				s := rig.NewShop(t, rig.Projects(100))
 				var failure atomic.Pointer[error]
 				callbacks := func(cfg *rediscaps.CountConfig) {
 					cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) {
@@ -147,19 +148,19 @@ func TestAPermanentErrorFromACallbackDropsTheOldNumbers(t *testing.T) {
 				}
 				fail := func(err error) {
 					failure.Store(&err)
-					s.table.SetError(err)
+					s.Table.SetError(err)
 				}
-				p := s.start(callbacks)
-				patient := s.start(callbacks, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
-				p.mustCreate(acme, 1)
+				p := s.Start(callbacks)
+				patient := s.Start(callbacks, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })
+				p.MustCreate(rig.Acme, 1)
 
 				fail(permanent)
-				s.advance(refreshEvery)
-				for _, asker := range []*process{p, p, patient} {
-					assert.Equal(t, status, rediscaps.StatusCode(asker.create(acme)))
+				s.Advance(rig.RefreshEvery)
+				for _, asker := range []*rig.Process{p, p, patient} {
+					assert.Equal(t, status, rediscaps.StatusCode(asker.Create(rig.Acme)))
 				}
-				fail(errDatabase)
-				require.ErrorIs(t, p.create(acme), rediscaps.ErrUnavailable, "the old plan does not come back")
+				fail(rig.ErrDatabase)
+				require.ErrorIs(t, p.Create(rig.Acme), rediscaps.ErrUnavailable, "the old plan does not come back")
 			})
 		}
 	}

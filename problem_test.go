@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func problemFor(err error) *httptest.ResponseRecorder {
@@ -43,7 +44,7 @@ func TestEachErrorHasItsHTTPStatus(t *testing.T) {
 	refusal := problemRefusal("acme", 0, 0)
 	for status, errs := range map[int][]error{
 		400: {rediscaps.ErrInvalid},
-		401: {rediscaps.WithStatus(errDatabase, 401), rediscaps.WithStatus(teapotError{}, 401)},
+		401: {rediscaps.WithStatus(rig.ErrDatabase, 401), rediscaps.WithStatus(teapotError{}, 401)},
 		402: {refusal, rediscaps.ErrLimitExceeded, rediscaps.WithStatus(refusal, 200), rediscaps.WithStatus(refusal, 600)},
 		403: {rediscaps.WithStatus(refusal, 403)},
 		404: {rediscaps.ErrNotFound},
@@ -51,7 +52,7 @@ func TestEachErrorHasItsHTTPStatus(t *testing.T) {
 		418: {teapotError{}, errors.Join(rediscaps.ErrUnavailable, teapotError{})},
 		429: {problemRefusal("acme", time.Minute, 0)},
 		499: {context.Canceled},
-		500: {errDatabase, rediscaps.ErrConfig, rediscaps.ErrOverrun},
+		500: {rig.ErrDatabase, rediscaps.ErrConfig, rediscaps.ErrOverrun},
 		503: {rediscaps.ErrUnavailable, errors.Join(refusal, rediscaps.ErrUnavailable), errors.Join(rediscaps.ErrNotFound, rediscaps.ErrUnavailable)},
 	} {
 		for _, err := range errs {
@@ -64,9 +65,9 @@ func TestEachErrorHasItsHTTPStatus(t *testing.T) {
 
 func TestWithStatusChangesOnlyTheStatus(t *testing.T) {
 	t.Parallel()
-	err := rediscaps.WithStatus(errDatabase, http.StatusNotFound)
-	assert.ErrorIs(t, err, errDatabase)
-	assert.EqualError(t, err, errDatabase.Error())
+	err := rediscaps.WithStatus(rig.ErrDatabase, http.StatusNotFound)
+	assert.ErrorIs(t, err, rig.ErrDatabase)
+	assert.EqualError(t, err, rig.ErrDatabase.Error())
 	assert.NoError(t, rediscaps.WithStatus(nil, http.StatusNotFound))
 }
 
@@ -97,7 +98,7 @@ func TestWriteErrorRoundsRetryAfterUp(t *testing.T) {
 func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
 	t.Parallel()
 	secret := errors.New("secret")
-	invalid := startSizes(newServer(t), nil, uploadLimit(1)).check(-1)
+	invalid := startSizes(rig.NewServer(t), nil, uploadLimit(1)).check(-1)
 	assert.Contains(t, problemFor(invalid).Body.String(), "the size -1 is negative")
 
 	for _, err := range []error{
@@ -118,11 +119,11 @@ func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
 func TestARequestLargerThanTheWholeLimitIsToldSo(t *testing.T) {
 	t.Parallel()
 	for want, limit := range map[string]rediscaps.Limit{
-		`The request is larger than the limit "projects" allows: 2 requested, and the most is 1.`:          projects(1),
+		`The request is larger than the limit "projects" allows: 2 requested, and the most is 1.`:          rig.Projects(1),
 		`The request is larger than the limit "per 1h0m0s" allows: 2 requested, and the most is 0 per 1h.`: windowOverHTTP(0, time.Hour),
-		`The request is larger than the limit "projects" allows.`:                                          asGlobal(projects(1)),
+		`The request is larger than the limit "projects" allows.`:                                          rig.AsGlobal(rig.Projects(1)),
 	} {
-		assert.Equal(t, want, rediscaps.Explain(newShop(t, limit).start().mustRefuse(acme.N(2))))
+		assert.Equal(t, want, rediscaps.Explain(rig.NewShop(t, limit).Start().MustRefuse(rig.Acme.N(2))))
 	}
 }
 
@@ -136,7 +137,7 @@ func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
 	for _, callback := range []string{"MaxFunc", "Counter"} {
 		for _, state := range []string{"new", "cached", "Redis is down"} {
 			t.Run(callback+"/"+state, func(t *testing.T) {
-				s := newShop(t, projects(5))
+				s := rig.NewShop(t, rig.Projects(5))
 				var deleted atomic.Bool
 				answer := func(from string, n int64) (int64, error) {
 					if deleted.Load() && from == callback {
@@ -144,18 +145,18 @@ func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
 					}
 					return n, nil
 				}
-				p := s.start(func(cfg *rediscaps.CountConfig) {
+				p := s.Start(func(cfg *rediscaps.CountConfig) {
 					cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return answer("MaxFunc", 5) }
 					cfg.Counter = func(context.Context, rediscaps.Key) (int64, error) { return answer("Counter", 0) }
 				})
 				if state == "cached" {
-					p.mustCreate(acme, 1)
-					s.advance(refreshEvery)
+					p.MustCreate(rig.Acme, 1)
+					s.Advance(rig.RefreshEvery)
 				}
-				p.setDown(state == "Redis is down")
+				p.SetDown(state == "Redis is down")
 				deleted.Store(true)
 				for range 3 {
-					assert.Equal(t, http.StatusNotFound, rediscaps.StatusCode(p.create(acme)))
+					assert.Equal(t, http.StatusNotFound, rediscaps.StatusCode(p.Create(rig.Acme)))
 				}
 			})
 		}
@@ -165,15 +166,15 @@ func TestErrNotFoundFromACallbackIsA404(t *testing.T) {
 func TestNoErrorRepeatsAHugeInput(t *testing.T) {
 	t.Parallel()
 	huge := strings.Repeat("é", 1<<19)
-	p := newShop(t, projects(1)).start()
-	key := shopKey("projects", "acme")
-	_, noAttribute := rediscaps.Limit{Name: huge, Conditions: []rediscaps.Condition{rediscaps.Equals(huge, "")}}.Applies(acme)
+	p := rig.NewShop(t, rig.Projects(1)).Start()
+	key := rig.ShopKey("projects", "acme")
+	_, noAttribute := rediscaps.Limit{Name: huge, Conditions: []rediscaps.Condition{rediscaps.Equals(huge, "")}}.Applies(rig.Acme)
 	admin := httptest.NewRecorder()
 	p.AdminHandler().ServeHTTP(admin, httptest.NewRequest(http.MethodGet, "/nearest?"+strings.Repeat("x", 1<<20), nil))
 	for name, err := range map[string]error{
-		"NFor":      p.create(acme.NFor(huge, 1)),
-		"CommitFor": p.mustReserve(acme).CommitFor(t.Context(), map[string]int64{huge: 1}),
-		"limit":     p.Reset(t.Context(), shopKey(huge, "acme")),
+		"NFor":      p.Create(rig.Acme.NFor(huge, 1)),
+		"CommitFor": p.MustReserve(rig.Acme).CommitFor(t.Context(), map[string]int64{huge: 1}),
+		"limit":     p.Reset(t.Context(), rig.ShopKey(huge, "acme")),
 		"namespace": p.Reset(t.Context(), rediscaps.Key{Namespace: rediscaps.Namespace(huge)}),
 		"variable":  p.Reset(t.Context(), key.With(huge, huge)),
 		"value": p.SetLimits([]rediscaps.Limit{
@@ -181,7 +182,7 @@ func TestNoErrorRepeatsAHugeInput(t *testing.T) {
 		}),
 		"Applies": noAttribute,
 		"admin":   errors.New(admin.Body.String()),
-		"log":     errors.New(slogged(slog.LevelWarn, rediscaps.Event{Outcome: rediscaps.OutcomeFallback, Counter: rediscaps.Counter{Key: shopKey("x", huge)}})),
+		"log":     errors.New(slogged(slog.LevelWarn, rediscaps.Event{Outcome: rediscaps.OutcomeFallback, Counter: rediscaps.Counter{Key: rig.ShopKey("x", huge)}})),
 	} {
 		require.Error(t, err, name)
 		require.Less(t, len(err.Error()), 1000, name)

@@ -15,6 +15,7 @@ import (
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
 	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 const acmePrefix = "rc1:{shop:acme}:"
@@ -36,80 +37,80 @@ func addAcmeKeys(t *testing.T, client redis.UniversalClient) {
 
 func TestAPurgeDeletesEveryKindOfKeyThatVersion1Has(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	for key := range formatFixture(t) {
-		require.NoError(t, s.admin.Set(t.Context(), key, "x", 0).Err())
+		require.NoError(t, s.Admin.Set(t.Context(), key, "x", 0).Err())
 	}
-	before := s.keys()
-	others := slices.DeleteFunc(s.keys(), func(key string) bool { return strings.HasPrefix(key, acmePrefix) })
+	before := s.Keys()
+	others := slices.DeleteFunc(s.Keys(), func(key string) bool { return strings.HasPrefix(key, acmePrefix) })
 	require.Greater(t, len(before), len(others)+4)
 	require.Contains(t, strings.Join(others, " "), "rc1:{shop:}:c:", "a Global counter")
 	for range 2 {
-		purgeAcme(t, s.admin)
-		assert.Equal(t, others, s.keys())
+		purgeAcme(t, s.Admin)
+		assert.Equal(t, others, s.Keys())
 	}
 }
 
 func TestAPurgeTouchesNoOtherTenantOrNamespaceWhateverTheirNames(t *testing.T) {
 	t.Parallel()
-	s, ctx := newShop(t, projects(10), asGlobal(capNamed("all", 1000))), t.Context()
-	p, cache := s.start(), startCache(s.server, cacheRefreshes)
+	s, ctx := rig.NewShop(t, rig.Projects(10), rig.AsGlobal(rig.CapNamed("all", 1000))), t.Context()
+	p, cache := s.Start(), startCache(s.Server, cacheRefreshes)
 	tenants := []string{
 		"*", "?", "[a-z]", `\`, `a\`, "a*", "a", "A", "ab", "a:b", "a}", "a}:e:users", "}", "{", ":", " ", "+", "%2A", "a.b", "a-b", "\n", "\x00",
 		"\xff", "\xfe", "ü", strings.Repeat("é", rediscaps.MaxIDLength/2),
 	}
 	for _, namespace := range []rediscaps.Namespace{"sho", "shop:a", "shop*"} {
-		store := cacheOf[string](s.server, func(cfg *rediscaps.HashConfig) { cfg.Namespace = namespace })
+		store := cacheOf[string](s.Server, func(cfg *rediscaps.HashConfig) { cfg.Namespace = namespace })
 		require.NoError(t, store.Set(ctx, "a", "ann", "x"))
 	}
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 	var before [][]string // the keys before each tenant came
 	for _, tenant := range slices.Backward(tenants) {
-		before = append(before, s.keys())
-		p.mustCreate(rediscaps.For(tenant), 1)
+		before = append(before, s.Keys())
+		p.MustCreate(rediscaps.For(tenant), 1)
 		require.NoError(t, cache.Set(ctx, tenant, "ann", "x"))
 	}
 	for i, tenant := range tenants {
-		require.NoError(t, rediscaps.PurgeTenant(ctx, s.admin, "shop", tenant))
-		require.Equal(t, before[len(tenants)-1-i], s.keys(), "%q", tenant)
+		require.NoError(t, rediscaps.PurgeTenant(ctx, s.Admin, "shop", tenant))
+		require.Equal(t, before[len(tenants)-1-i], s.Keys(), "%q", tenant)
 	}
 }
 
 func TestAPurgeOfBadInputSendsNothing(t *testing.T) {
 	t.Parallel()
-	w, ctx := newServer(t).connect(), t.Context()
-	assert.Empty(t, w.during(func() {
-		assert.ErrorContains(t, rediscaps.PurgeTenant(ctx, w.client, "shop", ""), "the tenant is empty", "that would be the Global counters")
-		assert.ErrorContains(t, rediscaps.PurgeTenant(ctx, w.client, "", "acme"), "Namespace is empty")
+	w, ctx := rig.NewServer(t).Connect(), t.Context()
+	assert.Empty(t, w.During(func() {
+		assert.ErrorContains(t, rediscaps.PurgeTenant(ctx, w.Client, "shop", ""), "the tenant is empty", "that would be the Global counters")
+		assert.ErrorContains(t, rediscaps.PurgeTenant(ctx, w.Client, "", "acme"), "Namespace is empty")
 		assert.ErrorIs(t, rediscaps.PurgeTenant(ctx, nil, "shop", "acme"), rediscaps.ErrConfig)
 	}))
 }
 
 func TestAPurgeThatFailsOrIsCancelledSaysSoAndCanBeRepeated(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
-	w := s.connect()
-	w.client.AddHook(argumentLimit{t})
-	addAcmeKeys(t, s.admin)
+	s := rig.NewServer(t)
+	w := s.Connect()
+	w.Client.AddHook(argumentLimit{t})
+	addAcmeKeys(t, s.Admin)
 	for _, step := range []string{"scan", "unlink"} {
-		w.once(step, func(func() error) error { return replyError("NOPERM not for you") })
-		err := rediscaps.PurgeTenant(t.Context(), w.client, "shop", "acme")
+		w.Once(step, func(func() error) error { return rig.ReplyError("NOPERM not for you") })
+		err := rediscaps.PurgeTenant(t.Context(), w.Client, "shop", "acme")
 		assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 		assert.ErrorContains(t, err, `the purge of tenant "acme" is incomplete`)
 	}
 
-	stuck := w.holdAfter("unlink")
+	stuck := w.HoldAfter("unlink")
 	ctx, cancel := context.WithCancel(t.Context())
-	wait := background(t, func() error { return rediscaps.PurgeTenant(ctx, w.client, "shop", "acme") })
-	stuck.await()
+	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(ctx, w.Client, "shop", "acme") })
+	stuck.Await()
 	cancel()
 	err := wait()
 	assert.ErrorIs(t, err, context.Canceled)
 	assert.ErrorContains(t, err, "incomplete")
-	assert.NotEmpty(t, s.keys())
+	assert.NotEmpty(t, s.Keys())
 
-	purgeAcme(t, w.client)
-	assert.Empty(t, s.keys())
+	purgeAcme(t, w.Client)
+	assert.Empty(t, s.Keys())
 }
 
 func TestALoadInFlightDoesNotUndoAPurge(t *testing.T) {
@@ -117,64 +118,64 @@ func TestALoadInFlightDoesNotUndoAPurge(t *testing.T) {
 	p := dueCache(t)
 	finishRefresh := p.holdRefresh(cacheLoads("purged"))
 	finishLoad, finishPage := p.slowLoad("bob", "purged"), p.holdPage(new(rows).load, "cy", "di")
-	purgeAcme(t, p.server.admin)
+	purgeAcme(t, p.Server.Admin)
 	finishRefresh()
 	finishLoad()
 	finishPage()
-	assert.Empty(t, p.server.keys())
+	assert.Empty(t, p.Server.Keys())
 }
 
 func TestALoadThatEndsDuringAPurgeLeavesNothing(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
-	finish, w := startCache(s, cacheRefreshes).slowLoad("ann", "purged"), s.connect()
-	scanned := w.holdBefore("unlink")
-	wait := background(t, func() error { return rediscaps.PurgeTenant(t.Context(), w.client, "shop", "acme") })
-	scanned.await()
+	s := rig.NewServer(t)
+	finish, w := startCache(s, cacheRefreshes).slowLoad("ann", "purged"), s.Connect()
+	scanned := w.HoldBefore("unlink")
+	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(t.Context(), w.Client, "shop", "acme") })
+	scanned.Await()
 	finish()
-	scanned.open()
+	scanned.Open()
 	require.NoError(t, wait())
-	assert.Empty(t, s.keys())
+	assert.Empty(t, s.Keys())
 }
 
 func TestARecountInFlightDoesNotUndoAPurge(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(10))
-	p, counted := s.start(), s.holdCount()
-	s.table.Insert(acme.N(7))
-	wait := background(t, func() error {
-		_, err := p.Available(t.Context(), acme)
+	s := rig.NewShop(t, rig.Projects(10))
+	p, counted := s.Start(), s.HoldCount()
+	s.Table.Insert(rig.Acme.N(7))
+	wait := rig.Background(t, func() error {
+		_, err := p.Available(t.Context(), rig.Acme)
 		return err
 	})
-	counted.await()
-	s.table.Delete(acme.N(7))
-	purgeAcme(t, s.admin)
-	counted.open()
+	counted.Await()
+	s.Table.Delete(rig.Acme.N(7))
+	purgeAcme(t, s.Admin)
+	counted.Open()
 	require.NoError(t, wait())
-	assert.EqualValues(t, 10, s.start().available(acme))
+	assert.EqualValues(t, 10, s.Start().MustAvailable(rig.Acme))
 }
 
 func TestAPurgeWhileCreatesRunLetsNoCapBePassedUnreported(t *testing.T) {
 	t.Parallel()
 	for name, taken := range map[string]bool{"its room is still free": false, "its room is taken": true} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(2), asGlobal(capNamed("all", 100)))
-			p, other := s.start(), s.start()
-			p.mustCreate(acme, 1)
-			running := p.mustReserve(acme)
-			purgeAcme(t, s.admin)
+			s := rig.NewShop(t, rig.Projects(2), rig.AsGlobal(rig.CapNamed("all", 100)))
+			p, other := s.Start(), s.Start()
+			p.MustCreate(rig.Acme, 1)
+			running := p.MustReserve(rig.Acme)
+			purgeAcme(t, s.Admin)
 			if taken {
-				other.mustCreate(acme, 1)
+				other.MustCreate(rig.Acme, 1)
 			}
-			s.table.Insert(acme)
+			s.Table.Insert(rig.Acme)
 
 			if err := running.Commit(t.Context()); taken {
 				require.ErrorIs(t, err, rediscaps.ErrOverrun)
-				assert.Len(t, p.events.of(rediscaps.OpCommit, rediscaps.OutcomeOverrun), 1)
+				assert.Len(t, p.Events.Of(rediscaps.OpCommit, rediscaps.OutcomeOverrun), 1)
 			} else {
 				require.NoError(t, err)
 			}
-			other.mustRefuse(acme)
+			other.MustRefuse(rig.Acme)
 		})
 	}
 }
@@ -182,57 +183,57 @@ func TestAPurgeWhileCreatesRunLetsNoCapBePassedUnreported(t *testing.T) {
 func TestAPurgeFindsTheTenantThroughAnyClient(t *testing.T) {
 	t.Parallel()
 	t.Run("AutoPipeliner", func(t *testing.T) {
-		s := newServer(t)
-		client := redistest.AutoPipeliner(t, s.dial(), "AutoPipeline")
-		addAcmeKeys(t, s.admin)
+		s := rig.NewServer(t)
+		client := redistest.AutoPipeliner(t, s.Dial(), "AutoPipeline")
+		addAcmeKeys(t, s.Admin)
 		purgeAcme(t, client)
-		assert.Empty(t, s.keys())
+		assert.Empty(t, s.Keys())
 	})
 	t.Run("Ring", func(t *testing.T) {
-		a, b := ownServer(t), ownServer(t)
-		ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": a.addrs[0], "b": b.addrs[0]}})
+		a, b := rig.OwnServer(t), rig.OwnServer(t)
+		ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": a.Addrs[0], "b": b.Addrs[0]}})
 		t.Cleanup(func() { _ = ring.Close() })
 		addAcmeKeys(t, ring)
 		purgeAcme(t, ring)
-		assert.Empty(t, slices.Concat(a.keys(), b.keys()))
+		assert.Empty(t, slices.Concat(a.Keys(), b.Keys()))
 	})
 }
 
 func TestAPurgeStartsAgainAfterASentinelFailover(t *testing.T) {
 	t.Parallel()
-	d, client := startSentinel(t)
-	w := &wire{client: client, server: &server{t: t}, sent: make(map[string][]any)}
+	d, client := rig.StartSentinel(t)
+	w := &rig.Wire{Client: client, Server: &rig.Server{T: t}, Sent: make(map[string][]any)}
 	client.AddHook(w)
 	addAcmeKeys(t, client)
-	eventually(t, "the replica has them", func() bool { return d.Replica.Do("DBSIZE").Val() == int64(5000) })
+	rig.Eventually(t, "the replica has them", func() bool { return d.Replica.Do("DBSIZE").Val() == int64(5000) })
 
-	begun := w.holdAfter("unlink")
-	wait := background(t, func() error { return rediscaps.PurgeTenant(t.Context(), client, "shop", "acme") })
-	begun.await()
+	begun := w.HoldAfter("unlink")
+	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(t.Context(), client, "shop", "acme") })
+	begun.Await()
 	d.Primary.Kill()
-	require.Eventually(t, func() bool { return client.Del(t.Context(), "a write").Err() == nil }, 3*patience, 50*time.Millisecond)
-	begun.open()
+	require.Eventually(t, func() bool { return client.Del(t.Context(), "a write").Err() == nil }, 3*rig.Patience, 50*time.Millisecond)
+	begun.Open()
 	require.NoError(t, wait())
 	assert.Equal(t, int64(0), d.Replica.Do("DBSIZE").Val())
 }
 
 func TestAPurgeFailsWhileItsSlotIsMovingAndThenFollowsIt(t *testing.T) {
 	t.Parallel()
-	if !onCluster() {
+	if !rig.OnCluster() {
 		t.Skip("needs a Cluster")
 	}
-	cluster, err := redisproc.StartCluster(redisBinary(), 3, 0, "--cluster-node-timeout", "15000")
+	cluster, err := redisproc.StartCluster(rig.RedisBinary(), 3, 0, "--cluster-node-timeout", "15000")
 	require.NoError(t, err)
 	t.Cleanup(cluster.Stop)
-	s, ctx := &server{t: t, addrs: cluster.Addrs()}, t.Context()
-	s.admin = s.dial()
+	s, ctx := &rig.Server{T: t, Addrs: cluster.Addrs()}, t.Context()
+	s.Admin = s.Dial()
 	stays, goes := acmePrefix+"g:users", acmePrefix+"g:orgs"
-	require.NoError(t, s.admin.MSet(ctx, stays, "x", goes, "x").Err())
+	require.NoError(t, s.Admin.MSet(ctx, stays, "x", goes, "x").Err())
 	i := slices.IndexFunc(cluster.Servers, func(node *redisproc.Server) bool { return node.Do("DBSIZE").Val() == int64(2) })
 	from, to := cluster.Servers[i], cluster.Servers[(i+1)%3]
 	slot, fromID, toID := from.Do("CLUSTER", "KEYSLOT", stays).Val(), from.Do("CLUSTER", "MYID").Val(), to.Do("CLUSTER", "MYID").Val()
 	migrate := func(key string) { require.NoError(t, from.Do("MIGRATE", "127.0.0.1", to.Port(), key, 0, 20_000).Err()) }
-	unaware := s.dial()
+	unaware := s.Dial()
 	require.NoError(t, unaware.Get(ctx, stays).Err())
 
 	require.NoError(t, to.Do("CLUSTER", "SETSLOT", slot, "IMPORTING", fromID).Err())
@@ -240,12 +241,12 @@ func TestAPurgeFailsWhileItsSlotIsMovingAndThenFollowsIt(t *testing.T) {
 	migrate(goes)
 	soon, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	assert.ErrorContains(t, rediscaps.PurgeTenant(soon, s.admin, "shop", "acme"), "incomplete")
+	assert.ErrorContains(t, rediscaps.PurgeTenant(soon, s.Admin, "shop", "acme"), "incomplete")
 
 	migrate(stays)
 	for _, node := range []*redisproc.Server{to, from} {
 		require.NoError(t, node.Do("CLUSTER", "SETSLOT", slot, "NODE", toID).Err())
 	}
 	purgeAcme(t, unaware)
-	assert.Empty(t, s.keys())
+	assert.Empty(t, s.Keys())
 }

@@ -9,53 +9,54 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // firstLockLife is how long a recount's lock lasts unless it is prolonged.
-const firstLockLife = time.Second + patience
+const firstLockLife = time.Second + rig.Patience
 
 // hourToCount makes a prolonged lock last so long that a test which waits for it fails.
 func hourToCount(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour }
 
 // dieInRecount has a new process take acme's lock, and go silent.
-func (s *shop) dieInRecount(option func(*rediscaps.CountConfig)) {
-	s.start().mustCreate(rediscaps.For("warm scripts"), 1)
-	dead := s.start(option)
-	dying := dead.holdAfter("begin")
-	background(s.t, func() error { return dead.create(acme.N(1000)) })
-	dying.await()
+func dieInRecount(s *rig.Shop, option func(*rediscaps.CountConfig)) {
+	s.Start().MustCreate(rediscaps.For("warm scripts"), 1)
+	dead := s.Start(option)
+	dying := dead.HoldAfter("begin")
+	rig.Background(s.T, func() error { return dead.Create(rig.Acme.N(1000)) })
+	dying.Await()
 }
 
 // slowRecount is a create whose Counter is held, and which is about to prolong its lock.
 type slowRecount struct {
-	*process
-	counting, prolonging *gate
+	*rig.Process
+	counting, prolonging *rig.Gate
 	done                 func() error
 }
 
-func (s *shop) startSlowRecount() slowRecount {
-	r := slowRecount{process: s.start(hourToCount), counting: s.holdCount()}
-	r.prolonging = r.holdBefore("prolong")
-	r.done = background(s.t, func() error { return r.create(acme) })
-	r.prolonging.await()
+func startSlowRecount(s *rig.Shop) slowRecount {
+	r := slowRecount{Process: s.Start(hourToCount), counting: s.HoldCount()}
+	r.prolonging = r.HoldBefore("prolong")
+	r.done = rig.Background(s.T, func() error { return r.Create(rig.Acme) })
+	r.prolonging.Await()
 	return r
 }
 
 func (r slowRecount) prolong() {
-	r.prolonging.open()
-	r.shop.awaitProlongedLock()
+	r.prolonging.Open()
+	awaitProlongedLock(r.Shop)
 }
 
 // mustFinish lets Counter return, and checks that the lock was still held.
 func (r slowRecount) mustFinish() {
-	r.counting.open()
-	require.NoError(r.shop.t, r.done())
-	assert.Empty(r.shop.t, r.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
+	r.counting.Open()
+	require.NoError(r.Shop.T, r.done())
+	assert.Empty(r.Shop.T, r.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
-func (s *shop) awaitProlongedLock() {
-	eventually(s.t, "a lock is prolonged", func() bool {
-		for _, fields := range s.hashes() {
+func awaitProlongedLock(s *rig.Shop) {
+	rig.Eventually(s.T, "a lock is prolonged", func() bool {
+		for _, fields := range s.Hashes() {
 			var server string
 			var began, deadline int64
 			if _, err := fmt.Sscan(fields["recount"], &server, &began, &deadline); err == nil {
@@ -67,71 +68,71 @@ func (s *shop) awaitProlongedLock() {
 }
 
 // poll lets p ask for the lock n more times.
-func (p *process) poll(n int) {
+func poll(p *rig.Process, n int) {
 	for range n {
-		asked := p.holdAfter("begin")
-		asked.await()
-		asked.open()
+		asked := p.HoldAfter("begin")
+		asked.Await()
+		asked.Open()
 	}
 }
 
 func TestADeadProcessHoldsTheLockOnlyBriefly(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	s.dieInRecount(hourToCount)
-	s.advance(firstLockLife)
-	next := s.start(hourToCount)
-	require.NoError(t, background(t, func() error { return next.create(acme) })())
+	s := rig.NewShop(t, rig.Projects(1))
+	dieInRecount(s, hourToCount)
+	s.Advance(firstLockLife)
+	next := s.Start(hourToCount)
+	require.NoError(t, rig.Background(t, func() error { return next.Create(rig.Acme) })())
 }
 
 func TestALockAlsoEndsOnTheWallClock(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	s.dieInRecount(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout, cfg.Timeout = 500*time.Millisecond, time.Second })
-	s.start().mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(1))
+	dieInRecount(s, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout, cfg.Timeout = 500*time.Millisecond, time.Second })
+	s.Start().MustCreate(rig.Acme, 1)
 }
 
 func TestASlowRecountKeepsItsLock(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	slow := s.startSlowRecount()
+	s := rig.NewShop(t, rig.Projects(5))
+	slow := startSlowRecount(s)
 	slow.prolong()
-	s.advance(time.Hour - time.Minute)
+	s.Advance(time.Hour - time.Minute)
 
-	other := s.start(hourToCount)
-	otherDone := background(t, func() error { return other.create(acme) })
-	other.poll(3)
+	other := s.Start(hourToCount)
+	otherDone := rig.Background(t, func() error { return other.Create(rig.Acme) })
+	poll(other, 3)
 	slow.mustFinish()
 	require.NoError(t, otherDone())
 }
 
 func TestProlongingALockIsRetried(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	p, counting := s.start(hourToCount), s.holdCount()
-	p.once("prolong", func(func() error) error { return errSwitchedOff })
-	done := background(t, func() error { return p.create(acme) })
-	s.awaitProlongedLock()
-	counting.open()
+	s := rig.NewShop(t, rig.Projects(5))
+	p, counting := s.Start(hourToCount), s.HoldCount()
+	p.Once("prolong", func(func() error) error { return rig.ErrSwitchedOff })
+	done := rig.Background(t, func() error { return p.Create(rig.Acme) })
+	awaitProlongedLock(s)
+	counting.Open()
 	require.NoError(t, done())
 }
 
 func TestAWaitingProcessSeesThatTheLockWasProlonged(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	if s.mini == nil {
+	s := rig.NewShop(t, rig.Projects(5))
+	if s.Mini == nil {
 		t.Skip("needs a clock that stands still")
 	}
-	slow := s.startSlowRecount()
-	s.advance(firstLockLife - time.Millisecond)
+	slow := startSlowRecount(s)
+	s.Advance(firstLockLife - time.Millisecond)
 
-	other := s.start(hourToCount)
-	toldOneMillisecond := other.holdAfter("begin")
-	otherDone := background(t, func() error { return other.create(acme) })
-	toldOneMillisecond.await()
+	other := s.Start(hourToCount)
+	toldOneMillisecond := other.HoldAfter("begin")
+	otherDone := rig.Background(t, func() error { return other.Create(rig.Acme) })
+	toldOneMillisecond.Await()
 	slow.prolong()
-	toldOneMillisecond.open()
-	other.poll(4)
+	toldOneMillisecond.Open()
+	poll(other, 4)
 
 	slow.mustFinish()
 	require.NoError(t, otherDone())
@@ -139,22 +140,22 @@ func TestAWaitingProcessSeesThatTheLockWasProlonged(t *testing.T) {
 
 func TestALateProlongChangesNothing(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	slow := s.startSlowRecount()
+	s := rig.NewShop(t, rig.Projects(5))
+	slow := startSlowRecount(s)
 	slow.prolong()
-	again := slow.last("prolong")
+	again := slow.Last("prolong")
 	changesNothing := func(when string) {
-		before := s.hashes()
+		before := s.Hashes()
 		again()
-		assert.Equal(t, before, s.hashes(), when)
+		assert.Equal(t, before, s.Hashes(), when)
 	}
 
-	s.advance(time.Second)
+	s.Advance(time.Second)
 	changesNothing("while its recount runs")
 	slow.mustFinish()
 	changesNothing("after it")
-	s.flush()
+	s.Flush()
 	changesNothing("without the counter")
-	s.dieInRecount(hourToCount)
+	dieInRecount(s, hourToCount)
 	changesNothing("during another recount")
 }

@@ -13,21 +13,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
-
-func withCounter(counter rediscaps.CounterFunc) func(*rediscaps.CountConfig) {
-	return func(cfg *rediscaps.CountConfig) { cfg.Counter = counter }
-}
 
 func TestALostCounterIsSeededAgain(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(3))
-	p := s.start()
-	p.mustCreate(acme, 2)
-	s.flush()
-	s.flushScripts()
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	s := rig.NewShop(t, rig.Projects(3))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 2)
+	s.Flush()
+	s.FlushScripts()
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestABrokenCounterMends(t *testing.T) {
@@ -40,100 +37,100 @@ func TestABrokenCounterMends(t *testing.T) {
 		set("serial", "x"), set("serial", "1e30"), set("due", "x"), set("count", "x"), set("overlap", "-1"), set("r:x", "x"),
 	} {
 		t.Run(fmt.Sprint(damage...), func(t *testing.T) {
-			s := newShop(t, projects(4))
-			p := s.start()
-			p.mustCreate(acme, 1)
-			inFlight := p.mustReserve(acme)
-			require.NoError(t, s.admin.Do(t.Context(), append([]any{damage[0], s.keys()[0]}, damage[1:]...)...).Err())
+			s := rig.NewShop(t, rig.Projects(4))
+			p := s.Start()
+			p.MustCreate(rig.Acme, 1)
+			inFlight := p.MustReserve(rig.Acme)
+			require.NoError(t, s.Admin.Do(t.Context(), append([]any{damage[0], s.Keys()[0]}, damage[1:]...)...).Err())
 
-			s.table.Insert(acme)
+			s.Table.Insert(rig.Acme)
 			require.NoError(t, inFlight.Commit(t.Context()))
-			p.mustDelete(acme)
-			p.mustCreate(acme, 3)
-			p.mustRefuse(acme)
-			assert.Positive(t, s.admin.PTTL(t.Context(), s.keys()[0]).Val())
-			assert.Empty(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
+			p.MustDelete(rig.Acme)
+			p.MustCreate(rig.Acme, 3)
+			p.MustRefuse(rig.Acme)
+			assert.Positive(t, s.Admin.PTTL(t.Context(), s.Keys()[0]).Val())
+			assert.Empty(t, p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
 		})
 	}
 }
 
 func TestASweepMendsTheSumOfReservations(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(4))
-	p := s.start()
-	p.mustCreate(acme, 3)
-	require.NoError(t, s.admin.HSet(t.Context(), s.keys()[0], "settled", 0).Err()) // As if all three were in flight.
-	s.advance(recheckAfter)
-	p.mustRefuse(acme.N(2))
-	p.mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(4))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 3)
+	require.NoError(t, s.Admin.HSet(t.Context(), s.Keys()[0], "settled", 0).Err()) // As if all three were in flight.
+	s.Advance(rig.RecheckAfter)
+	p.MustRefuse(rig.Acme.N(2))
+	p.MustCreate(rig.Acme, 1)
 }
 
 func TestProcessesShareOneRecount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	first, second := s.start(), s.start()
-	counting := s.holdCount()
-	firstDone := background(t, func() error { return first.create(acme) })
-	counting.await()
+	s := rig.NewShop(t, rig.Projects(5))
+	first, second := s.Start(), s.Start()
+	counting := s.HoldCount()
+	firstDone := rig.Background(t, func() error { return first.Create(rig.Acme) })
+	counting.Await()
 
-	foundBusy := second.holdAfter("begin")
-	secondDone := background(t, func() error { return second.create(acme) })
-	foundBusy.await()
-	foundBusy.open()
-	counting.open()
+	foundBusy := second.HoldAfter("begin")
+	secondDone := rig.Background(t, func() error { return second.Create(rig.Acme) })
+	foundBusy.Await()
+	foundBusy.Open()
+	counting.Open()
 
 	require.NoError(t, firstDone())
 	require.NoError(t, secondDone())
-	assert.Equal(t, 1, s.table.Calls())
+	assert.Equal(t, 1, s.Table.Calls())
 }
 
 func TestACancelledCallerDoesNotFailThoseWhoShareItsRecount(t *testing.T) {
 	t.Parallel()
 	type traceKey struct{}
-	s := newShop(t, projects(5))
-	counting := newGate(t)
-	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
-		counting.pass()
+	s := rig.NewShop(t, rig.Projects(5))
+	counting := rig.NewGate(t)
+	p := s.Start(rig.WithCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
+		counting.Pass()
 		_, hasDeadline := ctx.Deadline()
 		assert.True(t, hasDeadline)
 		assert.Equal(t, "first", ctx.Value(traceKey{}))
 		assert.NoError(t, ctx.Err())
-		return s.table.Counter(ctx, key)
+		return s.Table.Counter(ctx, key)
 	}))
 
 	ctx, cancel := context.WithCancel(context.WithValue(t.Context(), traceKey{}, "first"))
-	first := background(t, func() error { return p.Do(ctx, acme, s.table.Create(acme)) })
-	counting.await()
-	asked := p.holdAfter("reserve")
-	second := background(t, func() error { return p.create(acme) })
-	asked.await()
-	asked.open()
+	first := rig.Background(t, func() error { return p.Do(ctx, rig.Acme, s.Table.Create(rig.Acme)) })
+	counting.Await()
+	asked := p.HoldAfter("reserve")
+	second := rig.Background(t, func() error { return p.Create(rig.Acme) })
+	asked.Await()
+	asked.Open()
 
 	cancel()
 	require.ErrorIs(t, first(), context.Canceled)
-	counting.open()
+	counting.Open()
 	require.NoError(t, second())
-	assert.Equal(t, 1, s.table.Calls())
-	assert.EqualValues(t, 4, p.available(acme))
+	assert.Equal(t, 1, s.Table.Calls())
+	assert.EqualValues(t, 4, p.MustAvailable(rig.Acme))
 }
 
 func TestACallerAcceptsItsOwnRecountHoweverSlow(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
-		s.advance(2 * refreshEvery)
-		return s.table.Counter(ctx, key)
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start(rig.WithCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
+		s.Advance(2 * rig.RefreshEvery)
+		return s.Table.Counter(ctx, key)
 	}))
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
-	assert.Zero(t, p.available(acme))
-	assert.Equal(t, 3, s.table.Calls())
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
+	assert.Zero(t, p.MustAvailable(rig.Acme))
+	assert.Equal(t, 3, s.Table.Calls())
 }
 
 func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
 	t.Parallel()
 	for name, counter := range map[string]rediscaps.CounterFunc{
-		"on fire":  func(context.Context, rediscaps.Key) (int64, error) { return 0, errDatabase },
+		"on fire":  func(context.Context, rediscaps.Key) (int64, error) { return 0, rig.ErrDatabase },
 		"panicked": func(context.Context, rediscaps.Key) (int64, error) { panic("boom") },
 		"ended its goroutine": func(context.Context, rediscaps.Key) (int64, error) {
 			runtime.Goexit()
@@ -145,47 +142,47 @@ func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(5))
-			p := s.start(withCounter(counter), func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = 300 * time.Millisecond })
-			for _, err := range together(20, func(int) error { return p.create(acme) }) {
+			s := rig.NewShop(t, rig.Projects(5))
+			p := s.Start(rig.WithCounter(counter), func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = 300 * time.Millisecond })
+			for _, err := range rig.Together(20, func(int) error { return p.Create(rig.Acme) }) {
 				require.ErrorIs(t, err, rediscaps.ErrUnavailable)
 				require.ErrorContains(t, err, name)
 				require.Equal(t, http.StatusServiceUnavailable, rediscaps.StatusCode(err))
 			}
-			s.start().mustCreate(acme, 5) // The lock was released.
+			s.Start().MustCreate(rig.Acme, 5) // The lock was released.
 		})
 	}
 }
 
 func TestAnOldCountStaysInForceWhileCounterFails(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(3))
-	p := s.start()
-	p.mustCreate(acme, 1)
-	s.table.SetError(errDatabase)
-	s.advance(2 * refreshEvery)
+	s := rig.NewShop(t, rig.Projects(3))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 1)
+	s.Table.SetError(rig.ErrDatabase)
+	s.Advance(2 * rig.RefreshEvery)
 
-	assert.EqualValues(t, 2, p.available(acme))
-	p.mustCreate(acme, 2)
-	p.mustRefuse(acme)
+	assert.EqualValues(t, 2, p.MustAvailable(rig.Acme))
+	p.MustCreate(rig.Acme, 2)
+	p.MustRefuse(rig.Acme)
 
-	p.mustDelete(acme)
-	require.ErrorIs(t, p.create(acme), rediscaps.ErrUnavailable, "there may be room, so it is no 402")
+	p.MustDelete(rig.Acme)
+	require.ErrorIs(t, p.Create(rig.Acme), rediscaps.ErrUnavailable, "there may be room, so it is no 402")
 }
 
 func TestAFailingCounterIsBackedOffFrom(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(3))
-	p := s.start()
-	s.table.SetError(errDatabase)
+	s := rig.NewShop(t, rig.Projects(3))
+	p := s.Start()
+	s.Table.SetError(rig.ErrDatabase)
 	for range 200 {
-		require.ErrorIs(t, p.create(acme), errDatabase)
+		require.ErrorIs(t, p.Create(rig.Acme), rig.ErrDatabase)
 	}
-	assert.Less(t, s.table.Calls(), 20)
+	assert.Less(t, s.Table.Calls(), 20)
 
-	s.table.SetError(nil)
-	s.advance(recheckAfter)
-	p.mustCreate(acme, 1)
+	s.Table.SetError(nil)
+	s.Advance(rig.RecheckAfter)
+	p.MustCreate(rig.Acme, 1)
 }
 
 func TestCallbacksAreBounded(t *testing.T) {
@@ -194,27 +191,27 @@ func TestCallbacksAreBounded(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			const bound = 3
 			var running, excess atomic.Int32
-			full := newGate(t)
-			s := newShop(t, projects(1))
-			p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
+			full := rig.NewGate(t)
+			s := rig.NewShop(t, rig.Projects(1))
+			p := s.Start(rig.WithCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
 				defer running.Add(-1)
 				if running.Add(1) > bound {
 					excess.Add(1)
 				}
-				full.pass()
-				return s.table.Counter(ctx, key)
+				full.Pass()
+				return s.Table.Counter(ctx, key)
 			}), func(cfg *rediscaps.CountConfig) { cfg.MaxCallbacks = bound })
-			p.setDown(down)
+			p.SetDown(down)
 
-			done := background(t, func() error {
-				assert.Equal(t, 50, granted(t, together(50, func(i int) error { return p.create(rediscaps.For(fmt.Sprint(i))) })))
+			done := rig.Background(t, func() error {
+				assert.Equal(t, 50, rig.Granted(t, rig.Together(50, func(i int) error { return p.Create(rediscaps.For(fmt.Sprint(i))) })))
 				return nil
 			})
-			eventually(t, "all have asked", func() bool {
-				asked := len(s.keys()) + len(p.events.of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
+			rig.Eventually(t, "all have asked", func() bool {
+				asked := len(s.Keys()) + len(p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
 				return asked == 50 && running.Load() >= bound
 			})
-			full.open()
+			full.Open()
 			require.NoError(t, done())
 			assert.Zero(t, excess.Load())
 		})
@@ -223,31 +220,31 @@ func TestCallbacksAreBounded(t *testing.T) {
 
 func TestACreateThatCommitsDuringARecountCausesNoRefusal(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(10))
-	p := s.start()
-	upload := p.mustReserve(acme.N(6))
-	s.table.Insert(acme.N(6))
-	require.NoError(t, p.Reset(t.Context(), p.counter(acme, "projects").Key))
+	s := rig.NewShop(t, rig.Projects(10))
+	p := s.Start()
+	upload := p.MustReserve(rig.Acme.N(6))
+	s.Table.Insert(rig.Acme.N(6))
+	require.NoError(t, p.Reset(t.Context(), p.CounterOf(rig.Acme, "projects").Key))
 
-	counting := s.holdCount()
-	small := background(t, func() error { return p.create(acme) })
-	counting.await()
+	counting := s.HoldCount()
+	small := rig.Background(t, func() error { return p.Create(rig.Acme) })
+	counting.Await()
 	require.NoError(t, upload.Commit(t.Context()))
-	counting.open()
+	counting.Open()
 	require.NoError(t, small())
 }
 
 func TestACounterThatHangsAgainHoldsUpNobodyWithAnOldCount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(10))
-	p := s.start(func(cfg *rediscaps.CountConfig) { cfg.Timeout, cfg.CallbackTimeout = 2*time.Second, time.Hour })
-	p.mustCreate(acme, 1)
-	s.advance(refreshEvery)
-	s.table.SetError(errDatabase)
-	p.mustCreate(acme, 1)
+	s := rig.NewShop(t, rig.Projects(10))
+	p := s.Start(func(cfg *rediscaps.CountConfig) { cfg.Timeout, cfg.CallbackTimeout = 2*time.Second, time.Hour })
+	p.MustCreate(rig.Acme, 1)
+	s.Advance(rig.RefreshEvery)
+	s.Table.SetError(rig.ErrDatabase)
+	p.MustCreate(rig.Acme, 1)
 
-	hung := s.holdCount()
-	done := background(t, func() error { return p.create(acme) })
-	hung.await()
+	hung := s.HoldCount()
+	done := rig.Background(t, func() error { return p.Create(rig.Acme) })
+	hung.Await()
 	require.NoError(t, done())
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // Refresh waits for a recount that began after it, and holds nobody up meanwhile.
@@ -18,21 +19,21 @@ func TestCreatesAreDecidedWhileRefreshesKeepComing(t *testing.T) {
 	t.Parallel()
 	for name, warm := range map[string]bool{"with a count": true, "with no count yet": false} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(3))
-			slow := withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
+			s := rig.NewShop(t, rig.Projects(3))
+			slow := rig.WithCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
 				defer time.Sleep(50 * time.Millisecond)
-				return s.table.Counter(ctx, key)
+				return s.Table.Counter(ctx, key)
 			})
-			p, billing := s.start(slow), s.start(slow)
+			p, billing := s.Start(slow), s.Start(slow)
 			if warm {
-				require.EqualValues(t, 3, p.available(acme))
+				require.EqualValues(t, 3, p.MustAvailable(rig.Acme))
 			}
 			var stop atomic.Bool
 			refreshed := make(chan error, 1)
 			go func() {
 				var waits []func() error
 				for !stop.Load() {
-					waits = append(waits, background(t, func() error { return billing.Refresh(t.Context(), acme) }))
+					waits = append(waits, rig.Background(t, func() error { return billing.Refresh(t.Context(), rig.Acme) }))
 					time.Sleep(30 * time.Millisecond)
 				}
 				for _, wait := range waits {
@@ -40,148 +41,148 @@ func TestCreatesAreDecidedWhileRefreshesKeepComing(t *testing.T) {
 				}
 				close(refreshed)
 			}()
-			defer func() { assert.NoError(t, receive(t, refreshed)) }()
+			defer func() { assert.NoError(t, rig.Receive(t, refreshed)) }()
 			defer stop.Store(true)
 
-			eventually(t, "a Refresh has returned", func() bool {
-				return !warm || len(billing.events.of(rediscaps.OpRefresh, rediscaps.OutcomeOK)) > 0
+			rig.Eventually(t, "a Refresh has returned", func() bool {
+				return !warm || len(billing.Events.Of(rediscaps.OpRefresh, rediscaps.OutcomeOK)) > 0
 			})
-			p.mustCreate(acme, 3)
-			p.mustRefuse(acme)
+			p.MustCreate(rig.Acme, 3)
+			p.MustRefuse(rig.Acme)
 		})
 	}
 }
 
 func TestTheOldNumbersServeWhileRefreshRecounts(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	p, billing := s.start(), s.start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })
-	p.mustCreate(acme, 1)
-	counting := s.holdCount()
-	refreshed := background(t, func() error { return billing.Refresh(t.Context(), acme) })
-	counting.await()
-	require.NoError(t, background(t, func() error { return p.create(acme) })())
-	counting.open()
+	s := rig.NewShop(t, rig.Projects(5))
+	p, billing := s.Start(), s.Start(func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Hour })
+	p.MustCreate(rig.Acme, 1)
+	counting := s.HoldCount()
+	refreshed := rig.Background(t, func() error { return billing.Refresh(t.Context(), rig.Acme) })
+	counting.Await()
+	require.NoError(t, rig.Background(t, func() error { return p.Create(rig.Acme) })())
+	counting.Open()
 	require.NoError(t, refreshed())
-	assert.EqualValues(t, 3, p.available(acme))
+	assert.EqualValues(t, 3, p.MustAvailable(rig.Acme))
 }
 
 func TestRefreshHoldsThoughAnOlderRecountWasRunning(t *testing.T) {
 	t.Parallel()
 	for _, where := range []string{"in this process", "in another"} {
-		for name, older := range map[string]error{"succeeds": nil, "fails": errDatabase} {
+		for name, older := range map[string]error{"succeeds": nil, "fails": rig.ErrDatabase} {
 			t.Run(where+", and "+name, func(t *testing.T) {
-				s := newShop(t, projects(5))
-				recounter := s.start(s.withPlans)
+				s := rig.NewShop(t, rig.Projects(5))
+				recounter := s.Start(s.WithPlans)
 				billing := recounter
 				if where == "in another" {
-					billing = s.start(s.withPlans)
+					billing = s.Start(s.WithPlans)
 				}
-				recounter.mustCreate(acme, 1)
-				s.table.SetError(older)
-				finish := startHeldRecount(recounter, recheckAfter)
-				s.table.SetError(nil)
+				recounter.MustCreate(rig.Acme, 1)
+				s.Table.SetError(older)
+				finish := startHeldRecount(recounter, rig.RecheckAfter)
+				s.Table.SetError(nil)
 
-				s.table.Insert(acme)
-				s.setPlan("acme", 2)
-				refreshed := billing.startRefresh(t.Context())
+				s.Table.Insert(rig.Acme)
+				s.SetPlan("acme", 2)
+				refreshed := startRefresh(billing, t.Context())
 				finish()
 				require.NoError(t, refreshed())
 
-				s.table.SetError(errDatabase) // The numbers are there already.
-				c := s.start(s.withPlans).mustRefuse(acme).Counter
+				s.Table.SetError(rig.ErrDatabase) // The numbers are there already.
+				c := s.Start(s.WithPlans).MustRefuse(rig.Acme).Counter
 				assert.Equal(t, []int64{2, 2}, []int64{c.Max, c.Used})
-				assert.Empty(t, recounter.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
+				assert.Empty(t, recounter.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 			})
 		}
 	}
 }
 
 // startRefresh returns once a Refresh of acme has gone to Redis.
-func (p *process) startRefresh(ctx context.Context) (wait func() error) {
+func startRefresh(p *rig.Process, ctx context.Context) (wait func() error) {
 	trips := func() int {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		return len(p.trips)
+		p.Mu.Lock()
+		defer p.Mu.Unlock()
+		return len(p.Trips)
 	}
 	before := trips()
-	wait = background(p.shop.t, func() error { return p.Refresh(ctx, acme) })
-	eventually(p.shop.t, "Refresh has begun", func() bool { return trips() > before })
+	wait = rig.Background(p.Shop.T, func() error { return p.Refresh(ctx, rig.Acme) })
+	rig.Eventually(p.Shop.T, "Refresh has begun", func() bool { return trips() > before })
 	time.Sleep(10 * time.Millisecond) // Nothing shows when it has begun to wait.
 	return wait
 }
 
 func TestRefreshGoesOnAfterItsCallerHasLeft(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	p, billing := s.start(s.withPlans), s.start(s.withPlans)
-	p.mustCreate(acme, 1)
-	finish := startHeldRecount(p, recheckAfter)
+	s := rig.NewShop(t, rig.Projects(5))
+	p, billing := s.Start(s.WithPlans), s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	finish := startHeldRecount(p, rig.RecheckAfter)
 
-	s.setPlan("acme", 2)
+	s.SetPlan("acme", 2)
 	ctx, leave := context.WithCancel(t.Context())
-	refreshed := billing.startRefresh(ctx)
+	refreshed := startRefresh(billing, ctx)
 	leave()
 	require.ErrorIs(t, refreshed(), context.Canceled)
 	finish()
-	eventually(t, "the new plan holds", func() bool { return p.available(acme) == 1 })
-	assert.Empty(t, p.events.of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
+	rig.Eventually(t, "the new plan holds", func() bool { return p.MustAvailable(rig.Acme) == 1 })
+	assert.Empty(t, p.Events.Of(rediscaps.OpRecount, rediscaps.OutcomeDiscarded))
 }
 
 func TestAFailedRefreshDropsTheOldNumbersBeforeItReturns(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []rediscaps.Limit{projects(5), asGlobal(projects(5))} {
-		s := newShop(t, limit)
-		p, billing := s.start(), s.start()
-		p.mustCreate(acme, 1)
-		s.table.Insert(acme.N(4))
-		s.table.SetError(errDatabase)
-		require.ErrorIs(t, billing.Refresh(t.Context(), acme), errDatabase)
-		billing.setDown(true)
-		require.ErrorIs(t, p.create(acme), rediscaps.ErrUnavailable)
+	for _, limit := range []rediscaps.Limit{rig.Projects(5), rig.AsGlobal(rig.Projects(5))} {
+		s := rig.NewShop(t, limit)
+		p, billing := s.Start(), s.Start()
+		p.MustCreate(rig.Acme, 1)
+		s.Table.Insert(rig.Acme.N(4))
+		s.Table.SetError(rig.ErrDatabase)
+		require.ErrorIs(t, billing.Refresh(t.Context(), rig.Acme), rig.ErrDatabase)
+		billing.SetDown(true)
+		require.ErrorIs(t, p.Create(rig.Acme), rediscaps.ErrUnavailable)
 	}
 }
 
 func TestOneTenantsFailedRefreshLeavesAGlobalCountInForce(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5), asGlobal(capNamed("all", 5)))
-	p := s.start(withCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
+	s := rig.NewShop(t, rig.Projects(5), rig.AsGlobal(rig.CapNamed("all", 5)))
+	p := s.Start(rig.WithCounter(func(ctx context.Context, key rediscaps.Key) (int64, error) {
 		if key.Tenant == "gone" {
 			return 0, rediscaps.ErrNotFound
 		}
-		return s.table.Counter(ctx, key)
+		return s.Table.Counter(ctx, key)
 	}))
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 	require.ErrorIs(t, p.Refresh(t.Context(), rediscaps.For("gone")), rediscaps.ErrNotFound)
-	s.table.SetError(errDatabase)
-	p.mustCreate(acme, 1)
+	s.Table.SetError(rig.ErrDatabase)
+	p.MustCreate(rig.Acme, 1)
 }
 
 func TestRefreshReachesProcessesWithAnotherMax(t *testing.T) {
 	t.Parallel()
 	for _, plans := range []bool{false, true} {
 		for _, otherMax := range []int64{60, rediscaps.Unlimited} {
-			s := newShop(t, projects(5))
-			p, billing := s.start(), s.start(withMax(otherMax))
+			s := rig.NewShop(t, rig.Projects(5))
+			p, billing := s.Start(), s.Start(rig.WithMax(otherMax))
 			if plans {
-				p, billing = s.start(s.withPlans), s.start(withMax(otherMax), s.withPlans)
+				p, billing = s.Start(s.WithPlans), s.Start(rig.WithMax(otherMax), s.WithPlans)
 			}
-			p.mustCreate(acme, 1)
-			s.table.Insert(acme.N(4))
-			require.NoError(t, billing.Refresh(t.Context(), acme))
-			p.mustRefuse(acme)
+			p.MustCreate(rig.Acme, 1)
+			s.Table.Insert(rig.Acme.N(4))
+			require.NoError(t, billing.Refresh(t.Context(), rig.Acme))
+			p.MustRefuse(rig.Acme)
 		}
 	}
 }
 
 func TestResetKillsARunningRecount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	p := s.start(s.withPlans)
-	p.mustCreate(acme, 1)
-	finish := startHeldRecount(p, recheckAfter)
-	s.setPlan("acme", 1)
-	require.NoError(t, s.start(s.withPlans).Reset(t.Context(), shopKey("projects", "acme")))
+	s := rig.NewShop(t, rig.Projects(2))
+	p := s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	finish := startHeldRecount(p, rig.RecheckAfter)
+	s.SetPlan("acme", 1)
+	require.NoError(t, s.Start(s.WithPlans).Reset(t.Context(), rig.ShopKey("projects", "acme")))
 	finish()
-	assert.EqualValues(t, 1, p.mustRefuse(acme).Counter.Max)
+	assert.EqualValues(t, 1, p.MustRefuse(rig.Acme).Counter.Max)
 }

@@ -9,12 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestARequestReadsBack(t *testing.T) {
 	t.Parallel()
-	assert.EqualValues(t, 1, acme.Amount())
-	req := acme.NFor("bytes", 1).N(2).NFor("bytes", 5).With("user", "ann").With("user", "")
+	assert.EqualValues(t, 1, rig.Acme.Amount())
+	req := rig.Acme.NFor("bytes", 1).N(2).NFor("bytes", 5).With("user", "ann").With("user", "")
 
 	assert.Equal(t, "acme", req.Tenant())
 	assert.Equal(t, []int64{2, 2, 5}, []int64{req.Amount(), req.AmountFor("files"), req.AmountFor("bytes")})
@@ -28,7 +29,7 @@ func TestARequestReadsBack(t *testing.T) {
 func TestRequestsMadeFromOneDoNotChangeItOrEachOther(t *testing.T) {
 	t.Parallel()
 	fresh := func() rediscaps.Request {
-		return acme.With("a", "0").With("b", "0").With("a", "1").NFor("x", 1).NFor("x", 2)
+		return rig.Acme.With("a", "0").With("b", "0").With("a", "1").NFor("x", 1).NFor("x", 2)
 	}
 	base := fresh()
 	first := base.With("c", "first").NFor("y", 3)
@@ -50,7 +51,7 @@ func allocated(f func()) uint64 {
 
 func TestALongChainOfWithAndNForStaysSmallAndUnchanged(t *testing.T) {
 	const n = 10_000
-	chain := append(make([]rediscaps.Request, 0, n+1), acme)
+	chain := append(make([]rediscaps.Request, 0, n+1), rig.Acme)
 	assert.Less(t, allocated(func() {
 		for i := range n {
 			name := strconv.Itoa(i)
@@ -70,13 +71,13 @@ func TestALongChainOfWithAndNForStaysSmallAndUnchanged(t *testing.T) {
 func TestEveryAmountOfALargeRequestIsChecked(t *testing.T) {
 	t.Parallel()
 	var limits []rediscaps.Limit
-	req := acme
+	req := rig.Acme
 	for i := range 50 {
-		limits = append(limits, capNamed(strconv.Itoa(i), 1))
+		limits = append(limits, rig.CapNamed(strconv.Itoa(i), 1))
 		req = req.NFor(strconv.Itoa(i), -1).NFor(strconv.Itoa(i), 0)
 	}
-	p := newShop(t, limits...).start()
-	p.mustReserve(req)
+	p := rig.NewShop(t, limits...).Start()
+	p.MustReserve(req)
 	for _, limit := range limits {
 		_, err := p.Reserve(t.Context(), req.NFor(limit.Name, -1))
 		require.ErrorIs(t, err, rediscaps.ErrInvalid)
@@ -88,14 +89,14 @@ func TestOneOfWithManyValuesStaysSmall(t *testing.T) {
 	for i := range values {
 		values[i] = strconv.Itoa(len(values) - i)
 	}
-	p, limit := newShop(t, projects(1)).start(), projects(0)
+	p, limit := rig.NewShop(t, rig.Projects(1)).Start(), rig.Projects(0)
 	assert.Less(t, allocated(func() {
 		limit.Conditions = []rediscaps.Condition{rediscaps.OneOf("user", values...)}
 		require.NoError(t, p.SetLimits([]rediscaps.Limit{limit}))
 	}), uint64(20<<20))
 
 	for _, value := range append(values, "0") {
-		applies, err := limit.Applies(acme.With("user", value))
+		applies, err := limit.Applies(rig.Acme.With("user", value))
 		require.NoError(t, err)
 		require.Equal(t, value != "0", applies)
 	}

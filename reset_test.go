@@ -8,66 +8,67 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestResetEndsAWindow(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 2, func(t *testing.T, p *process) {
-		p.mustCreate(acme, 2)
-		p.shop.advance(30 * time.Minute)
-		require.NoError(t, p.Reset(t.Context(), p.mustRefuse(acme).Counter.Key))
-		assert.Empty(t, listedUse(t, p.List(t.Context())))
-		p.mustCreate(acme, 2)
-		assert.Equal(t, 60, minutesLeft(p.mustRefuse(acme).RetryAfter))
+	eachWindowKind(t, 2, func(t *testing.T, p *rig.Process) {
+		p.MustCreate(rig.Acme, 2)
+		p.Shop.Advance(30 * time.Minute)
+		require.NoError(t, p.Reset(t.Context(), p.MustRefuse(rig.Acme).Counter.Key))
+		assert.Empty(t, rig.ListedUse(t, p.List(t.Context())))
+		p.MustCreate(rig.Acme, 2)
+		assert.Equal(t, 60, minutesLeft(p.MustRefuse(rig.Acme).RetryAfter))
 	})
 }
 
 func TestResetRecountsACapAndKeepsItsReservations(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(4))
-	p := s.start()
-	p.mustCreate(acme, 2)
-	r := p.mustReserve(acme)
-	s.table.Delete(acme)
+	s := rig.NewShop(t, rig.Projects(4))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 2)
+	r := p.MustReserve(rig.Acme)
+	s.Table.Delete(rig.Acme)
 
-	resetAcme(s.start())
-	p.mustCreate(acme, 2)
-	p.mustRefuse(acme)
+	resetAcme(s.Start())
+	p.MustCreate(rig.Acme, 2)
+	p.MustRefuse(rig.Acme)
 	require.NoError(t, r.Extend(t.Context()))
 }
 
 func TestResetConcernsOneCounter(t *testing.T) {
 	t.Parallel()
-	everyone := asGlobal(hourly(9))
+	everyone := rig.AsGlobal(rig.Hourly(9))
 	everyone.Name = "all"
-	s := newShop(t, splitBy(hourly(9), "user"), everyone)
-	p, ann, bob := s.start(), acme.With("user", "ann"), acme.With("user", "bob")
-	require.NoError(t, p.Reset(t.Context(), shopKey("all", "")))
-	assert.Empty(t, s.keys(), "it creates no key")
-	p.mustCreate(ann, 1)
-	p.mustCreate(bob, 2)
+	s := rig.NewShop(t, rig.SplitBy(rig.Hourly(9), "user"), everyone)
+	p, ann, bob := s.Start(), rig.Acme.With("user", "ann"), rig.Acme.With("user", "bob")
+	require.NoError(t, p.Reset(t.Context(), rig.ShopKey("all", "")))
+	assert.Empty(t, s.Keys(), "it creates no key")
+	p.MustCreate(ann, 1)
+	p.MustCreate(bob, 2)
 
-	require.NoError(t, p.Reset(t.Context(), shopKey("hourly", "acme").With("user", "ann")))
-	assert.Equal(t, byLimit{"hourly": 0, "all": 3}, p.taken(ann))
-	require.NoError(t, p.Reset(t.Context(), shopKey("all", "")))
-	assert.Equal(t, byLimit{"hourly": 2, "all": 0}, p.taken(bob))
+	require.NoError(t, p.Reset(t.Context(), rig.ShopKey("hourly", "acme").With("user", "ann")))
+	assert.Equal(t, rig.ByLimit{"hourly": 0, "all": 3}, p.Taken(ann))
+	require.NoError(t, p.Reset(t.Context(), rig.ShopKey("all", "")))
+	assert.Equal(t, rig.ByLimit{"hourly": 2, "all": 0}, p.Taken(bob))
 }
 
 func TestResetRefusesAKeyThatFitsNoLimit(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, splitBy(hourly(9), "user"), asGlobal(projects(9))).start()
-	good := shopKey("hourly", "acme").With("user", "ann")
+	p := rig.NewShop(t, rig.SplitBy(rig.Hourly(9), "user"), rig.AsGlobal(rig.Projects(9))).Start()
+	good := rig.ShopKey("hourly", "acme").With("user", "ann")
 	for name, key := range map[string]rediscaps.Key{
 		"zero":                {},
 		"another namespace":   {Namespace: "mall", Limit: "projects"},
-		"an unknown limit":    shopKey("daily", "acme"),
-		"no tenant":           shopKey("hourly", "").With("user", "ann"),
-		"a tenant too many":   shopKey("projects", "acme"),
-		"no variable":         shopKey("hourly", "acme"),
+		"an unknown limit":    rig.ShopKey("daily", "acme"),
+		"no tenant":           rig.ShopKey("hourly", "").With("user", "ann"),
+		"a tenant too many":   rig.ShopKey("projects", "acme"),
+		"no variable":         rig.ShopKey("hourly", "acme"),
 		"a variable too many": good.With("zone", "eu"),
 	} {
 		require.ErrorIs(t, p.Reset(t.Context(), key), rediscaps.ErrInvalid, name)
 	}
-	p.setDown(true)
+	p.SetDown(true)
 	require.ErrorIs(t, p.Reset(t.Context(), good), rediscaps.ErrUnavailable)
 }

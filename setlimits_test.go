@@ -8,69 +8,70 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestSetLimitsKeepsTheCountersOfANewMax(t *testing.T) {
 	t.Parallel()
-	for name, limit := range map[string]func(int64) rediscaps.Limit{"a cap": projects, "a window": hourly} {
+	for name, limit := range map[string]func(int64) rediscaps.Limit{"a cap": rig.Projects, "a window": rig.Hourly} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, limit(2))
-			for tenant, p := range map[string]*process{"fixed": s.start(), "planned": s.start(s.withPlans)} {
+			s := rig.NewShop(t, limit(2))
+			for tenant, p := range map[string]*rig.Process{"fixed": s.Start(), "planned": s.Start(s.WithPlans)} {
 				req := rediscaps.For(tenant)
-				p.mustCreate(req, 2)
-				p.mustSetLimits(limit(3))
-				p.mustCreate(req, 1)
-				p.mustSetLimits(limit(rediscaps.Unlimited))
-				p.mustCreate(req, 1)
-				p.mustSetLimits(limit(1))
-				c := p.mustRefuse(req).Counter
+				p.MustCreate(req, 2)
+				p.MustSetLimits(limit(3))
+				p.MustCreate(req, 1)
+				p.MustSetLimits(limit(rediscaps.Unlimited))
+				p.MustCreate(req, 1)
+				p.MustSetLimits(limit(1))
+				c := p.MustRefuse(req).Counter
 				assert.Equal(t, []int64{1, 4}, []int64{c.Max, c.Used})
 			}
-			assert.Len(t, s.keys(), 2)
+			assert.Len(t, s.Keys(), 2)
 		})
 	}
 }
 
 func TestATenantOverALoweredLimitStillReportsAndReleases(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, projects(5)).start()
-	p.mustCreate(acme, 4)
-	p.mustSetLimits(projects(2))
+	p := rig.NewShop(t, rig.Projects(5)).Start()
+	p.MustCreate(rig.Acme, 4)
+	p.MustSetLimits(rig.Projects(2))
 	for used := int64(4); used >= 2; used-- {
-		assert.Equal(t, rediscaps.Counter{Key: shopKey("projects", "acme"), Max: 2, Used: used}, p.counter(acme, "projects"))
-		assert.Zero(t, p.available(acme))
-		p.mustRefuse(acme)
-		p.mustDelete(acme)
+		assert.Equal(t, rediscaps.Counter{Key: rig.ShopKey("projects", "acme"), Max: 2, Used: used}, p.CounterOf(rig.Acme, "projects"))
+		assert.Zero(t, p.MustAvailable(rig.Acme))
+		p.MustRefuse(rig.Acme)
+		p.MustDelete(rig.Acme)
 	}
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 }
 
 func TestANewMeaningNeverReadsTheOldNumber(t *testing.T) {
 	t.Parallel()
-	base := onlyIf(splitBy(hourly(5), "user"), rediscaps.OneOf("kind", "gpu", "tpu"))
+	base := rig.OnlyIf(rig.SplitBy(rig.Hourly(5), "user"), rediscaps.OneOf("kind", "gpu", "tpu"))
 	daily, unwindowed := base, base
 	daily.Window, unwindowed.Window = 24*time.Hour, 0
-	req := acme.With("user", "ann").With("team", "ann").With("kind", "gpu")
+	req := rig.Acme.With("user", "ann").With("team", "ann").With("kind", "gpu")
 	for name, changed := range map[string]rediscaps.Limit{
 		"another window":   daily,
 		"no window":        unwindowed,
-		"another variable": splitBy(base, "team"),
-		"no variable":      splitBy(base),
-		"other values":     onlyIf(base, rediscaps.OneOf("kind", "gpu")),
-		"another operator": onlyIf(base, rediscaps.Has("kind")),
-		"global":           asGlobal(base),
+		"another variable": rig.SplitBy(base, "team"),
+		"no variable":      rig.SplitBy(base),
+		"other values":     rig.OnlyIf(base, rediscaps.OneOf("kind", "gpu")),
+		"another operator": rig.OnlyIf(base, rediscaps.Has("kind")),
+		"global":           rig.AsGlobal(base),
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, base)
-			old, next := s.start(), s.start()
-			require.NoError(t, next.mustReserve(req.N(4)).Cancel(t.Context()))
-			next.mustSetLimits(changed)
-			assert.Equal(t, byLimit{"hourly": 0}, next.taken(req))
+			s := rig.NewShop(t, base)
+			old, next := s.Start(), s.Start()
+			require.NoError(t, next.MustReserve(req.N(4)).Cancel(t.Context()))
+			next.MustSetLimits(changed)
+			assert.Equal(t, rig.ByLimit{"hourly": 0}, next.Taken(req))
 
-			next.mustCreate(req, 2)
-			old.mustCreate(req, 1)
-			assert.Equal(t, byLimit{"hourly": 2}, next.taken(req))
-			assert.Equal(t, byLimit{"hourly": 5}, old.taken(req))
+			next.MustCreate(req, 2)
+			old.MustCreate(req, 1)
+			assert.Equal(t, rig.ByLimit{"hourly": 2}, next.Taken(req))
+			assert.Equal(t, rig.ByLimit{"hourly": 5}, old.Taken(req))
 		})
 	}
 }
@@ -78,118 +79,118 @@ func TestANewMeaningNeverReadsTheOldNumber(t *testing.T) {
 func TestReorderingADefinitionKeepsItsCounters(t *testing.T) {
 	t.Parallel()
 	has := rediscaps.Has("user")
-	p := newShop(t, onlyIf(splitBy(hourly(1), "user", "kind"), has, rediscaps.OneOf("kind", "gpu", "tpu"))).start()
-	req := acme.With("user", "ann").With("kind", "gpu")
-	p.mustCreate(req, 1)
-	p.mustSetLimits(projects(9), asFailOpen(onlyIf(splitBy(hourly(1), "kind", "user"), rediscaps.OneOf("kind", "tpu", "gpu", "tpu"), has)))
-	assert.Equal(t, "hourly", p.refusedBy(req))
+	p := rig.NewShop(t, rig.OnlyIf(rig.SplitBy(rig.Hourly(1), "user", "kind"), has, rediscaps.OneOf("kind", "gpu", "tpu"))).Start()
+	req := rig.Acme.With("user", "ann").With("kind", "gpu")
+	p.MustCreate(req, 1)
+	p.MustSetLimits(rig.Projects(9), rig.AsFailOpen(rig.OnlyIf(rig.SplitBy(rig.Hourly(1), "kind", "user"), rediscaps.OneOf("kind", "tpu", "gpu", "tpu"), has)))
+	assert.Equal(t, "hourly", p.RefusedBy(req))
 }
 
 func TestALimitThatComesBackCountsWhatItMissed(t *testing.T) {
 	t.Parallel()
 	for name, meanwhile := range map[string]rediscaps.Limit{
-		"removed":         hourly(9),
-		"another meaning": onlyIf(projects(9), rediscaps.Has("gpu")),
-		"global":          asGlobal(projects(9)),
+		"removed":         rig.Hourly(9),
+		"another meaning": rig.OnlyIf(rig.Projects(9), rediscaps.Has("gpu")),
+		"global":          rig.AsGlobal(rig.Projects(9)),
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := newShop(t, projects(3)).start()
-			p.mustCreate(acme, 1)
-			p.mustSetLimits(meanwhile)
-			p.mustCreate(acme, 2)
-			p.mustSetLimits(projects(3))
-			p.mustSetLimits(projects(3), hourly(9)) // Which must not forget that it is new.
-			assert.EqualValues(t, 3, p.mustRefuse(acme).Counter.Used)
+			p := rig.NewShop(t, rig.Projects(3)).Start()
+			p.MustCreate(rig.Acme, 1)
+			p.MustSetLimits(meanwhile)
+			p.MustCreate(rig.Acme, 2)
+			p.MustSetLimits(rig.Projects(3))
+			p.MustSetLimits(rig.Projects(3), rig.Hourly(9)) // Which must not forget that it is new.
+			assert.EqualValues(t, 3, p.MustRefuse(rig.Acme).Counter.Used)
 		})
 	}
 }
 
 func TestARecountFromBeforeALimitCameBackIsNotTrusted(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2))
-	p, counting := s.start(), s.holdCount()
-	wait := background(t, func() error { return p.Refresh(t.Context(), acme) })
-	counting.await()
-	p.mustSetLimits(hourly(9))
-	p.mustCreate(acme, 2)
-	p.mustSetLimits(projects(2))
-	counting.open()
+	s := rig.NewShop(t, rig.Projects(2))
+	p, counting := s.Start(), s.HoldCount()
+	wait := rig.Background(t, func() error { return p.Refresh(t.Context(), rig.Acme) })
+	counting.Await()
+	p.MustSetLimits(rig.Hourly(9))
+	p.MustCreate(rig.Acme, 2)
+	p.MustSetLimits(rig.Projects(2))
+	counting.Open()
 	require.NoError(t, wait())
-	p.mustRefuse(acme)
+	p.MustRefuse(rig.Acme)
 }
 
 func TestOldAndNewProcessesShareTheCounterOfANewMax(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2), hourly(9))
-	old, next := s.start(), s.start()
-	next.mustSetLimits(projects(4), hourly(8))
-	next.mustCreate(acme, 1)
-	old.mustCreate(acme, 1)
-	assert.EqualValues(t, 2, old.mustRefuse(acme).Counter.Max)
-	next.mustCreate(acme, 2)
-	next.mustRefuse(acme)
-	assert.Equal(t, byLimit{"projects": 4, "hourly": 4}, old.taken(acme))
+	s := rig.NewShop(t, rig.Projects(2), rig.Hourly(9))
+	old, next := s.Start(), s.Start()
+	next.MustSetLimits(rig.Projects(4), rig.Hourly(8))
+	next.MustCreate(rig.Acme, 1)
+	old.MustCreate(rig.Acme, 1)
+	assert.EqualValues(t, 2, old.MustRefuse(rig.Acme).Counter.Max)
+	next.MustCreate(rig.Acme, 2)
+	next.MustRefuse(rig.Acme)
+	assert.Equal(t, rig.ByLimit{"projects": 4, "hourly": 4}, old.Taken(rig.Acme))
 }
 
 func TestANewLimitLearnsOfOldProcessesCreatesByRecounts(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, hourly(9))
-	old, next := s.start(), s.start()
-	next.mustSetLimits(hourly(9), projects(3))
-	next.mustCreate(acme, 1)
-	old.mustCreate(acme, 2)
-	s.advance(refreshEvery)
-	assert.Equal(t, "projects", next.refusedBy(acme))
+	s := rig.NewShop(t, rig.Hourly(9))
+	old, next := s.Start(), s.Start()
+	next.MustSetLimits(rig.Hourly(9), rig.Projects(3))
+	next.MustCreate(rig.Acme, 1)
+	old.MustCreate(rig.Acme, 2)
+	s.Advance(rig.RefreshEvery)
+	assert.Equal(t, "projects", next.RefusedBy(rig.Acme))
 }
 
 func TestAReservationEndsUnderTheLimitsThatGrantedIt(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(2), capNamed("bytes", 100))
-	p, old := s.start(), s.start()
-	r := p.mustReserve(fileOf(50))
-	p.mustSetLimits(hourly(1))
+	s := rig.NewShop(t, rig.Projects(2), rig.CapNamed("bytes", 100))
+	p, old := s.Start(), s.Start()
+	r := p.MustReserve(fileOf(50))
+	p.MustSetLimits(rig.Hourly(1))
 	require.NoError(t, r.Extend(t.Context()))
-	s.table.Insert(fileOf(20))
-	require.NoError(t, r.CommitFor(t.Context(), byLimit{"bytes": 20}))
-	assert.Zero(t, reservationsIn(s))
-	assert.Equal(t, byLimit{"projects": 1, "bytes": 20}, old.taken(acme))
+	s.Table.Insert(fileOf(20))
+	require.NoError(t, r.CommitFor(t.Context(), rig.ByLimit{"bytes": 20}))
+	assert.Zero(t, rig.ReservationsIn(s))
+	assert.Equal(t, rig.ByLimit{"projects": 1, "bytes": 20}, old.Taken(rig.Acme))
 }
 
 func TestSetLimitsIsAtomic(t *testing.T) {
 	t.Parallel()
 	// Each set refuses, and a mixture of the two might not.
-	sets := [][]rediscaps.Limit{{projects(0), hourly(999)}, {projects(999), hourly(0)}}
-	p := newShop(t, sets[0]...).start()
-	errs := together(200, func(i int) error {
+	sets := [][]rediscaps.Limit{{rig.Projects(0), rig.Hourly(999)}, {rig.Projects(999), rig.Hourly(0)}}
+	p := rig.NewShop(t, sets[0]...).Start()
+	errs := rig.Together(200, func(i int) error {
 		assert.NoError(t, p.SetLimits(sets[i%2]))
 		assert.Contains(t, sets, p.Limits())
-		return p.create(acme)
+		return p.Create(rig.Acme)
 	})
-	assert.Zero(t, granted(t, errs))
+	assert.Zero(t, rig.Granted(t, errs))
 }
 
 func TestAnInvalidSetIsRefusedWhole(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, hourly(1)).start(withCounter(nil))
+	p := rig.NewShop(t, rig.Hourly(1)).Start(rig.WithCounter(nil))
 	for cause, limits := range map[string][]rediscaps.Limit{
 		"Limits is empty": nil,
-		"Limits[1].Max":   {hourly(5), projects(-1)},
-		"Counter is nil":  {hourly(5), projects(1)},
+		"Limits[1].Max":   {rig.Hourly(5), rig.Projects(-1)},
+		"Counter is nil":  {rig.Hourly(5), rig.Projects(1)},
 	} {
 		err := p.SetLimits(limits)
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, cause)
-		assert.Equal(t, []rediscaps.Limit{hourly(1)}, p.Limits())
+		assert.Equal(t, []rediscaps.Limit{rig.Hourly(1)}, p.Limits())
 	}
 }
 
 func TestALimiterSharesNoMemoryWithItsCaller(t *testing.T) {
 	t.Parallel()
 	fresh := func() []rediscaps.Limit {
-		return []rediscaps.Limit{onlyIf(splitBy(projects(1), "user"), rediscaps.Has("user"))}
+		return []rediscaps.Limit{rig.OnlyIf(rig.SplitBy(rig.Projects(1), "user"), rediscaps.Has("user"))}
 	}
 	given := fresh()
-	p := newShop(t, given...).start()
+	p := rig.NewShop(t, given...).Start()
 	for _, limits := range [][]rediscaps.Limit{given, p.Limits()} {
 		limits[0].Max, limits[0].Variables[0], limits[0].Conditions[0] = 9, "team", rediscaps.Has("team")
 	}

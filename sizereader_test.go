@@ -11,11 +11,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func (p *sizeProcess) reader(source io.Reader) io.Reader {
 	p.t.Helper()
-	r, err := p.Reader(p.t.Context(), acme, source)
+	r, err := p.Reader(p.t.Context(), rig.Acme, source)
 	require.NoError(p.t, err)
 	return r
 }
@@ -30,7 +31,7 @@ func (s *endlessStream) Read(p []byte) (int, error) {
 
 func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	for name, shape := range map[string]func(io.Reader) io.Reader{
 		"whole": func(r io.Reader) io.Reader { return r }, "byte by byte": iotest.OneByteReader, "EOF with data": iotest.DataErrReader,
 	} {
@@ -50,7 +51,7 @@ func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 func TestALimitedReaderBehavesAsAReader(t *testing.T) {
 	t.Parallel()
 	for _, most := range []int64{5, rediscaps.Unlimited} {
-		p := startSizes(newServer(t), nil, uploadLimit(most))
+		p := startSizes(rig.NewServer(t), nil, uploadLimit(most))
 		assert.NoError(t, iotest.TestReader(p.reader(strings.NewReader("hello")), []byte("hello")))
 		_, err := io.ReadAll(p.reader(iotest.ErrReader(io.ErrUnexpectedEOF)))
 		assert.Equal(t, io.ErrUnexpectedEOF, err)
@@ -59,7 +60,7 @@ func TestALimitedReaderBehavesAsAReader(t *testing.T) {
 
 func TestAStreamsRefusalIsStickyAndReadsNoFurther(t *testing.T) {
 	t.Parallel()
-	p, source := startSizes(newServer(t), nil, uploadLimit(100)), new(endlessStream)
+	p, source := startSizes(rig.NewServer(t), nil, uploadLimit(100)), new(endlessStream)
 	r := p.reader(source)
 	_, refusal := io.Copy(io.Discard, r)
 	var tooMany *http.MaxBytesError
@@ -73,13 +74,13 @@ func TestAStreamsRefusalIsStickyAndReadsNoFurther(t *testing.T) {
 		assert.Same(t, refusal, err)
 	}
 	assert.EqualValues(t, 101, source.given)
-	assert.Len(t, p.events.of(rediscaps.OpCheck, rediscaps.OutcomeRefused), 1)
+	assert.Len(t, p.events.Of(rediscaps.OpCheck, rediscaps.OutcomeRefused), 1)
 }
 
 func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
-	p := newSizePlan(1 << 40).start(newServer(t))
+	p := newSizePlan(1 << 40).start(rig.NewServer(t))
 	r, buffer := p.reader(new(endlessStream)), make([]byte, 1<<20)
-	assert.Empty(t, p.during(func() {
+	assert.Empty(t, p.During(func() {
 		assert.Zero(t, testing.AllocsPerRun(10_000, func() {
 			if _, err := r.Read(buffer); err != nil {
 				t.Error(err)
@@ -90,16 +91,16 @@ func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
 
 func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
 	t.Parallel()
-	s, plan := newServer(t), newSizePlan(4)
+	s, plan := rig.NewServer(t), newSizePlan(4)
 	p := plan.start(s)
 	fits, tooLong := p.reader(strings.NewReader("12345678")), p.reader(strings.NewReader("123456789"))
 	plan.most.Store(8)
-	s.advance(sizeRecheck)
+	s.Advance(sizeRecheck)
 
 	read, err := io.ReadAll(fits)
 	require.NoError(t, err)
 	assert.Equal(t, "12345678", string(read))
-	grants := p.events.of(rediscaps.OpCheck, rediscaps.OutcomeGranted)
+	grants := p.events.Of(rediscaps.OpCheck, rediscaps.OutcomeGranted)
 	require.Len(t, grants, 1)
 	assert.EqualValues(t, 8, grants[0].Amount)
 
@@ -111,9 +112,9 @@ func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
 func TestAStreamKeepsItsLimitWhenNothingElseAnswers(t *testing.T) {
 	t.Parallel()
 	plan := newSizePlan(4)
-	p := plan.start(newServer(t))
+	p := plan.start(rig.NewServer(t))
 	r := p.reader(strings.NewReader("12345"))
-	p.setDown(true)
+	p.SetDown(true)
 	plan.broken.Store(true)
 	_, err := io.ReadAll(r)
 	assert.ErrorIs(t, err, rediscaps.ErrTooLarge)

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // slidingBucket is how late room may return to slidingHour.
@@ -19,14 +20,14 @@ const slidingBucket = time.Hour / 30
 
 func TestASlidingLimitAllowsNoDoubleBurst(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{slidingHour(60)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		p.mustCreate(acme, 1)
-		g.advance(time.Hour - 5*time.Minute)
-		p.mustCreate(acme.N(59), 1)
-		g.advance(10 * time.Minute) // A fixed window would start again.
-		p.mustCreate(acme, 1)
-		refusal := p.mustRefuse(acme)
+	rig.EachStore(t, []rediscaps.Limit{rig.SlidingHour(60)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		p.MustCreate(rig.Acme, 1)
+		g.Advance(time.Hour - 5*time.Minute)
+		p.MustCreate(rig.Acme.N(59), 1)
+		g.Advance(10 * time.Minute) // A fixed window would start again.
+		p.MustCreate(rig.Acme, 1)
+		refusal := p.MustRefuse(rig.Acme)
 		assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(refusal))
 		assert.EqualValues(t, 60, refusal.Counter.Used)
 		assert.Equal(t, time.Hour, refusal.Counter.Window)
@@ -35,49 +36,49 @@ func TestASlidingLimitAllowsNoDoubleBurst(t *testing.T) {
 
 func TestSlidingRoomReturnsAfterTheWindowAndAtMostABucketLate(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{slidingHour(5)}, func(t *testing.T, g *gateway) {
-		p := g.start()
+	rig.EachStore(t, []rediscaps.Limit{rig.SlidingHour(5)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
 		for range 4 { // Each round begins at another point of a bucket.
-			p.mustCreate(acme.N(5), 1)
-			g.advance(time.Hour - time.Minute)
-			assert.Zero(t, p.available(acme))
-			g.advance(time.Minute + slidingBucket)
-			assert.EqualValues(t, 5, p.available(acme))
-			g.advance(25 * time.Second)
+			p.MustCreate(rig.Acme.N(5), 1)
+			g.Advance(time.Hour - time.Minute)
+			assert.Zero(t, p.MustAvailable(rig.Acme))
+			g.Advance(time.Minute + slidingBucket)
+			assert.EqualValues(t, 5, p.MustAvailable(rig.Acme))
+			g.Advance(25 * time.Second)
 		}
 	})
 }
 
 func TestASlidingRefusalSaysWhenItsAmountFits(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{slidingHour(9)}, func(t *testing.T, g *gateway) {
-		p := g.start()
+	rig.EachStore(t, []rediscaps.Limit{rig.SlidingHour(9)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
 		for range 3 {
-			p.mustCreate(acme.N(3), 1)
-			g.advance(10 * time.Minute)
+			p.MustCreate(rig.Acme.N(3), 1)
+			g.Advance(10 * time.Minute)
 		}
-		assertNearly(t, 30*time.Minute+slidingBucket, p.counter(acme, "sliding").ResetsIn)
-		assertNearly(t, 30*time.Minute+slidingBucket, p.mustRefuse(acme.N(3)).RetryAfter)
-		assert.Zero(t, p.mustRefuse(acme.N(10)).RetryAfter, "it can never fit")
-		wait := p.mustRefuse(acme.N(4)).RetryAfter
-		assertNearly(t, 40*time.Minute+slidingBucket, wait)
-		g.advance(wait)
-		p.mustCreate(acme.N(4), 1)
+		rig.AssertNearly(t, 30*time.Minute+slidingBucket, p.CounterOf(rig.Acme, "sliding").ResetsIn)
+		rig.AssertNearly(t, 30*time.Minute+slidingBucket, p.MustRefuse(rig.Acme.N(3)).RetryAfter)
+		assert.Zero(t, p.MustRefuse(rig.Acme.N(10)).RetryAfter, "it can never fit")
+		wait := p.MustRefuse(rig.Acme.N(4)).RetryAfter
+		rig.AssertNearly(t, 40*time.Minute+slidingBucket, wait)
+		g.Advance(wait)
+		p.MustCreate(rig.Acme.N(4), 1)
 	})
 }
 
 func TestASlidingLimitUnderSteadyDemandKeepsEverySpanAndWastesLittle(t *testing.T) {
 	t.Parallel()
-	limit := slidingHour(60)
+	limit := rig.SlidingHour(60)
 	limit.Window = time.Second
-	onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
-		p := g.start(unobserved)
+	rig.OnLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(rig.Unobserved)
 		var grants []time.Time
 		for range 60_000 / 3 {
-			if p.Spend(t.Context(), acme) == nil {
+			if p.Spend(t.Context(), rig.Acme) == nil {
 				grants = append(grants, time.Now())
 			}
-			g.advance(3 * time.Millisecond)
+			g.Advance(3 * time.Millisecond)
 		}
 		for i := 60; i < len(grants); i++ {
 			require.Greater(t, grants[i].Sub(grants[i-60]), time.Second)
@@ -88,53 +89,53 @@ func TestASlidingLimitUnderSteadyDemandKeepsEverySpanAndWastesLittle(t *testing.
 
 func TestAReportFreesWhatASlidingLimitWasChargedInEachBucket(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{inTokens(slidingHour(100))}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		r := p.mustReserve(acmeTokens(10))
+	rig.EachStore(t, []rediscaps.Limit{rig.InTokens(rig.SlidingHour(100))}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		r := p.MustReserve(rig.AcmeTokens(10))
 		for range 2 {
-			g.advance(2 * slidingBucket)
+			g.Advance(2 * slidingBucket)
 			require.NoError(t, r.GrowFor(t.Context(), "tokens", 20))
 			require.NoError(t, r.GrowFor(t.Context(), "tokens", 20))
 		}
-		p.mustReport(r, 5)
-		assert.Equal(t, byLimit{"sliding": 5}, p.taken(acme))
+		p.MustReport(r, 5)
+		assert.Equal(t, rig.ByLimit{"sliding": 5}, p.Taken(rig.Acme))
 	})
 }
 
 func TestWorkThatGrowsForManyWindowsIsRefundedOnlyWhatStillCounts(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{inTokens(slidingHour(100))}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		r := p.mustReserve(acmeTokens(10))
+	rig.EachStore(t, []rediscaps.Limit{rig.InTokens(rig.SlidingHour(100))}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		r := p.MustReserve(rig.AcmeTokens(10))
 		for range 9 {
-			g.advance(25 * time.Minute)
+			g.Advance(25 * time.Minute)
 			require.NoError(t, r.GrowFor(t.Context(), "tokens", 10))
-			p.mustUseTokens(1, 1)
+			p.MustUseTokens(1, 1)
 		}
-		assert.Equal(t, byLimit{"sliding": 33}, p.taken(acme))
-		p.mustReport(r, 75) // The first 70 have left the window.
-		assert.Equal(t, byLimit{"sliding": 8}, p.taken(acme))
+		assert.Equal(t, rig.ByLimit{"sliding": 33}, p.Taken(rig.Acme))
+		p.MustReport(r, 75) // The first 70 have left the window.
+		assert.Equal(t, rig.ByLimit{"sliding": 8}, p.Taken(rig.Acme))
 	})
 }
 
 // The other tests set the clock. Here a real server's runs by itself.
 func TestProcessesThatHammerASlidingLimitPassItInNoSpan(t *testing.T) {
 	t.Parallel()
-	if redisBinary() == "" {
+	if rig.RedisBinary() == "" {
 		t.Skip("miniredis's clock stands still")
 	}
-	limit := slidingHour(60)
+	limit := rig.SlidingHour(60)
 	limit.Window = time.Second
-	s := newShop(t, limit)
-	processes := []*process{s.start(unobserved), s.start(unobserved), s.start(unobserved)}
+	s := rig.NewShop(t, limit)
+	processes := []*rig.Process{s.Start(rig.Unobserved), s.Start(rig.Unobserved), s.Start(rig.Unobserved)}
 	var (
 		mu             sync.Mutex
 		sent, answered []time.Time
 	)
-	require.NoError(t, errors.Join(together(6, func(i int) error {
+	require.NoError(t, errors.Join(rig.Together(6, func(i int) error {
 		for done := false; !done; time.Sleep(time.Millisecond) {
 			start := time.Now()
-			err := processes[i%3].Spend(t.Context(), acme)
+			err := processes[i%3].Spend(t.Context(), rig.Acme)
 			if err != nil && !errors.Is(err, rediscaps.ErrLimitExceeded) {
 				return err
 			}
@@ -157,15 +158,15 @@ func TestProcessesThatHammerASlidingLimitPassItInNoSpan(t *testing.T) {
 
 func TestASlidingRetryAfterIsAtMostABucketLateWithPrefetch(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{slidingHour(1000)}, func(t *testing.T, g *gateway) {
-		p := g.start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = slidingBucket })
-		p.mustCreate(acme, 1)
-		g.advance(slidingBucket / 4)
-		p.mustCreate(acme, 1)
-		if !g.local {
-			eventually(t, "a block", func() bool { return len(p.events.of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
+	rig.EachStore(t, []rediscaps.Limit{rig.SlidingHour(1000)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = slidingBucket })
+		p.MustCreate(rig.Acme, 1)
+		g.Advance(slidingBucket / 4)
+		p.MustCreate(rig.Acme, 1)
+		if !g.Local {
+			rig.Eventually(t, "a block", func() bool { return len(p.Events.Of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
 		}
-		p.mustCreate(acme, 50)
-		assert.LessOrEqual(t, p.mustRefuse(acme.N(1000)).RetryAfter, time.Hour+slidingBucket)
+		p.MustCreate(rig.Acme, 50)
+		assert.LessOrEqual(t, p.MustRefuse(rig.Acme.N(1000)).RetryAfter, time.Hour+slidingBucket)
 	})
 }

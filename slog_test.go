@@ -18,6 +18,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/capstest"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // slogged returns what SlogObserver logs of the events, without the times.
@@ -42,14 +43,14 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 	t.Parallel()
 	for start, e := range map[string]rediscaps.Event{
 		`ERROR msg="rediscaps: a tenant may be over`: {Outcome: rediscaps.OutcomeOverrun},
-		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: errDatabase},
+		`ERROR msg="rediscaps: load failed"`:         {Op: rediscaps.OpLoad, Outcome: rediscaps.OutcomeFailed, Err: rig.ErrDatabase},
 		`ERROR msg="rediscaps: recount failed"`:      {Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrConfig},
 		`ERROR msg="rediscaps: usage may not have`:   {Op: rediscaps.OpSettle, Outcome: rediscaps.OutcomeFailed, Err: rediscaps.ErrUnavailable},
 		`DEBUG msg="rediscaps: a block was taken"`:   {Op: rediscaps.OpPrefetch, Outcome: rediscaps.OutcomeOK},
 		`WARN msg="rediscaps: going on without`:      {Outcome: rediscaps.OutcomeFallback},
 		`WARN msg="rediscaps: a recount found drift`: {Outcome: rediscaps.OutcomeOK, Drift: -1},
-		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: errDatabase},
-		`ERROR msg="rediscaps: deleted entries may`:  {Op: rediscaps.OpDelete, Outcome: rediscaps.OutcomeDiscarded, Err: errDatabase},
+		`WARN msg="rediscaps: a protection is off`:   {Op: rediscaps.OpNotice, Outcome: rediscaps.OutcomeOK, Err: rig.ErrDatabase},
+		`ERROR msg="rediscaps: deleted entries may`:  {Op: rediscaps.OpDelete, Outcome: rediscaps.OutcomeDiscarded, Err: rig.ErrDatabase},
 		`WARN msg="rediscaps: a loaded value was`:    {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded, Err: rediscaps.ErrTooLarge},
 		`INFO msg="rediscaps: a shadow limit`:        {Outcome: rediscaps.OutcomeShadowRefused},
 		`DEBUG msg="rediscaps: fill discarded"`:      {Op: rediscaps.OpFill, Outcome: rediscaps.OutcomeDiscarded},
@@ -61,15 +62,15 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 
 func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	counts, sizes, cache := s.start(), newSizePlan(5).start(s.server), startCache(s.server)
-	counts.mustCreate(acme, 1)
-	counts.mustRefuse(acme)
-	counts.mustDelete(acme)
-	counts.mustCreate(acme, 1)
-	require.ErrorIs(t, counts.create(rediscaps.For("")), rediscaps.ErrInvalid)
+	s := rig.NewShop(t, rig.Projects(1))
+	counts, sizes, cache := s.Start(), newSizePlan(5).start(s.Server), startCache(s.Server)
+	counts.MustCreate(rig.Acme, 1)
+	counts.MustRefuse(rig.Acme)
+	counts.MustDelete(rig.Acme)
+	counts.MustCreate(rig.Acme, 1)
+	require.ErrorIs(t, counts.Create(rediscaps.For("")), rediscaps.ErrInvalid)
 	require.Error(t, sizes.check(6))
-	s.advance(sizeRefresh)
+	s.Advance(sizeRefresh)
 	require.NoError(t, sizes.check(5))
 	cache.through("ann", "Ann")
 	require.Error(t, cache.ask(t.Context(), "bob", func(context.Context) (string, error) { return "", rediscaps.ErrNotFound }).wait())
@@ -77,52 +78,52 @@ func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 	cancel()
 	require.Error(t, cache.Set(gone, "acme", "ann", "Ann"))
 
-	for _, seen := range []*events{counts.events, sizes.events, cache.events} {
-		seen.mu.Lock()
-		assert.NotEmpty(t, seen.all)
-		assert.Empty(t, slogged(slog.LevelDebug, seen.all...))
-		seen.mu.Unlock()
+	for _, seen := range []*rig.Events{counts.Events, sizes.events, cache.events} {
+		seen.Mu.Lock()
+		assert.NotEmpty(t, seen.All)
+		assert.Empty(t, slogged(slog.LevelDebug, seen.All...))
+		seen.Mu.Unlock()
 	}
 }
 
 func TestSlogObserverLogsOnlyTheReportThatOverspendsABudget(t *testing.T) {
 	t.Parallel()
-	p := newShop(t,
+	p := rig.NewShop(t,
 		rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: 100, Period: rediscaps.Month, Unit: "tokens"},
 		rediscaps.Limit{Namespace: "shop", Name: "hourly", Max: 100, Window: time.Hour, Sliding: true, Unit: "tokens"},
 		rediscaps.Limit{Namespace: "shop", Name: "streams", Max: 3, Concurrent: true},
-	).start()
-	req := acme.NFor("tokens", 10)
-	calls := []*rediscaps.Reservation{p.mustReserve(req), p.mustReserve(req), p.mustReserve(req)}
+	).Start()
+	req := rig.Acme.NFor("tokens", 10)
+	calls := []*rediscaps.Reservation{p.MustReserve(req), p.MustReserve(req), p.MustReserve(req)}
 	for i, used := range []int64{100, 30, 5} {
 		require.NoError(t, calls[i].Report("tokens", used))
 		require.NoError(t, calls[i].Commit(t.Context()))
 	}
-	p.mustRefuse(req)
+	p.MustRefuse(req)
 
-	p.events.mu.Lock()
-	defer p.events.mu.Unlock()
+	p.Events.Mu.Lock()
+	defer p.Events.Mu.Unlock()
 	assert.Regexp(t, `^level=INFO msg="rediscaps: a budget was overspent" store=count op=settle namespace=shop name=monthly `+
-		`tenant=acme max=100 used=130 period_end=\S+ amount=30\n$`, slogged(slog.LevelDebug, p.events.all...))
+		`tenant=acme max=100 used=130 period_end=\S+ amount=30\n$`, slogged(slog.LevelDebug, p.Events.All...))
 }
 
 func TestSlogObserverLogsASetThatIsTooLarge(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 3 })
+	p := startCache(rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 3 })
 	require.ErrorIs(t, p.Set(t.Context(), "acme", "ann", "Annabel"), rediscaps.ErrTooLarge)
-	assert.Contains(t, slogged(slog.LevelError, p.events.of(rediscaps.OpSet, rediscaps.OutcomeFailed)...), "set failed")
+	assert.Contains(t, slogged(slog.LevelError, p.events.Of(rediscaps.OpSet, rediscaps.OutcomeFailed)...), "set failed")
 }
 
 func TestSlogObserverNamesTheCounterAndItsNumbers(t *testing.T) {
 	t.Parallel()
-	limit := projects(5)
+	limit := rig.Projects(5)
 	limit.Variables = []string{"user", "region"}
-	key := newShop(t, limit).start().counter(acme.With("user", "ann").With("region", "eu"), "projects").Key
+	key := rig.NewShop(t, limit).Start().CounterOf(rig.Acme.With("user", "ann").With("region", "eu"), "projects").Key
 	assert.Equal(t, `level=WARN msg="rediscaps: a recount found drift" store=count op=recount namespace=shop name=projects `+
 		`tenant=acme variables.region=eu variables.user=ann max=5 used=3 amount=1 drift=2 error="the database is on fire"`+"\n",
 		slogged(slog.LevelInfo, rediscaps.Event{
 			Store: rediscaps.StoreCount, Op: rediscaps.OpRecount, Outcome: rediscaps.OutcomeOK,
-			Counter: rediscaps.Counter{Key: key, Max: 5, Used: 3}, Amount: 1, Drift: 2, Err: errDatabase,
+			Counter: rediscaps.Counter{Key: key, Max: 5, Used: 3}, Amount: 1, Drift: 2, Err: rig.ErrDatabase,
 		}))
 }
 
@@ -162,12 +163,12 @@ func TestAnObserversPanicIsLoggedAndChangesNothingElse(t *testing.T) {
 	broken := func(context.Context, rediscaps.Event) { panic("boom") }
 
 	// The recount's event comes on a goroutine of the limiter's, the others on ours.
-	p := newShop(t, projects(2)).start(func(cfg *rediscaps.CountConfig) { cfg.Observer = broken })
-	p.mustCreate(acme, 2)
-	p.mustRefuse(acme)
-	assert.Zero(t, p.counter(acme, "projects").Reserved)
+	p := rig.NewShop(t, rig.Projects(2)).Start(func(cfg *rediscaps.CountConfig) { cfg.Observer = broken })
+	p.MustCreate(rig.Acme, 2)
+	p.MustRefuse(rig.Acme)
+	assert.Zero(t, p.CounterOf(rig.Acme, "projects").Reserved)
 	for line := ""; !strings.Contains(line, "op=recount"); {
-		line = receive(t, lines)
+		line = rig.Receive(t, lines)
 		assert.Regexp(t, `ERROR rediscaps: an observer panicked op=\w+ panic=boom stack=.*slog_test.go`, line)
 	}
 
@@ -237,24 +238,24 @@ func TestWithNoObserverEachKindOfWarningGetsALineAMinute(t *testing.T) {
 		}
 		gone, cancel := context.WithCancel(ctx)
 		cancel()
-		late, err := limiter.Reserve(ctx, acme)
+		late, err := limiter.Reserve(ctx, rig.Acme)
 		require.NoError(t, err)
-		time.Sleep(2 * lease)
-		require.NoError(t, create(ctx, acme))
-		require.ErrorIs(t, create(ctx, acme), rediscaps.ErrLimitExceeded)
+		time.Sleep(2 * rig.Lease)
+		require.NoError(t, create(ctx, rig.Acme))
+		require.ErrorIs(t, create(ctx, rig.Acme), rediscaps.ErrLimitExceeded)
 		require.ErrorIs(t, create(ctx, rediscaps.For("")), rediscaps.ErrInvalid)
 		require.ErrorIs(t, create(gone, rediscaps.For("gone")), context.Canceled)
 		assert.Empty(t, after(0), "refusals, bad requests and cancelled callers")
 
-		table.SetError(errDatabase)
+		table.SetError(rig.ErrDatabase)
 		for i := range 100 {
-			require.ErrorIs(t, create(ctx, rediscaps.For(strconv.Itoa(i))), errDatabase)
+			require.ErrorIs(t, create(ctx, rediscaps.For(strconv.Itoa(i))), rig.ErrDatabase)
 		}
 		assert.Regexp(t, `^.*ERROR rediscaps: recount failed.* count=1\n.*ERROR rediscaps: reserve failed.*on fire" count=1\n$`, after(0))
 		table.SetError(nil)
-		table.Insert(acme)
+		table.Insert(rig.Acme)
 		require.ErrorIs(t, late.Commit(ctx), rediscaps.ErrOverrun)
-		require.ErrorIs(t, limiter.Spend(ctx, acme), rediscaps.ErrConfig)
+		require.ErrorIs(t, limiter.Spend(ctx, rig.Acme), rediscaps.ErrConfig)
 		during := after(59 * time.Second)
 		assert.Regexp(t, `ERROR rediscaps: a tenant may be over its limit.* tenant=acme .* count=1\n`, during)
 		assert.Regexp(t, `ERROR rediscaps: reserve failed.*Spend.* count=1\n`, during)
@@ -262,7 +263,7 @@ func TestWithNoObserverEachKindOfWarningGetsALineAMinute(t *testing.T) {
 		assert.Regexp(t, `reserve failed.* tenant=99 .* count=99\n`, after(time.Second))
 		assert.Empty(t, after(time.Hour))
 
-		table.Insert(acme)
+		table.Insert(rig.Acme)
 		require.NoError(t, limiter.Refresh(ctx, rediscaps.For("other")))
 		table.Insert(rediscaps.For("other"))
 		require.NoError(t, limiter.Refresh(ctx, rediscaps.For("other")))
@@ -282,14 +283,14 @@ func TestWithNoObserverEveryStoreTellsOfAWrongPort(t *testing.T) {
 	table := capstest.NewTable()
 	counts, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: limits, Counter: table.Counter})
 	require.NoError(t, err)
-	require.NoError(t, counts.Do(t.Context(), acme, table.Create(acme)))
+	require.NoError(t, counts.Do(t.Context(), rig.Acme, table.Create(rig.Acme)))
 	assert.Contains(t, logged.take(), warning+"count")
 
 	sizes, err := rediscaps.NewSizeLimiter(client, rediscaps.SizeConfig{
 		Limits: limits, MaxFunc: func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return 1, nil },
 	})
 	require.NoError(t, err)
-	require.NoError(t, sizes.Check(t.Context(), acme, 1))
+	require.NoError(t, sizes.Check(t.Context(), rig.Acme, 1))
 	assert.Contains(t, logged.take(), warning+"size")
 
 	cache, err := rediscaps.NewHashStore[int](client, rediscaps.HashConfig{Namespace: "logged", Name: "users", TTL: time.Hour})
@@ -301,6 +302,6 @@ func TestWithNoObserverEveryStoreTellsOfAWrongPort(t *testing.T) {
 
 func TestWithNoObserverANoticeIsLogged(t *testing.T) {
 	logged := captureDefaultLog(t)
-	shopOn(hideInfo(t), loggedCap).start(unobserved).mustCreate(acme, 1)
-	eventually(t, "the notice is logged", func() bool { return strings.Contains(logged.take(), "WARN rediscaps: a protection is off") })
+	rig.ShopOn(hideInfo(t), loggedCap).Start(rig.Unobserved).MustCreate(rig.Acme, 1)
+	rig.Eventually(t, "the notice is logged", func() bool { return strings.Contains(logged.take(), "WARN rediscaps: a protection is off") })
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // A count that misses a row must never be used again, not even while Counter fails.
@@ -20,7 +21,7 @@ const briefLease = 20 * time.Millisecond
 func briefTimes(cfg *rediscaps.CountConfig) { cfg.Lease, cfg.RefreshEvery = briefLease, briefLease }
 
 // stayDown keeps an outage going until a retry has failed after briefTimes ran out.
-func (p *process) stayDown(req rediscaps.Request) {
+func stayDown(p *rig.Process, req rediscaps.Request) {
 	time.Sleep(2 * briefLease)
 	for range 2 {
 		_, _ = p.Available(context.Background(), req)
@@ -28,9 +29,9 @@ func (p *process) stayDown(req rediscaps.Request) {
 }
 
 // awaitNoCount waits until p has no count to go by. Counter must be failing.
-func (p *process) awaitNoCount(req rediscaps.Request) {
-	p.shop.t.Helper()
-	eventually(p.shop.t, "the old count is dropped", func() bool {
+func awaitNoCount(p *rig.Process, req rediscaps.Request) {
+	p.Shop.T.Helper()
+	rig.Eventually(p.Shop.T, "the old count is dropped", func() bool {
 		_, err := p.Available(context.Background(), req)
 		return err != nil
 	})
@@ -38,31 +39,31 @@ func (p *process) awaitNoCount(req rediscaps.Request) {
 
 func TestCreatesInALongOutageAreNotForgottenWhenCounterFailsNext(t *testing.T) {
 	t.Parallel()
-	ann := acme.With("user", "ann")
+	ann := rig.Acme.With("user", "ann")
 	for name, limit := range map[string]rediscaps.Limit{
-		"a tenant's cap": projects(3), "a user's cap": splitBy(projects(3), "user"), "a global cap": asGlobal(projects(3)),
+		"a tenant's cap": rig.Projects(3), "a user's cap": rig.SplitBy(rig.Projects(3), "user"), "a global cap": rig.AsGlobal(rig.Projects(3)),
 	} {
 		for _, asker := range []string{"the same process", "another process"} {
 			t.Run(name+", "+asker, func(t *testing.T) {
-				s := newShop(t, limit)
-				cut, other := s.start(briefTimes), s.start()
-				other.mustCreate(ann, 1)
-				cut.setDown(true)
-				cut.mustCreate(ann, 2)
-				cut.stayDown(ann)
+				s := rig.NewShop(t, limit)
+				cut, other := s.Start(briefTimes), s.Start()
+				other.MustCreate(ann, 1)
+				cut.SetDown(true)
+				cut.MustCreate(ann, 2)
+				stayDown(cut, ann)
 
-				s.table.SetError(errDatabase)
-				cut.setDown(false)
+				s.Table.SetError(rig.ErrDatabase)
+				cut.SetDown(false)
 				p := cut
 				if asker == "another process" {
 					p = other
-					p.awaitNoCount(ann)
+					awaitNoCount(p, ann)
 				}
-				require.ErrorIs(t, p.create(ann), rediscaps.ErrUnavailable)
+				require.ErrorIs(t, p.Create(ann), rediscaps.ErrUnavailable)
 
-				s.table.SetError(nil)
-				s.advance(recheckAfter)
-				assert.EqualValues(t, 3, p.mustRefuse(ann).Counter.Used)
+				s.Table.SetError(nil)
+				s.Advance(rig.RecheckAfter)
+				assert.EqualValues(t, 3, p.MustRefuse(ann).Counter.Used)
 			})
 		}
 	}
@@ -70,32 +71,32 @@ func TestCreatesInALongOutageAreNotForgottenWhenCounterFailsNext(t *testing.T) {
 
 func TestARefreshInALongOutageIsNotForgotten(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	cut, other := s.start(s.withPlans, briefTimes), s.start(s.withPlans)
-	other.mustCreate(acme, 1)
-	s.setPlan("acme", 1)
-	cut.setDown(true)
-	require.ErrorIs(t, cut.Refresh(t.Context(), acme), rediscaps.ErrUnavailable)
-	cut.stayDown(acme)
-	cut.setDown(false)
-	eventually(t, "the new plan holds", func() bool { return other.available(acme) == 0 })
+	s := rig.NewShop(t, rig.Projects(5))
+	cut, other := s.Start(s.WithPlans, briefTimes), s.Start(s.WithPlans)
+	other.MustCreate(rig.Acme, 1)
+	s.SetPlan("acme", 1)
+	cut.SetDown(true)
+	require.ErrorIs(t, cut.Refresh(t.Context(), rig.Acme), rediscaps.ErrUnavailable)
+	stayDown(cut, rig.Acme)
+	cut.SetDown(false)
+	rig.Eventually(t, "the new plan holds", func() bool { return other.MustAvailable(rig.Acme) == 0 })
 }
 
 // eachLoss runs f with a reservation on a cap of 1 that Redis has lost. A recount
 // has run since, and then the reservation's row has landed.
-func eachLoss(t *testing.T, f func(t *testing.T, holder, other *process, lost *rediscaps.Reservation)) {
-	for kind, limit := range map[string]rediscaps.Limit{"own": projects(1), "global": asGlobal(projects(1))} {
-		for name, lose := range map[string]func(*shop){
-			"the lease ran out": func(s *shop) { s.advance(lease + time.Second) },
-			"a flush":           func(s *shop) { s.flush() },
+func eachLoss(t *testing.T, f func(t *testing.T, holder, other *rig.Process, lost *rediscaps.Reservation)) {
+	for kind, limit := range map[string]rediscaps.Limit{"own": rig.Projects(1), "global": rig.AsGlobal(rig.Projects(1))} {
+		for name, lose := range map[string]func(*rig.Shop){
+			"the lease ran out": func(s *rig.Shop) { s.Advance(rig.Lease + time.Second) },
+			"a flush":           func(s *rig.Shop) { s.Flush() },
 		} {
 			t.Run(kind+", "+name, func(t *testing.T) {
-				s := newShop(t, limit)
-				holder, other := s.start(), s.start()
-				r := holder.mustReserve(acme)
+				s := rig.NewShop(t, limit)
+				holder, other := s.Start(), s.Start()
+				r := holder.MustReserve(rig.Acme)
 				lose(s)
-				require.EqualValues(t, 1, other.available(acme))
-				s.table.Insert(acme)
+				require.EqualValues(t, 1, other.MustAvailable(rig.Acme))
+				s.Table.Insert(rig.Acme)
 				f(t, holder, other, r)
 			})
 		}
@@ -109,10 +110,10 @@ func TestCancelOfALostReservationForcesARecountBeforeItReturns(t *testing.T) {
 		"CommitN(0)": func(r *rediscaps.Reservation, ctx context.Context) error { return r.CommitN(ctx, 0) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			eachLoss(t, func(t *testing.T, holder, other *process, lost *rediscaps.Reservation) {
+			eachLoss(t, func(t *testing.T, holder, other *rig.Process, lost *rediscaps.Reservation) {
 				require.NoError(t, end(lost, t.Context()))
-				holder.setDown(true) // Nothing is left to the background.
-				other.mustRefuse(acme)
+				holder.SetDown(true) // Nothing is left to the background.
+				other.MustRefuse(rig.Acme)
 			})
 		})
 	}
@@ -120,79 +121,79 @@ func TestCancelOfALostReservationForcesARecountBeforeItReturns(t *testing.T) {
 
 func TestALateCancelThatFindsItsReservationLostForcesARecount(t *testing.T) {
 	t.Parallel()
-	eachLoss(t, func(t *testing.T, holder, other *process, lost *rediscaps.Reservation) {
-		holder.setDown(true)
+	eachLoss(t, func(t *testing.T, holder, other *rig.Process, lost *rediscaps.Reservation) {
+		holder.SetDown(true)
 		require.NoError(t, lost.Cancel(t.Context()))
-		holder.setDown(false)
-		eventually(t, "the row is counted", func() bool { return other.available(acme) == 0 })
+		holder.SetDown(false)
+		rig.Eventually(t, "the row is counted", func() bool { return other.MustAvailable(rig.Acme) == 0 })
 	})
 }
 
 func TestACancelThatIsGivenUpForcesARecount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	holder, other := s.start(briefTimes), s.start()
-	r := holder.mustReserve(acme)
-	s.advance(recheckAfter)
-	require.EqualValues(t, 1, other.available(acme))
-	s.table.Insert(acme)
+	s := rig.NewShop(t, rig.Projects(1))
+	holder, other := s.Start(briefTimes), s.Start()
+	r := holder.MustReserve(rig.Acme)
+	s.Advance(rig.RecheckAfter)
+	require.EqualValues(t, 1, other.MustAvailable(rig.Acme))
+	s.Table.Insert(rig.Acme)
 
-	holder.setDown(true)
+	holder.SetDown(true)
 	require.NoError(t, r.Cancel(t.Context()))
-	holder.stayDown(acme)
-	holder.setDown(false)
-	eventually(t, "the row is counted", func() bool { return other.available(acme) == 0 })
+	stayDown(holder, rig.Acme)
+	holder.SetDown(false)
+	rig.Eventually(t, "the row is counted", func() bool { return other.MustAvailable(rig.Acme) == 0 })
 }
 
 func TestCancelOfAGrantFromAnOutageForcesARecountBeforeItReturns(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1))
-	holder, other := s.start(), s.start()
-	holder.setDown(true)
-	r := holder.mustReserve(acme)
-	holder.setDown(false)
-	require.EqualValues(t, 1, holder.available(acme))
+	s := rig.NewShop(t, rig.Projects(1))
+	holder, other := s.Start(), s.Start()
+	holder.SetDown(true)
+	r := holder.MustReserve(rig.Acme)
+	holder.SetDown(false)
+	require.EqualValues(t, 1, holder.MustAvailable(rig.Acme))
 
-	s.table.Insert(acme)
+	s.Table.Insert(rig.Acme)
 	require.NoError(t, r.Cancel(t.Context()))
-	holder.setDown(true)
-	other.mustRefuse(acme)
+	holder.SetDown(true)
+	other.MustRefuse(rig.Acme)
 }
 
 func TestCancelOfALostReservationCreatesNoKey(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(1), hourly(5), asGlobal(capNamed("all", 5)))
-	r := s.start().mustReserve(acme)
-	s.flush()
+	s := rig.NewShop(t, rig.Projects(1), rig.Hourly(5), rig.AsGlobal(rig.CapNamed("all", 5)))
+	r := s.Start().MustReserve(rig.Acme)
+	s.Flush()
 	require.NoError(t, r.Cancel(t.Context()))
-	assert.Empty(t, s.keys())
+	assert.Empty(t, s.Keys())
 }
 
 func TestCancelOfAHeldReservationKeepsTheCount(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(5))
-	p := s.start()
-	require.NoError(t, p.mustReserve(acme).Cancel(t.Context()))
-	p.mustCreate(acme, 1)
-	assert.Equal(t, 1, s.table.Calls())
+	s := rig.NewShop(t, rig.Projects(5))
+	p := s.Start()
+	require.NoError(t, p.MustReserve(rig.Acme).Cancel(t.Context()))
+	p.MustCreate(rig.Acme, 1)
+	assert.Equal(t, 1, s.Table.Calls())
 }
 
 func TestAnOutageThatTouchesTooManyCountersFailsClosed(t *testing.T) {
-	if testing.Short() || redisBinary() != "" {
+	if testing.Short() || rig.RedisBinary() != "" {
 		t.Skip("it is slow, and reaches no server")
 	}
 	// Each request touches many counters, so that few requests are needed.
 	const caps, about = 25, 250_000
 	var limits []rediscaps.Limit
 	for i := range caps {
-		limits = append(limits, capNamed(fmt.Sprint("cap", i), 5))
+		limits = append(limits, rig.CapNamed(fmt.Sprint("cap", i), 5))
 	}
-	p := newShop(t, limits...).start(unobserved,
-		withCounter(func(context.Context, rediscaps.Key) (int64, error) { return 0, nil }))
-	p.setDown(true)
+	p := rig.NewShop(t, limits...).Start(rig.Unobserved,
+		rig.WithCounter(func(context.Context, rediscaps.Key) (int64, error) { return 0, nil }))
+	p.SetDown(true)
 	t.Cleanup(func() {
-		_ = p.client.Close() // That drops what is pending.
-		p.setDown(false)
+		_ = p.Client.Close() // That drops what is pending.
+		p.SetDown(false)
 	})
 	tenants := 0
 	fillTo := func(counters int) { // Refresh is the cheapest way to leave a count stale.
@@ -202,8 +203,8 @@ func TestAnOutageThatTouchesTooManyCountersFailsClosed(t *testing.T) {
 	}
 
 	fillTo(about * 9 / 10)
-	p.mustCreate(acme, 1)
+	p.MustCreate(rig.Acme, 1)
 	fillTo(about * 11 / 10)
-	require.ErrorIs(t, p.create(rediscaps.For("late")), rediscaps.ErrUnavailable)
+	require.ErrorIs(t, p.Create(rediscaps.For("late")), rediscaps.ErrUnavailable)
 	require.ErrorContains(t, p.Refresh(t.Context(), rediscaps.For("late")), "will not be retried")
 }

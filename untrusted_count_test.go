@@ -7,38 +7,39 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // Without an observer, lua/reserve.lua reads the fewest fields. Each case here leaves
 // Redis showing room that is not there, for a reason that the script must still notice.
 func TestACountThatCannotBeTrustedGrantsNothing(t *testing.T) {
 	t.Parallel()
-	set := func(field, value string) func(*process) {
-		return func(p *process) {
-			require.NoError(t, p.shop.admin.HSet(t.Context(), p.shop.keys()[0], field, value).Err())
+	set := func(field, value string) func(*rig.Process) {
+		return func(p *rig.Process) {
+			require.NoError(t, p.Shop.Admin.HSet(t.Context(), p.Shop.Keys()[0], field, value).Err())
 		}
 	}
-	for name, spoil := range map[string]func(*process){
-		"an old count":            func(p *process) { p.shop.advance(refreshEvery) },
+	for name, spoil := range map[string]func(*rig.Process){
+		"an old count":            func(p *rig.Process) { p.Shop.Advance(rig.RefreshEvery) },
 		"a reset":                 resetAcme,
 		"another server":          set("basis", "0badf00d/ 1 0 2"),
 		"a count from the future": set("clock", "1"),
 		"a negative bound":        set("bound", "-1"),
 		"a broken bound":          set("bound", "0.5"),
-		"a limit added anew": func(p *process) {
+		"a limit added anew": func(p *rig.Process) {
 			require.NoError(t, p.SetLimits([]rediscaps.Limit{everyonesProjects}))
-			require.NoError(t, p.SetLimits(p.shop.limits))
+			require.NoError(t, p.SetLimits(p.Shop.Limits))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newShop(t, projects(2))
-			for _, p := range []*process{s.start(unobserved), s.start(unobserved, s.withPlans)} {
-				s.flush()
-				s.table.Delete(acme.N(2))
-				p.mustCreate(acme, 1)
-				s.table.Insert(acme)
+			s := rig.NewShop(t, rig.Projects(2))
+			for _, p := range []*rig.Process{s.Start(rig.Unobserved), s.Start(rig.Unobserved, s.WithPlans)} {
+				s.Flush()
+				s.Table.Delete(rig.Acme.N(2))
+				p.MustCreate(rig.Acme, 1)
+				s.Table.Insert(rig.Acme)
 				spoil(p)
-				p.mustRefuse(acme)
+				p.MustRefuse(rig.Acme)
 			}
 		})
 	}
@@ -46,12 +47,12 @@ func TestACountThatCannotBeTrustedGrantsNothing(t *testing.T) {
 
 func TestAnUnobservedCapKeepsToThePlanAndRecognizesAReplay(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, projects(100))
-	s.setPlan("acme", 3)
-	p := s.start(unobserved, s.withPlans)
-	p.mustCreate(acme, 1)
-	p.mustReserve(acme)
-	p.last("reserve")()
-	p.mustCreate(acme, 1)
-	assert.EqualValues(t, 1, p.mustRefuse(acme).Counter.Reserved)
+	s := rig.NewShop(t, rig.Projects(100))
+	s.SetPlan("acme", 3)
+	p := s.Start(rig.Unobserved, s.WithPlans)
+	p.MustCreate(rig.Acme, 1)
+	p.MustReserve(rig.Acme)
+	p.Last("reserve")()
+	p.MustCreate(rig.Acme, 1)
+	assert.EqualValues(t, 1, p.MustRefuse(rig.Acme).Counter.Reserved)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // waitingContext tells when a request has begun to wait on it.
@@ -30,35 +31,35 @@ func (c waitingContext) Done() <-chan struct{} {
 }
 
 // startWaiter returns once Do is waiting for something.
-func startWaiter(ctx context.Context, p *process, req rediscaps.Request, work func()) (result func() error) {
+func startWaiter(ctx context.Context, p *rig.Process, req rediscaps.Request, work func()) (result func() error) {
 	waiting := make(chan struct{})
-	result = background(p.shop.t, func() error {
+	result = rig.Background(p.Shop.T, func() error {
 		return p.Do(waitingContext{ctx, sync.OnceFunc(func() { close(waiting) })}, req, func(context.Context) error {
 			work()
 			return nil
 		})
 	})
-	receive(p.shop.t, waiting)
+	rig.Receive(p.Shop.T, waiting)
 	return result
 }
 
 // waitedFor returns how long a create took under synctest, and its error.
-func waitedFor(p *process, req rediscaps.Request) (time.Duration, error) {
+func waitedFor(p *rig.Process, req rediscaps.Request) (time.Duration, error) {
 	start := time.Now()
-	err := p.create(req)
+	err := p.Create(req)
 	return time.Since(start), err
 }
 
 func TestAWaitEndsWhenTimeBringsRoom(t *testing.T) {
 	t.Parallel()
-	daily := tokenBudget(1)
+	daily := rig.TokenBudget(1)
 	daily.Period = rediscaps.Day
 	for want, limit := range map[time.Duration]rediscaps.Limit{
-		time.Hour: hourly(1), time.Hour + slidingBucket: slidingHour(1), 12 * time.Hour: daily,
+		time.Hour: rig.Hourly(1), time.Hour + slidingBucket: rig.SlidingHour(1), 12 * time.Hour: daily,
 	} {
-		onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
-			p, req := g.start(), acme.NFor(limit.Name, 1)
-			p.mustCreate(req, 1)
+		rig.OnLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *rig.Gateway) {
+			p, req := g.Start(), rig.Acme.NFor(limit.Name, 1)
+			p.MustCreate(req, 1)
 
 			waited, err := waitedFor(p, req.Wait(want-time.Second))
 			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
@@ -73,14 +74,14 @@ func TestAWaitEndsWhenTimeBringsRoom(t *testing.T) {
 
 func TestAWaitThatCannotHelpIsRefusedAtOnce(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{projects(3), jobsAtOnce(2)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		waited, err := waitedFor(p, acme.N(3).Wait(time.Hour))
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.Projects(3), rig.JobsAtOnce(2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		waited, err := waitedFor(p, rig.Acme.N(3).Wait(time.Hour))
 		require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 		assert.Zero(t, waited, "it can never fit")
 
-		p.mustCreate(acme, 3)
-		waited, err = waitedFor(p, acme.Wait(time.Hour))
+		p.MustCreate(rig.Acme, 3)
+		waited, err = waitedFor(p, rig.Acme.Wait(time.Hour))
 		require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 		assert.Zero(t, waited, "the cap is full, with nothing in flight")
 	})
@@ -88,25 +89,25 @@ func TestAWaitThatCannotHelpIsRefusedAtOnce(t *testing.T) {
 
 func TestAWaitHoldsNothingAndEndsWithTheUsualRefusal(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, append(tokenLimits(9), projects(9), asGlobal(jobsAtOnce(1))), func(t *testing.T, g *gateway) {
-		p := g.start()
-		p.mustReserve(acmeTokens(1))
-		before := p.taken(acme)
-		time.AfterFunc(time.Second+time.Microsecond, func() { assert.Equal(t, before, p.taken(acme)) })
+	rig.OnLocalStore(t, append(rig.TokenLimits(9), rig.Projects(9), rig.AsGlobal(rig.JobsAtOnce(1))), func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		p.MustReserve(rig.AcmeTokens(1))
+		before := p.Taken(rig.Acme)
+		time.AfterFunc(time.Second+time.Microsecond, func() { assert.Equal(t, before, p.Taken(rig.Acme)) })
 
-		waited, err := waitedFor(p, acmeTokens(1).Wait(time.Minute))
+		waited, err := waitedFor(p, rig.AcmeTokens(1).Wait(time.Minute))
 		assert.Equal(t, time.Minute, waited)
-		assert.Equal(t, p.create(acmeTokens(1)), err)
-		assert.Len(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeRefused), 2, "one for each call")
+		assert.Equal(t, p.Create(rig.AcmeTokens(1)), err)
+		assert.Len(t, p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeRefused), 2, "one for each call")
 	})
 }
 
 func TestAWaitEndsAtOnceWhenWorkInThisProcessDoes(t *testing.T) {
 	t.Parallel()
-	for _, limit := range append(tokenLimits(1), projects(1), jobsAtOnce(1)) {
-		onLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *gateway) {
-			p, req := g.start(), acme.NFor(limit.Name, 1)
-			r := p.mustReserve(req)
+	for _, limit := range append(rig.TokenLimits(1), rig.Projects(1), rig.JobsAtOnce(1)) {
+		rig.OnLocalStore(t, []rediscaps.Limit{limit}, func(t *testing.T, g *rig.Gateway) {
+			p, req := g.Start(), rig.Acme.NFor(limit.Name, 1)
+			r := p.MustReserve(req)
 			time.AfterFunc(1234*time.Millisecond, func() {
 				assert.NoError(t, errors.Join(r.Report(limit.Name, 0), r.Cancel(t.Context())))
 			})
@@ -119,28 +120,28 @@ func TestAWaitEndsAtOnceWhenWorkInThisProcessDoes(t *testing.T) {
 
 func TestAWaitEndsWithItsContext(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		p.mustReserve(acme)
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.JobsAtOnce(1)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		p.MustReserve(rig.Acme)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		for _, err := range together(3, func(int) error { return p.Do(ctx, acme.Wait(time.Minute), g.table.Create(acme)) }) {
+		for _, err := range rig.Together(3, func(int) error { return p.Do(ctx, rig.Acme.Wait(time.Minute), g.Table.Create(rig.Acme)) }) {
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 			assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(err))
 		}
-		assert.Equal(t, midJanuary.Add(time.Second), g.now())
+		assert.Equal(t, rig.MidJanuary.Add(time.Second), g.Now())
 	})
 }
 
 func TestAWaiterMovesToTheCounterThatRefusesItNext(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{hourly(2), jobsAtOnce(1)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		r := p.mustReserve(acme)
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.Hourly(2), rig.JobsAtOnce(1)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		r := p.MustReserve(rig.Acme)
 		time.AfterFunc(time.Second, func() {
-			assert.NoError(t, errors.Join(p.Spend(t.Context(), acme.NFor("jobs", 0)), r.Commit(t.Context())))
+			assert.NoError(t, errors.Join(p.Spend(t.Context(), rig.Acme.NFor("jobs", 0)), r.Commit(t.Context())))
 		})
-		waited, err := waitedFor(p, acme.Wait(2*time.Hour))
+		waited, err := waitedFor(p, rig.Acme.Wait(2*time.Hour))
 		require.NoError(t, err)
 		assert.Equal(t, time.Hour, waited)
 	})
@@ -148,11 +149,11 @@ func TestAWaiterMovesToTheCounterThatRefusesItNext(t *testing.T) {
 
 func TestOnlyTheFirstOfAThousandWaitersAsksRedis(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, jobsAtOnce(1))
-	p, req := g.start(), acme.Wait(time.Hour)
-	running := p.mustReserve(acme)
-	p.once("reserve", func(send func() error) error { return send() })
-	secondAsk := p.holdBefore("reserve")
+	g := rig.NewGateway(t, rig.JobsAtOnce(1))
+	p, req := g.Start(), rig.Acme.Wait(time.Hour)
+	running := p.MustReserve(rig.Acme)
+	p.Once("reserve", func(send func() error) error { return send() })
+	secondAsk := p.HoldBefore("reserve")
 	var order, wantOrder []int
 	var mu sync.Mutex
 	note := func(i int) func() {
@@ -163,9 +164,9 @@ func TestOnlyTheFirstOfAThousandWaitersAsksRedis(t *testing.T) {
 		}
 	}
 	staying := []func() error{startWaiter(t.Context(), p, req, func() {})}
-	secondAsk.await()
+	secondAsk.Await()
 
-	assert.Empty(t, p.during(func() {
+	assert.Empty(t, p.During(func() {
 		ctx, leave := context.WithCancel(t.Context())
 		var leaving []func() error
 		for i := range 1000 {
@@ -181,8 +182,8 @@ func TestOnlyTheFirstOfAThousandWaitersAsksRedis(t *testing.T) {
 		}
 	}))
 
-	secondAsk.open()
-	require.ErrorIs(t, p.create(acme.N(2).Wait(time.Hour)), rediscaps.ErrLimitExceeded, "what can never fit does not queue")
+	secondAsk.Open()
+	require.ErrorIs(t, p.Create(rig.Acme.N(2).Wait(time.Hour)), rediscaps.ErrLimitExceeded, "what can never fit does not queue")
 	require.NoError(t, running.Commit(t.Context()))
 	for _, result := range staying {
 		require.NoError(t, result())
@@ -192,43 +193,43 @@ func TestOnlyTheFirstOfAThousandWaitersAsksRedis(t *testing.T) {
 
 func TestWaitersInTwoProcessesAllRunAndNeverTooMany(t *testing.T) {
 	t.Parallel()
-	g := newGateway(t, jobsAtOnce(3))
-	processes := []*process{g.start(), g.start(unobserved)}
+	g := rig.NewGateway(t, rig.JobsAtOnce(3))
+	processes := []*rig.Process{g.Start(), g.Start(rig.Unobserved)}
 	var running atomic.Int32
-	errs := together(60, func(i int) error {
+	errs := rig.Together(60, func(i int) error {
 		p := processes[i%2]
-		return p.Do(t.Context(), acme.Wait(time.Hour), func(ctx context.Context) error {
+		return p.Do(t.Context(), rig.Acme.Wait(time.Hour), func(ctx context.Context) error {
 			defer running.Add(-1)
 			assert.LessOrEqual(t, running.Add(1), int32(3))
-			return p.client.Ping(ctx).Err() // It takes a while.
+			return p.Client.Ping(ctx).Err() // It takes a while.
 		})
 	})
 	require.NoError(t, errors.Join(errs...))
-	assert.EqualValues(t, 3, processes[0].available(acme))
+	assert.EqualValues(t, 3, processes[0].MustAvailable(rig.Acme))
 }
 
 func TestWaitersLeaveNoSlotIdle(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(3)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		require.NoError(t, errors.Join(together(60, func(int) error {
-			return p.Do(t.Context(), acme.Wait(time.Minute), func(context.Context) error {
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.JobsAtOnce(3)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		require.NoError(t, errors.Join(rig.Together(60, func(int) error {
+			return p.Do(t.Context(), rig.Acme.Wait(time.Minute), func(context.Context) error {
 				time.Sleep(50 * time.Millisecond)
 				return nil
 			})
 		})...))
-		assert.Equal(t, time.Second, g.now().Sub(midJanuary))
+		assert.Equal(t, time.Second, g.Now().Sub(rig.MidJanuary))
 	})
 }
 
 func TestAWaiterBehindALargerOneAsksOnceAtItsDeadline(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{jobsAtOnce(2)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		running := p.mustReserve(acme)
-		large := background(t, func() error { return p.create(acme.N(2).Wait(time.Hour)) })
-		g.advance(time.Second)
-		waited, err := waitedFor(p, acme.Wait(time.Minute))
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.JobsAtOnce(2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		running := p.MustReserve(rig.Acme)
+		large := rig.Background(t, func() error { return p.Create(rig.Acme.N(2).Wait(time.Hour)) })
+		g.Advance(time.Second)
+		waited, err := waitedFor(p, rig.Acme.Wait(time.Minute))
 		require.NoError(t, err)
 		assert.Equal(t, time.Minute, waited)
 		require.NoError(t, errors.Join(running.Commit(t.Context()), large()))
@@ -237,37 +238,37 @@ func TestAWaiterBehindALargerOneAsksOnceAtItsDeadline(t *testing.T) {
 
 func TestSpendsThatWaitArePacedByTheLimit(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{slidingHour(2)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		assert.Equal(t, 6, granted(t, together(9, func(int) error { return p.Spend(t.Context(), acme.Wait(3*time.Hour)) })))
-		assert.Equal(t, 2*(time.Hour+slidingBucket), g.now().Sub(midJanuary), "the rest are refused once waiting cannot help")
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.SlidingHour(2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		assert.Equal(t, 6, rig.Granted(t, rig.Together(9, func(int) error { return p.Spend(t.Context(), rig.Acme.Wait(3*time.Hour)) })))
+		assert.Equal(t, 2*(time.Hour+slidingBucket), g.Now().Sub(rig.MidJanuary), "the rest are refused once waiting cannot help")
 	})
 }
 
 func TestWaitersShareRoundTripsOnceThereIsRoom(t *testing.T) {
 	t.Parallel()
 	const waiters = 200
-	for _, limit := range fiveKinds(waiters) {
+	for _, limit := range rig.FiveKinds(waiters) {
 		t.Run(limit.Name, func(t *testing.T) {
-			g := newGateway(t, limit)
-			p := g.start(unobserved)
-			full := p.mustReserve(acme.NFor(limit.Name, waiters))
-			p.once("reserve", func(send func() error) error { return send() })
-			secondAsk := p.holdBefore("reserve")
+			g := rig.NewGateway(t, limit)
+			p := g.Start(rig.Unobserved)
+			full := p.MustReserve(rig.Acme.NFor(limit.Name, waiters))
+			p.Once("reserve", func(send func() error) error { return send() })
+			secondAsk := p.HoldBefore("reserve")
 			var results []func() error
 			for i := range waiters {
-				results = append(results, startWaiter(t.Context(), p, acme.NFor(limit.Name, 1).Wait(2*time.Hour), func() {}))
+				results = append(results, startWaiter(t.Context(), p, rig.Acme.NFor(limit.Name, 1).Wait(2*time.Hour), func() {}))
 				if i == 0 {
-					secondAsk.await()
-					p.client.AddHook(aroundTrips(func(_ []redis.Cmder, send func() error) error {
+					secondAsk.Await()
+					p.Client.AddHook(rig.AroundTrips(func(_ []redis.Cmder, send func() error) error {
 						time.Sleep(10 * time.Millisecond) // Redis is this far away.
 						return send()
 					}))
 				}
 			}
 
-			secondAsk.open()
-			trips := p.during(func() {
+			secondAsk.Open()
+			trips := p.During(func() {
 				if !limit.Concurrent {
 					require.NoError(t, full.Report(limit.Name, 0))
 				}
@@ -287,29 +288,29 @@ func TestAWaiterIsNotHeldUpByTheSlowCounterOfAnother(t *testing.T) {
 		limits      []rediscaps.Limit
 		slow, quick rediscaps.Request
 	}{
-		"tenant": {[]rediscaps.Limit{projects(99), asGlobal(jobsAtOnce(1))}, rediscaps.For("globex"), acme},
-		"user":   {[]rediscaps.Limit{splitBy(projects(99), "user"), jobsAtOnce(1)}, acme.With("user", "bo"), acme.With("user", "ann")},
+		"tenant": {[]rediscaps.Limit{rig.Projects(99), rig.AsGlobal(rig.JobsAtOnce(1))}, rediscaps.For("globex"), rig.Acme},
+		"user":   {[]rediscaps.Limit{rig.SplitBy(rig.Projects(99), "user"), rig.JobsAtOnce(1)}, rig.Acme.With("user", "bo"), rig.Acme.With("user", "ann")},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onLocalStore(t, tc.limits, func(t *testing.T, g *gateway) {
-				p := g.start()
-				running := p.mustReserve(tc.quick)
+			rig.OnLocalStore(t, tc.limits, func(t *testing.T, g *rig.Gateway) {
+				p := g.Start()
+				running := p.MustReserve(tc.quick)
 				wait := func(req rediscaps.Request) func() error {
 					defer synctest.Wait()
-					return background(t, func() error { return p.create(req.Wait(time.Hour)) })
+					return rig.Background(t, func() error { return p.Create(req.Wait(time.Hour)) })
 				}
 				results := []func() error{wait(tc.quick)}
 				for range 50 {
 					results = append(results, wait(tc.slow))
 				}
-				count := g.holdCount()
-				time.AfterFunc(3*time.Second, count.open)
+				count := g.HoldCount()
+				time.AfterFunc(3*time.Second, count.Open)
 				last := wait(tc.quick)
 
 				require.NoError(t, running.Commit(t.Context()))
 				require.NoError(t, last())
-				assert.Less(t, g.now().Sub(midJanuary), 100*time.Millisecond)
-				count.await()
+				assert.Less(t, g.Now().Sub(rig.MidJanuary), 100*time.Millisecond)
+				count.Await()
 				for _, result := range results {
 					require.NoError(t, result())
 				}
@@ -320,14 +321,14 @@ func TestAWaiterIsNotHeldUpByTheSlowCounterOfAnother(t *testing.T) {
 
 func TestWaitersBehindASlowCounterKeepTheirOrder(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{projects(99), asGlobal(jobsAtOnce(1))}, func(t *testing.T, g *gateway) {
-		p, globex := g.start(), rediscaps.For("globex")
-		running := p.mustReserve(acme)
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.Projects(99), rig.AsGlobal(rig.JobsAtOnce(1))}, func(t *testing.T, g *rig.Gateway) {
+		p, globex := g.Start(), rediscaps.For("globex")
+		running := p.MustReserve(rig.Acme)
 		order := make(chan int, 20)
 		for i := range cap(order) {
 			req := globex
 			if i == 0 {
-				req = acme
+				req = rig.Acme
 			}
 			go func() {
 				assert.NoError(t, p.Do(t.Context(), req.Wait(time.Hour), func(context.Context) error {
@@ -338,53 +339,53 @@ func TestWaitersBehindASlowCounterKeepTheirOrder(t *testing.T) {
 			}()
 			synctest.Wait()
 		}
-		time.AfterFunc(3*time.Second, g.holdCount().open)
+		time.AfterFunc(3*time.Second, g.HoldCount().Open)
 		require.NoError(t, running.Commit(t.Context()))
 		for i := range cap(order) {
 			assert.Equal(t, i, <-order)
 		}
-		g.advance(time.Second)
+		g.Advance(time.Second)
 	})
 }
 
 // Whatever is in the way lasts for minutes, which is longer than the test's patience.
 func TestAWaitBoundsEveryWaitForRoom(t *testing.T) {
 	t.Parallel()
-	behindBlock := func(g *gateway) (*process, rediscaps.Request) {
-		holder := g.start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = 2 * time.Minute })
-		holder.mustCreate(acme, 2)
-		eventually(g.t, "a block", func() bool { return len(holder.events.of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
-		return g.start(), acme.N(998)
+	behindBlock := func(g *rig.Gateway) (*rig.Process, rediscaps.Request) {
+		holder := g.Start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = 2 * time.Minute })
+		holder.MustCreate(rig.Acme, 2)
+		rig.Eventually(g.T, "a block", func() bool { return len(holder.Events.Of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 })
+		return g.Start(), rig.Acme.N(998)
 	}
 	for name, tc := range map[string]struct {
 		limit  rediscaps.Limit
-		hinder func(*gateway) (*process, rediscaps.Request)
+		hinder func(*rig.Gateway) (*rig.Process, rediscaps.Request)
 	}{
-		"a cap's block":    {projects(1000), behindBlock},
-		"a window's block": {hourly(1000), behindBlock},
-		"an interrupted create": {projects(1), func(g *gateway) (*process, rediscaps.Request) {
-			err := g.start().Do(g.t.Context(), acme, func(context.Context) error { return context.DeadlineExceeded })
-			require.ErrorIs(g.t, err, context.DeadlineExceeded)
-			return g.start(), acme
+		"a cap's block":    {rig.Projects(1000), behindBlock},
+		"a window's block": {rig.Hourly(1000), behindBlock},
+		"an interrupted create": {rig.Projects(1), func(g *rig.Gateway) (*rig.Process, rediscaps.Request) {
+			err := g.Start().Do(g.T.Context(), rig.Acme, func(context.Context) error { return context.DeadlineExceeded })
+			require.ErrorIs(g.T, err, context.DeadlineExceeded)
+			return g.Start(), rig.Acme
 		}},
-		"the turns of an outage": {projects(16), func(g *gateway) (*process, rediscaps.Request) {
-			p := g.start()
-			p.setDown(true)
-			p.mustReserve(acme)
-			return p, acme
+		"the turns of an outage": {rig.Projects(16), func(g *rig.Gateway) (*rig.Process, rediscaps.Request) {
+			p := g.Start()
+			p.SetDown(true)
+			p.MustReserve(rig.Acme)
+			return p, rig.Acme
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			p, req := tc.hinder(newGateway(t, tc.limit))
+			p, req := tc.hinder(rig.NewGateway(t, tc.limit))
 			const wait = 50 * time.Millisecond
 			start := time.Now()
-			err := background(t, func() error { return p.create(req.Wait(wait)) })()
+			err := rig.Background(t, func() error { return p.Create(req.Wait(wait)) })()
 			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 			assert.GreaterOrEqual(t, time.Since(start), wait)
 
 			ctx, cancel := context.WithTimeout(t.Context(), 10*wait)
 			defer cancel()
-			err = p.Do(ctx, req.Wait(time.Hour), p.shop.table.Create(req))
+			err = p.Do(ctx, req.Wait(time.Hour), p.Shop.Table.Create(req))
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 		})

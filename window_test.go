@@ -10,16 +10,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // eachWindowKind runs a test on an hourly limit from Max, and from a MaxFunc,
 // with which the key outlives the window.
-func eachWindowKind(t *testing.T, limit int64, test func(t *testing.T, p *process)) {
-	t.Run("from Max", func(t *testing.T) { test(t, newShop(t, hourly(limit)).start(withCounter(nil))) })
+func eachWindowKind(t *testing.T, limit int64, test func(t *testing.T, p *rig.Process)) {
+	t.Run("from Max", func(t *testing.T) { test(t, rig.NewShop(t, rig.Hourly(limit)).Start(rig.WithCounter(nil))) })
 	t.Run("from MaxFunc", func(t *testing.T) {
-		s := newShop(t, hourly(0))
-		s.setPlan("acme", limit)
-		test(t, s.start(withCounter(nil), s.withPlans, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 15 * time.Minute }))
+		s := rig.NewShop(t, rig.Hourly(0))
+		s.SetPlan("acme", limit)
+		test(t, s.Start(rig.WithCounter(nil), s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 15 * time.Minute }))
 	})
 }
 
@@ -28,198 +29,198 @@ func minutesLeft(d time.Duration) int { return int((d + time.Minute - 1) / time.
 
 func TestAWindowRunsFromFirstUse(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 3, func(t *testing.T, p *process) {
-		assert.Equal(t, rediscaps.Counter{Key: shopKey("hourly", "acme"), Max: 3, Window: time.Hour}, p.counter(acme, "hourly"))
-		p.shop.advance(10 * time.Minute)
+	eachWindowKind(t, 3, func(t *testing.T, p *rig.Process) {
+		assert.Equal(t, rediscaps.Counter{Key: rig.ShopKey("hourly", "acme"), Max: 3, Window: time.Hour}, p.CounterOf(rig.Acme, "hourly"))
+		p.Shop.Advance(10 * time.Minute)
 		for range 3 {
-			p.mustCreate(acme, 1)
-			p.shop.advance(20 * time.Minute)
-			p.mustCreate(acme, 2)
+			p.MustCreate(rig.Acme, 1)
+			p.Shop.Advance(20 * time.Minute)
+			p.MustCreate(rig.Acme, 2)
 
-			refusal := p.mustRefuse(acme)
+			refusal := p.MustRefuse(rig.Acme)
 			assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(refusal))
 			assert.Equal(t, 40, minutesLeft(refusal.RetryAfter))
 			assert.Equal(t, rediscaps.Counter{
-				Key: shopKey("hourly", "acme"), Max: 3, Used: 3, Window: time.Hour, ResetsIn: refusal.RetryAfter,
+				Key: rig.ShopKey("hourly", "acme"), Max: 3, Used: 3, Window: time.Hour, ResetsIn: refusal.RetryAfter,
 			}, refusal.Counter)
-			assert.Zero(t, p.mustRefuse(acme.N(4)).RetryAfter, "it can never fit")
+			assert.Zero(t, p.MustRefuse(rig.Acme.N(4)).RetryAfter, "it can never fit")
 
-			p.shop.advance(39 * time.Minute)
-			p.mustRefuse(acme)
-			p.shop.advance(time.Minute)
-			assert.EqualValues(t, 3, p.available(acme))
+			p.Shop.Advance(39 * time.Minute)
+			p.MustRefuse(rig.Acme)
+			p.Shop.Advance(time.Minute)
+			assert.EqualValues(t, 3, p.MustAvailable(rig.Acme))
 		}
 	})
 }
 
 func TestAWindowGivesNothingBack(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 4, func(t *testing.T, p *process) {
-		require.NoError(t, p.mustReserve(acme).Cancel(t.Context()))
-		require.NoError(t, p.mustReserve(acme.N(2)).CommitN(t.Context(), 1))
-		require.ErrorIs(t, p.Release(t.Context(), acme), rediscaps.ErrConfig)
-		assert.Zero(t, reservationsIn(p.shop))
+	eachWindowKind(t, 4, func(t *testing.T, p *rig.Process) {
+		require.NoError(t, p.MustReserve(rig.Acme).Cancel(t.Context()))
+		require.NoError(t, p.MustReserve(rig.Acme.N(2)).CommitN(t.Context(), 1))
+		require.ErrorIs(t, p.Release(t.Context(), rig.Acme), rediscaps.ErrConfig)
+		assert.Zero(t, rig.ReservationsIn(p.Shop))
 
-		p.mustReserve(acme)
-		p.shop.advance(2 * lease)
-		require.NoError(t, p.Refresh(t.Context(), acme))
-		assert.EqualValues(t, 4, p.mustRefuse(acme).Counter.Used)
+		p.MustReserve(rig.Acme)
+		p.Shop.Advance(2 * rig.Lease)
+		require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+		assert.EqualValues(t, 4, p.MustRefuse(rig.Acme).Counter.Used)
 	})
 }
 
 func TestARepeatedReserveChargesAWindowOnce(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 2, func(t *testing.T, p *process) {
-		r := p.mustReserve(acme)
-		p.last("reserve")()
+	eachWindowKind(t, 2, func(t *testing.T, p *rig.Process) {
+		r := p.MustReserve(rig.Acme)
+		p.Last("reserve")()
 		require.NoError(t, r.Commit(t.Context()))
-		p.last("reserve")() // The commit has left no reservation to know it by.
-		assert.EqualValues(t, 1, p.available(acme))
+		p.Last("reserve")() // The commit has left no reservation to know it by.
+		assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
 
-		p.once("reserve", func(send func() error) error {
+		p.Once("reserve", func(send func() error) error {
 			_ = send() // Its reply is lost.
 			return send()
 		})
-		p.mustCreate(acme, 1)
-		assert.EqualValues(t, 2, p.mustRefuse(acme).Counter.Used)
+		p.MustCreate(rig.Acme, 1)
+		assert.EqualValues(t, 2, p.MustRefuse(rig.Acme).Counter.Used)
 	})
 }
 
 func TestRacingCallersFillAWindowExactly(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 30, func(t *testing.T, p *process) {
+	eachWindowKind(t, 30, func(t *testing.T, p *rig.Process) {
 		for range 2 {
-			assert.Equal(t, 30, granted(t, together(100, func(int) error { return p.create(acme) })))
-			p.shop.advance(time.Hour)
+			assert.Equal(t, 30, rig.Granted(t, rig.Together(100, func(int) error { return p.Create(rig.Acme) })))
+			p.Shop.Advance(time.Hour)
 		}
 	})
 }
 
 func TestACreateThatOutlivesItsWindowCommits(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 1, func(t *testing.T, p *process) {
-		r := p.mustReserve(acme)
-		p.shop.advance(time.Hour)
+	eachWindowKind(t, 1, func(t *testing.T, p *rig.Process) {
+		r := p.MustReserve(rig.Acme)
+		p.Shop.Advance(time.Hour)
 		require.NoError(t, r.Extend(t.Context()))
 		require.NoError(t, r.Commit(t.Context()))
-		assert.EqualValues(t, 1, p.available(acme))
+		assert.EqualValues(t, 1, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestAbandonedReservationsDoNotPileUpInAWindow(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 5, func(t *testing.T, p *process) {
+	eachWindowKind(t, 5, func(t *testing.T, p *rig.Process) {
 		for range 4 {
-			p.mustReserve(acme)
-			p.shop.advance(time.Hour)
+			p.MustReserve(rig.Acme)
+			p.Shop.Advance(time.Hour)
 		}
-		assert.LessOrEqual(t, reservationsIn(p.shop), 1)
+		assert.LessOrEqual(t, rig.ReservationsIn(p.Shop), 1)
 	})
 }
 
 func TestAWindowRestartsWhenRedisLosesIt(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 1, func(t *testing.T, p *process) {
-		r := p.mustReserve(acme)
-		p.shop.flush()
-		p.mustCreate(acme, 1)
+	eachWindowKind(t, 1, func(t *testing.T, p *rig.Process) {
+		r := p.MustReserve(rig.Acme)
+		p.Shop.Flush()
+		p.MustCreate(rig.Acme, 1)
 		require.NoError(t, r.Commit(t.Context()))
-		p.mustRefuse(acme)
+		p.MustRefuse(rig.Acme)
 	})
 }
 
 func TestAChangeOfPlanKeepsAWindowsUsage(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, hourly(2))
-	p := s.start(s.withPlans)
-	p.mustCreate(acme, 2)
+	s := rig.NewShop(t, rig.Hourly(2))
+	p := s.Start(s.WithPlans)
+	p.MustCreate(rig.Acme, 2)
 
-	s.setPlan("acme", 3)
-	s.advance(recheckAfter)
-	p.mustCreate(acme, 1)
-	p.mustRefuse(acme)
+	s.SetPlan("acme", 3)
+	s.Advance(rig.RecheckAfter)
+	p.MustCreate(rig.Acme, 1)
+	p.MustRefuse(rig.Acme)
 
-	s.setPlan("acme", rediscaps.Unlimited)
-	require.NoError(t, p.Refresh(t.Context(), acme))
-	p.mustCreate(acme, 2)
+	s.SetPlan("acme", rediscaps.Unlimited)
+	require.NoError(t, p.Refresh(t.Context(), rig.Acme))
+	p.MustCreate(rig.Acme, 2)
 
-	s.setPlan("acme", 4)
-	s.advance(refreshEvery)
-	c := p.mustRefuse(acme).Counter
+	s.SetPlan("acme", 4)
+	s.Advance(rig.RefreshEvery)
+	c := p.MustRefuse(rig.Acme).Counter
 	assert.Equal(t, []int64{4, 5}, []int64{c.Max, c.Used})
-	assert.Zero(t, s.table.Calls())
+	assert.Zero(t, s.Table.Calls())
 }
 
 func TestAWindowFailsClosedWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, 5, func(t *testing.T, p *process) {
-		r := p.mustReserve(acme)
-		p.setDown(true)
-		_, err := p.Available(t.Context(), acme)
-		for _, err := range []error{err, p.create(acme)} {
+	eachWindowKind(t, 5, func(t *testing.T, p *rig.Process) {
+		r := p.MustReserve(rig.Acme)
+		p.SetDown(true)
+		_, err := p.Available(t.Context(), rig.Acme)
+		for _, err := range []error{err, p.Create(rig.Acme)} {
 			require.ErrorIs(t, err, rediscaps.ErrUnavailable)
 			assert.Equal(t, http.StatusServiceUnavailable, rediscaps.StatusCode(err))
 		}
 		require.NoError(t, r.Commit(t.Context()), "it was charged on admission")
-		p.setDown(false)
-		assert.EqualValues(t, 4, p.available(acme))
+		p.SetDown(false)
+		assert.EqualValues(t, 4, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestAnUnlimitedWindowNeedsNoRedis(t *testing.T) {
 	t.Parallel()
-	eachWindowKind(t, rediscaps.Unlimited, func(t *testing.T, p *process) {
-		p.setDown(true)
-		p.mustCreate(acme, 2)
-		assert.Equal(t, rediscaps.Unlimited, p.available(acme))
+	eachWindowKind(t, rediscaps.Unlimited, func(t *testing.T, p *rig.Process) {
+		p.SetDown(true)
+		p.MustCreate(rig.Acme, 2)
+		assert.Equal(t, rediscaps.Unlimited, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestFailOpenSkipsOnlyItsWindowAndOnlyWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
-	s := newShop(t, asFailOpen(hourly(1)), projects(3))
-	p := s.start()
-	p.mustCreate(acme, 1)
-	assert.Equal(t, "hourly", p.refusedBy(acme))
+	s := rig.NewShop(t, rig.AsFailOpen(rig.Hourly(1)), rig.Projects(3))
+	p := s.Start()
+	p.MustCreate(rig.Acme, 1)
+	assert.Equal(t, "hourly", p.RefusedBy(rig.Acme))
 
-	p.setDown(true)
-	assert.Equal(t, byLimit{"projects": 1}, p.taken(acme))
-	p.mustCreate(acme, 2)
-	assert.Equal(t, "projects", p.refusedBy(acme))
-	assert.NotEmpty(t, p.events.of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
+	p.SetDown(true)
+	assert.Equal(t, rig.ByLimit{"projects": 1}, p.Taken(rig.Acme))
+	p.MustCreate(rig.Acme, 2)
+	assert.Equal(t, "projects", p.RefusedBy(rig.Acme))
+	assert.NotEmpty(t, p.Events.Of(rediscaps.OpReserve, rediscaps.OutcomeFallback))
 
-	p.setDown(false)
-	assert.Equal(t, byLimit{"hourly": 1, "projects": 3}, p.taken(acme))
+	p.SetDown(false)
+	assert.Equal(t, rig.ByLimit{"hourly": 1, "projects": 3}, p.Taken(rig.Acme))
 }
 
 func TestFailOpenHoldsUnderRequireRedis(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, asFailOpen(hourly(0))).start(requireRedis)
-	p.setDown(true)
-	p.mustCreate(acme, 1)
-	assert.Equal(t, rediscaps.Unlimited, p.available(acme))
+	p := rig.NewShop(t, rig.AsFailOpen(rig.Hourly(0))).Start(rig.RequireRedis)
+	p.SetDown(true)
+	p.MustCreate(rig.Acme, 1)
+	assert.Equal(t, rediscaps.Unlimited, p.MustAvailable(rig.Acme))
 }
 
 func TestFailOpenDoesNotCoverAFailingMaxFunc(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, asFailOpen(hourly(5))).start(func(cfg *rediscaps.CountConfig) {
-		cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return 0, errDatabase }
+	p := rig.NewShop(t, rig.AsFailOpen(rig.Hourly(5))).Start(func(cfg *rediscaps.CountConfig) {
+		cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (int64, error) { return 0, rig.ErrDatabase }
 	})
-	err := p.create(acme)
+	err := p.Create(rig.Acme)
 	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
-	require.ErrorIs(t, err, errDatabase)
+	require.ErrorIs(t, err, rig.ErrDatabase)
 }
 
 func TestReleaseAndCommitNPassOverAWindow(t *testing.T) {
 	t.Parallel()
 	perAddress := rediscaps.Limit{Namespace: "shop", Name: "rate", Max: 9, Window: time.Hour, Variables: []string{"ip"}}
-	s := newShop(t, projects(5), perAddress)
-	p := s.start()
-	r := p.mustReserve(acme.N(5).NFor("rate", 1).With("ip", "::1"))
-	s.table.Insert(acme.N(4))
+	s := rig.NewShop(t, rig.Projects(5), perAddress)
+	p := s.Start()
+	r := p.MustReserve(rig.Acme.N(5).NFor("rate", 1).With("ip", "::1"))
+	s.Table.Insert(rig.Acme.N(4))
 	require.NoError(t, r.CommitN(t.Context(), 4))
-	assert.EqualValues(t, 4, p.counter(acme, "projects").Used)
+	assert.EqualValues(t, 4, p.CounterOf(rig.Acme, "projects").Used)
 
-	p.mustDelete(acme)
-	assert.EqualValues(t, 3, p.counter(acme, "projects").Used)
+	p.MustDelete(rig.Acme)
+	assert.EqualValues(t, 3, p.CounterOf(rig.Acme, "projects").Used)
 }

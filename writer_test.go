@@ -12,28 +12,30 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // behindBothMiddlewares passes the handler's writer through each of the two.
-func behindBothMiddlewares(t *testing.T, handler http.HandlerFunc) (*process, http.Handler) {
-	s := newShop(t, projects(1))
-	p := s.start()
-	return p, p.Middleware(alwaysAcme)(startSizes(s.server, nil, uploadLimit(100)).Middleware(alwaysAcme)(handler))
+func behindBothMiddlewares(t *testing.T, handler http.HandlerFunc) (*rig.Process, http.Handler) {
+	s := rig.NewShop(t, rig.Projects(1))
+	p := s.Start()
+	return p, p.Middleware(alwaysAcme)(startSizes(s.Server, nil, uploadLimit(100)).Middleware(alwaysAcme)(handler))
 }
 
 func TestFlushReachesTheClientThroughMiddleware(t *testing.T) {
 	t.Parallel()
-	rest := newGate(t)
+	rest := rig.NewGate(t)
 	p, handler := behindBothMiddlewares(t, func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = io.WriteString(w, "first\n")
 		if flusher, ok := w.(http.Flusher); ok {
 			flusher.Flush()
 		}
-		rest.pass()
+		rest.Pass()
 	})
 	web := newSite(t, handler)
-	defer rest.open()
-	web.Client().Timeout = patience
+	defer rest.Open()
+	web.Client().Timeout = rig.Patience
 	response, err := web.Client().Do(web.request(strings.NewReader("x")))
 	require.NoError(t, err)
 	defer func() { _ = response.Body.Close() }()
@@ -41,8 +43,8 @@ func TestFlushReachesTheClientThroughMiddleware(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "first\n", line)
 
-	rest.open()
-	receive(t, web.served)
+	rest.Open()
+	rig.Receive(t, web.served)
 	assertEndedOverHTTP(p, true)
 }
 
@@ -85,8 +87,8 @@ func TestWhatSendsNothingLeavesTheStatusOpen(t *testing.T) {
 		assert.ErrorIs(t, control.Flush(), http.ErrNotSupported)
 		_, _, err := control.Hijack()
 		assert.ErrorIs(t, err, http.ErrNotSupported)
-		_, err = io.Copy(w, iotest.ErrReader(errDatabase))
-		assert.ErrorIs(t, err, errDatabase)
+		_, err = io.Copy(w, iotest.ErrReader(rig.ErrDatabase))
+		assert.ErrorIs(t, err, rig.ErrDatabase)
 		w.WriteHeader(http.StatusBadGateway)
 	})
 	// TimeoutHandler's writer can neither flush nor hijack.
@@ -119,7 +121,7 @@ func TestOtherFailuresKeepTheConnection(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, response.Body.Close())
 		assert.False(t, response.Close)
-		receive(t, web.served)
+		rig.Receive(t, web.served)
 	}
 }
 

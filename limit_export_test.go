@@ -1,3 +1,0 @@
-package rediscaps
-
-var ValidateLimit = Limit.validate
