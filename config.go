@@ -59,7 +59,8 @@ type CountConfig struct {
 	// is [WriteError].
 	ErrorHandler func(http.ResponseWriter, *http.Request, error)
 
-	// Observer, if set, is told of every [Event].
+	// Observer, if set, is told of every [Event]. Without it, warnings and errors go to
+	// [log/slog.Default].
 	Observer func(context.Context, Event)
 
 	// SpentFunc, if set, re-seeds budgets as Counter does caps. Without it a
@@ -81,6 +82,10 @@ type CountConfig struct {
 
 	// PlanFunc names each tenant's plan. It is required if any limit has Plans.
 	PlanFunc PlanFunc
+
+	// RememberIDs is how long a request's ID is kept after its end or its lease, and so how
+	// late a retry or a Refund may come. The default is 24 h.
+	RememberIDs time.Duration
 }
 
 const (
@@ -89,6 +94,7 @@ const (
 	defaultRecheckAfter    = 5 * time.Second
 	defaultTimeout         = 500 * time.Millisecond
 	defaultCallbackTimeout = 10 * time.Second
+	defaultRememberIDs     = 24 * time.Hour
 	defaultMaxCallbacks    = 32
 )
 
@@ -100,6 +106,7 @@ func (cfg *CountConfig) applyDefaults() error {
 		defaultDuration("RecheckAfter", &cfg.RecheckAfter, defaultRecheckAfter),
 		defaultDuration("Timeout", &cfg.Timeout, defaultTimeout),
 		defaultDuration("CallbackTimeout", &cfg.CallbackTimeout, defaultCallbackTimeout),
+		defaultDuration("RememberIDs", &cfg.RememberIDs, defaultRememberIDs),
 		defaultDuration("Prefetch", &cfg.Prefetch, 0),
 	)
 	switch {

@@ -82,7 +82,7 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 // reservation's Commit, within the Lease.
 //
 // A refusal is a [*LimitError]. If neither Redis nor Counter can decide, the
-// error is an [ErrUnavailable].
+// error is an [ErrUnavailable]. For a request with an ID it may be a [*DuplicateError].
 func (l *CountLimiter) Reserve(ctx context.Context, req Request) (*Reservation, error) {
 	r := new(Reservation)
 	if err := l.open(ctx, r, &req, false); err != nil {
@@ -115,33 +115,38 @@ func (l *CountLimiter) SpendCounters(ctx context.Context, req Request) ([]Counte
 }
 
 func (l *CountLimiter) spend(ctx context.Context, req *Request) ([]store.Part, error) {
-	core := l.core
-	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Spend: true, Draw: true}
-	parts, err := core.match(ctx, core.rules.Load(), OpReserve, req, spent, nil)
-	if err == nil {
-		err = core.engine.Take(ctx, nil, parts, how)
-	}
-	return parts, core.admitted(ctx, &how, parts, err)
+	return l.core.take(ctx, nil, l.core.rules.Load(), req, spent, quota.Request{Spend: true, Draw: true})
 }
 
-// open makes r the reservation of req. With draw, it may come from prefetched blocks.
-func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, draw bool) error {
-	core := l.core
-	r.limiter, r.rules, r.req = l, core.rules.Load(), *req
-	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait, Draw: draw, Observe: !draw}
-	parts, err := core.match(ctx, r.rules, OpReserve, req, charged, r.grant.Space(min(len(r.rules.rules), 4)))
-	if err == nil {
-		err = core.engine.Take(ctx, &r.grant, parts, how)
-	}
-	return core.admitted(ctx, &how, parts, err)
+// open makes r the reservation of req. If the limiter will end it, it may come from prefetched blocks.
+func (l *CountLimiter) open(ctx context.Context, r *Reservation, req *Request, watched bool) error {
+	r.limiter, r.rules, r.req = l, l.core.rules.Load(), *req
+	_, err := l.core.take(ctx, &r.grant, r.rules, req, charged, quota.Request{Draw: watched, Observe: !watched})
+	return err
 }
 
-// admitted returns the caller's error for a request, and tells the observer of it.
-func (l *limiter) admitted(ctx context.Context, how *quota.Request, parts []store.Part, err error) error {
-	if err == nil {
-		return nil
+// take charges req to all the limits that apply or to none, and tells the observer.
+func (l *limiter) take(ctx context.Context, g *quota.Grant, rules *ruleSet, req *Request, which selection, how quota.Request) (parts []store.Part, err error) {
+	op := OpReserve
+	if how.Force {
+		op = OpRecord
 	}
-	return l.finish(ctx, how.Start, OpReserve, how.Tenant, parts, err)
+	if how.Tenant, how.Start, how.Wait = req.tenant, l.engine.Now(), req.wait; req.extra != nil {
+		ctx, err = l.readExtras(ctx, rules, req, &how)
+	}
+	if g != nil {
+		parts = g.Space(min(len(rules.rules), 4))
+	}
+	if err == nil {
+		parts, err = l.match(ctx, rules, op, req, which, parts)
+	}
+	if err == nil {
+		err = l.engine.Take(ctx, g, parts, how)
+	}
+	if err != nil {
+		return nil, l.finish(ctx, how.Start, op, req.tenant, parts, err)
+	}
+	return parts, nil
 }
 
 // Release says that req's amount was deleted. Call it after the delete has

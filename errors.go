@@ -16,6 +16,9 @@ var (
 	// ErrLimitExceeded is matched by a [*LimitError].
 	ErrLimitExceeded = errors.New("rediscaps: limit exceeded")
 
+	// ErrDuplicate is matched by a [*DuplicateError].
+	ErrDuplicate = errors.New("rediscaps: duplicate request")
+
 	// ErrTooLarge is matched by a [*SizeError].
 	ErrTooLarge = errors.New("rediscaps: too large")
 
@@ -45,7 +48,7 @@ var (
 	// ErrNotFound is for a loader to return, wrapped or not, when the entity
 	// does not exist. A [HashStore] can cache that answer, and then returns it
 	// unwrapped. From a [MaxFunc] or a [CounterFunc] it says that the tenant does
-	// not exist, and the limiter's caller gets it.
+	// not exist, and the limiter's caller gets it. From Resume or Refund it says that the ID is unknown.
 	ErrNotFound = errors.New("rediscaps: not found")
 
 	// ErrDecode means that a cached entry does not decode into the store's type.
@@ -160,6 +163,7 @@ const statusClientClosedRequest = 499
 //	nil               200
 //	ErrUnavailable    503
 //	ErrLimitExceeded  402 for a cap or a budget; 429 for a window, a sliding or a concurrent limit
+//	ErrDuplicate      409
 //	ErrTooLarge       413
 //	ErrInvalid        400
 //	ErrNotFound       404
@@ -182,6 +186,8 @@ func StatusCode(err error) int {
 			return http.StatusTooManyRequests
 		}
 		return http.StatusPaymentRequired
+	case errors.Is(err, ErrDuplicate):
+		return http.StatusConflict
 	case errors.Is(err, ErrTooLarge):
 		return http.StatusRequestEntityTooLarge
 	case errors.Is(err, ErrInvalid):
@@ -261,10 +267,10 @@ func isCancellation(ctx context.Context, err error) bool {
 // the caller's own cancellation are returned as they are.
 func unavailable(ctx context.Context, err error) error {
 	switch err.(type) { //nolint:errorlint // a refusal wrapped by a callback is a failure
-	case nil, *LimitError, *SizeError:
+	case nil, *LimitError, *SizeError, *DuplicateError:
 		return err
 	}
-	if isCancellation(ctx, err) || isPermanent(err) || errors.Is(err, ErrUnavailable) {
+	if isCancellation(ctx, err) || isPermanent(err) || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrLeaseLost) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", ErrUnavailable, err)

@@ -55,6 +55,9 @@ type Event struct {
 	// or for a notice which protection is off.
 	Err error
 
+	// ID is the request's, if it has one.
+	ID string
+
 	rise quota.Rise
 }
 
@@ -107,7 +110,10 @@ const (
 	OpRecount Op = "recount" // the callbacks were run, to store their results in Redis
 	OpCheck   Op = "check"   // a size was checked
 
-	OpSettle   Op = "settle"   // a budget was charged what was really used, or a report did not reach Redis
+	OpSettle   Op = "settle" // a budget was charged what was really used, or a report did not reach Redis
+	OpResume   Op = "resume"
+	OpRecord   Op = "record"   // one event for each limit charged
+	OpRefund   Op = "refund"   // one event for each charge given back
 	OpPrefetch Op = "prefetch" // a block was taken, for Prefetch
 )
 
@@ -137,6 +143,7 @@ const (
 	OutcomeFailed        Outcome = "failed" // see Err
 	OutcomeGranted       Outcome = "granted"
 	OutcomeRefused       Outcome = "refused"
+	OutcomeDuplicate     Outcome = "duplicate"      // see ErrDuplicate; also for a Record that was not needed
 	OutcomeShadowRefused Outcome = "shadow_refused" // granted, but the limit would have refused
 	OutcomeFallback      Outcome = "fallback"       // Redis is down, and the operation goes on without it
 	OutcomeOverrun       Outcome = "overrun"        // see ErrOverrun
@@ -154,7 +161,7 @@ type observer struct {
 
 // emit fills in the store, and the outcome if Err decides it.
 func (o *observer) emit(ctx context.Context, e *Event) {
-	if o.notify == nil && (e.Outcome == OutcomeRefused || e.Err == nil && e.Drift == 0) {
+	if o.notify == nil && (e.Outcome == OutcomeRefused || e.Outcome == OutcomeDuplicate || e.Err == nil && e.Drift == 0) {
 		return
 	}
 	if e.Store = o.store; e.Outcome == "" {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"embed"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -50,7 +51,8 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	settings := quota.Config{
 		Settings:        store.Settings{Lease: cfg.Lease, RefreshEvery: cfg.RefreshEvery, RecheckAfter: cfg.RecheckAfter, Timeout: cfg.Timeout},
 		CallbackTimeout: cfg.CallbackTimeout, MaxCallbacks: cfg.MaxCallbacks, RequireStore: cfg.RequireRedis, Prefetch: cfg.Prefetch,
-		IsAnswer: isPermanent, Observer: l.observe, Verbose: cfg.Observer != nil,
+		RememberIDs: cfg.RememberIDs,
+		IsAnswer:    isPermanent, Observer: l.observe, Verbose: cfg.Observer != nil,
 	}
 	if kind == StoreSize {
 		l.keyKind, settings.Lease = keys.Size, 0 // Nothing is reserved.
@@ -81,18 +83,21 @@ func (l *limiter) setLimits(limits []Limit) error {
 	defer l.replacing.Unlock()
 	previous := l.rules.Load()
 	next := &ruleSet{namespace: limits[0].Namespace}
+	var names []string
 	for i, limit := range limits {
 		limit = limit.clone()
 		r := l.newRule(limit)
 		if r.Position = i; previous != nil {
 			r.Added = time.Now()
-			if old := previous.named(r.Name); old != nil && old.Keys == r.Keys && old.Global == r.Global {
+			if old := previous.Named(r.Name); old != nil && old.Keys == r.Keys && old.Global == r.Global {
 				r.Added = old.Added
 			}
 		}
 		l.engine.Prepare(r)
 		next.rules, next.defined = append(next.rules, r), append(next.defined, limit)
+		names, next.globals = append(names, r.Name), next.globals || r.Global
 	}
+	next.owners = store.NameList(names)
 	l.rules.Store(next)
 	return nil
 }
@@ -156,8 +161,8 @@ func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant
 			e.Err = fmt.Errorf("%w, and the wait was cut short: %w", refused, refusal.Cause)
 		}
 		e.Outcome, e.Counter, e.Usage, e.Period, e.Amount = quota.Outcome(OutcomeRefused), refusal.Counter, refusal.Usage, refusal.Period(), refusal.Amount
-	} else {
-		e.Err = unavailable(ctx, err)
+	} else if e.Err = unavailable(ctx, idError(l.engine.IDOf(ctx), err)); errors.Is(e.Err, ErrDuplicate) {
+		e.Outcome = quota.Outcome(OutcomeDuplicate)
 	}
 	l.observe(ctx, e)
 	return e.Err
@@ -165,7 +170,7 @@ func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant
 
 // observe passes an event of package quota on to the observer.
 func (l *limiter) observe(ctx context.Context, e quota.Event) {
-	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise}
+	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise, ID: l.engine.IDOf(ctx)}
 	if e.Counter.Rule == nil {
 		event.Counter.Key = Key{Namespace: l.rules.Load().namespace, Tenant: e.Counter.Tenant}
 	} else {

@@ -14,14 +14,21 @@ type ruleSet struct {
 	namespace Namespace
 	defined   []Limit
 	rules     []*store.Rule // one for each of those
+
+	owners  string
+	globals bool
 }
 
-func (s *ruleSet) named(name string) *store.Rule {
+// Named implements [quota.Rules], as do the next two.
+func (s *ruleSet) Named(name string) *store.Rule {
 	if i := slices.IndexFunc(s.rules, func(r *store.Rule) bool { return r.Name == name }); i >= 0 {
 		return s.rules[i]
 	}
 	return nil
 }
+
+func (s *ruleSet) Owners() string { return s.owners }
+func (s *ruleSet) Globals() bool  { return s.globals }
 
 // isCalled reports whether name is the limit's Name or its Unit.
 func isCalled(r *store.Rule, name string) bool { return r.Name == name || r.Unit == name && name != "" }
@@ -45,6 +52,7 @@ type selection int
 const (
 	charged  selection = iota // those with an amount, and those that a report may follow
 	spent                     // the same, which must all be metered
+	recorded                  // the same, passing over those that are not
 	grown                     // those with an amount
 	released                  // the caps among those
 	enforced                  // all
@@ -100,7 +108,8 @@ func (s *ruleSet) ask(r *store.Rule, req *Request, which selection) (c store.Cou
 	lacksAmount := r.Unit != "" && givenAs == ""
 	estimate := r.Unit != "" && r.Kind.Metered && which != grown
 	switch {
-	case which == released && !r.Kind.Counted, which == spent && !r.Kind.Metered && r.Shadow, which == grown && lacksAmount:
+	case which == released && !r.Kind.Counted, !r.Kind.Metered && (which == recorded || which == spent && r.Shadow),
+		which == grown && lacksAmount:
 		return c, 0, nil
 	case amount == 0 && !lacksAmount && !estimate:
 		return c, 0, nil
@@ -119,6 +128,12 @@ func (s *ruleSet) ask(r *store.Rule, req *Request, which selection) (c store.Cou
 // match returns a rule's counter for req, which has no Rule if the rule does not apply. If req
 // lacks an attribute that it takes to tell, that is an error unless lenient is set.
 func (s *ruleSet) match(r *store.Rule, req *Request, lenient bool) (none store.Counter, err error) {
+	if req.extra != nil && req.extra.resumed != nil {
+		if i := slices.IndexFunc(req.extra.resumed, func(c store.Counter) bool { return c.Rule.Keys == r.Keys }); i >= 0 {
+			return req.extra.resumed[i].Under(r), nil
+		}
+		lenient = true
+	}
 	missing := func(attr string) error {
 		if lenient {
 			return nil
@@ -156,7 +171,7 @@ func counterFor(r *store.Rule, tenant, values string) store.Counter {
 
 // counterNamed returns the counter that key names.
 func (s *ruleSet) counterNamed(key Key) (none store.Counter, _ error) {
-	r := s.named(key.Limit)
+	r := s.Named(key.Limit)
 	if r == nil || key.Namespace != s.namespace {
 		return none, invalidErrorf("there is no limit %q in namespace %q", key.Limit, key.Namespace)
 	}

@@ -21,13 +21,14 @@ type problem struct {
 	Used      *int64 `json:"used,omitempty"`
 	Requested *int64 `json:"requested,omitempty"`
 	PeriodEnd string `json:"period_end,omitempty"`
+	Running   *bool  `json:"running,omitempty"`
 }
 
 // WriteError answers a request with [StatusCode] of err, an RFC 9457
 // application/problem+json body, and Retry-After if waiting can help.
 //
 // The body explains a refusal or a bad request of this package's, with the
-// members "limit", "max", "used", "requested" and "period_end" where they apply.
+// members "limit", "max", "used", "requested", "period_end" and "running" where they apply.
 // For a concurrent limit, "used" is what is running. The body never has the text
 // of any other error, nor the usage of a Global limit.
 func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
@@ -65,6 +66,8 @@ func (p *problem) explain(err error) (retryAfter time.Duration) {
 	if refusal, ok := errors.AsType[*SizeError](err); ok {
 		p.Limit, p.Max = refusal.Key.Limit, &refusal.Max
 		p.Detail = fmt.Sprintf("The limit %q allows at most %d bytes.", p.Limit, refusal.Max)
+	} else if duplicate, ok := errors.AsType[*DuplicateError](err); ok {
+		p.Running, p.Detail = &duplicate.Running, "A request with this ID "+duplicate.state()+"."
 	} else if invalid, ok := errors.AsType[*invalidError](err); ok {
 		p.Detail = "Invalid request: " + invalid.cause + "."
 	}

@@ -34,10 +34,7 @@ func (r *Reservation) Report(unit string, used int64) (err error) {
 	if r == nil || r.limiter == nil {
 		return nil
 	}
-	if !r.rules.has(unit) && !r.limiter.core.rules.Load().has(unit) {
-		return configErrorf("Report names %q, which is not the Unit or Name of one of the limiter's limits", unit)
-	}
-	if err := checkAmount(used); err != nil {
+	if err := cmp.Or(r.checkUnit("Report", unit), checkAmount(used)); err != nil {
 		return err
 	}
 	r.mu.Lock()
@@ -56,6 +53,13 @@ func (r *Reservation) Report(unit string, used int64) (err error) {
 		}
 	}
 	return err
+}
+
+func (r *Reservation) checkUnit(method, unit string) error {
+	if !r.rules.has(unit) && !r.limiter.core.rules.Load().has(unit) {
+		return configErrorf("%s names %q, which is not the Unit or Name of one of the limiter's limits", method, unit)
+	}
+	return nil
 }
 
 func (r *Reservation) report(rule *store.Rule, used int64) error {

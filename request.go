@@ -18,6 +18,31 @@ type Request struct {
 	amounts *pair[int64]  // by limit
 	attrs   *pair[string] // by attribute
 	wait    time.Duration
+	extra   *requestExtra // nil for most requests
+}
+
+type requestExtra struct {
+	id    *string
+	lease *time.Duration
+	at    *time.Time
+
+	// resumed has the counters of a reservation that was made with other attributes.
+	resumed []store.Counter
+}
+
+const maxLease = 30 * 24 * time.Hour
+
+func (r *Request) extras() requestExtra {
+	if r.extra == nil {
+		return requestExtra{}
+	}
+	return *r.extra
+}
+
+func (r Request) change(f func(*requestExtra)) Request {
+	r.extra = new(r.extras())
+	f(r.extra)
+	return r
 }
 
 // For returns a request by tenant for one entity.
@@ -61,6 +86,29 @@ func (r Request) With(attr, value string) Request {
 func (r Request) Wait(d time.Duration) Request {
 	r.wait = min(max(d, 0), longestDuration)
 	return r
+}
+
+// ID names the request, so that it counts once however often it is sent, and so that
+// another process can end it with [CountLimiter.Resume]. An ID is 1 to [MaxIDLength]
+// bytes, and belongs to the tenant.
+//
+// While a request with that ID is open, or once one has been committed, spent or recorded,
+// another is a [*DuplicateError] and its work does not run. After a refusal, a cancel or a
+// lease that has run out, it is decided afresh. An ID is kept for RememberIDs.
+//
+// Such a request draws from no block, and needs Redis unless all its limits are FailOpen.
+// If it applies to no limit, or only to shadows, a duplicate is not refused.
+func (r Request) ID(id string) Request { return r.change(func(extra *requestExtra) { extra.id = &id }) }
+
+// Lease is how long Reserve or Resume holds this request without an Extend, from 1 ms
+// to 30 days, in place of the limiter's Lease. Do renews its own, and ignores this.
+func (r Request) Lease(d time.Duration) Request {
+	return r.change(func(extra *requestExtra) { extra.lease = &d })
+}
+
+// At says when the usage given to [CountLimiter.Record] happened. The default is now.
+func (r Request) At(t time.Time) Request {
+	return r.change(func(extra *requestExtra) { extra.at = &t })
 }
 
 // Tenant returns who asks.

@@ -30,6 +30,9 @@ type Reservation struct {
 	req      Request // with what Grow has added
 	reported bool
 
+	using sync.Mutex // for all of a Use, and locked first
+	room  int64      // that the last growth has left, plus 1, or 0 if that is not known
+
 	grant quota.Grant
 }
 
@@ -186,18 +189,19 @@ func (r *Reservation) soleAmount(method, instead string, concerns func(*store.Ki
 // If one of several limits has its own amount from NFor, Grow is ambiguous
 // and an [ErrConfig]: use [Reservation.GrowFor]. So is Grow after the end.
 func (r *Reservation) Grow(ctx context.Context, n int64) error {
-	return r.grow(ctx, n, func() (string, error) {
+	return r.grow(ctx, n, false, func() (string, error) {
 		return r.soleAmount("Grow", "GrowFor", func(*store.Kind) bool { return true })
 	})
 }
 
 // GrowFor is Grow for the limits with the given Name or Unit.
 func (r *Reservation) GrowFor(ctx context.Context, limit string, n int64) error {
-	return r.grow(ctx, n, func() (string, error) { return limit, checkName("GrowFor's limit", limit) })
+	return r.grow(ctx, n, false, func() (string, error) { return limit, checkName("GrowFor's limit", limit) })
 }
 
-// grow reserves n more on the limits that which names, or on all if that is "".
-func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, error)) error {
+// grow reserves n more on the limits that which names, or on all if that is "". If it
+// is only hoped for, it does not wait, and the observer is not told of a refusal.
+func (r *Reservation) grow(ctx context.Context, n int64, hoped bool, which func() (string, error)) error {
 	if r == nil || r.limiter == nil {
 		return nil
 	} else if r.grant.Ended() {
@@ -206,7 +210,7 @@ func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, e
 	r.mu.Lock()
 	name, err := which()
 	_, tooMuch := r.grownBy(name, n)
-	more := Request{tenant: r.req.tenant, attrs: r.req.attrs, wait: r.req.wait}
+	more := Request{tenant: r.req.tenant, attrs: r.req.attrs, wait: r.req.wait, extra: r.req.extra}
 	r.mu.Unlock()
 	if err := cmp.Or(tooMuch, err); err != nil {
 		return err
@@ -219,17 +223,27 @@ func (r *Reservation) grow(ctx context.Context, n int64, which func() (string, e
 
 	core := r.limiter.core
 	how := quota.Request{Tenant: more.tenant, Start: core.engine.Now(), Wait: more.wait}
+	if id := more.extras().id; id != nil {
+		ctx = core.engine.Tag(ctx, *id)
+	}
+	if hoped {
+		how.Wait = 0
+	}
 	parts, err := core.match(ctx, core.rules.Load(), OpReserve, &more, grown, nil)
 	if err == nil {
 		err = r.grant.Grow(ctx, parts, how)
 	}
-	if errors.Is(err, quota.ErrEnded) {
+	switch {
+	case errors.Is(err, quota.ErrEnded):
 		return errGrowAfterEnd
-	} else if err != nil {
-		return core.admitted(ctx, &how, parts, err)
+	case hoped && store.AsRefusal(err) != nil:
+		return err
+	case err != nil:
+		return core.finish(ctx, how.Start, OpReserve, more.tenant, parts, err)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.noteRoom(parts)
 	r.req, _ = r.grownBy(name, n)
 	return nil
 }
@@ -241,7 +255,7 @@ func (r *Reservation) grownBy(name string, n int64) (req Request, err error) {
 	if req, err = r.req, checkAmount(n); name == "" {
 		return req.N(req.amount + n), cmp.Or(err, checkAmount(req.amount+n))
 	}
-	if shared, ok := req.amounts.get(name); ok && r.rules.named(name) == nil {
+	if shared, ok := req.amounts.get(name); ok && r.rules.Named(name) == nil {
 		// It is a Unit, and stays the one name of the limits that take their amount from it.
 		req, err = req.NFor(name, shared+n), cmp.Or(err, checkAmount(shared+n))
 	}

@@ -10,10 +10,13 @@
 --            found, ended             a budget's found when the work began; the time
 --                                     at which it ended, unless that is now
 --            sender, command, step    where its replay record is
---          and what the comment on its action names
--- Reply    for each entry: DONE or LOST, or that plus WITH_STATE and then the counter's state
+--          and what the comment on its action names. An entry with guards, a number, is
+--          instead the record of an ID, which guards that many entries after it
+-- ARGV[3..]  the guard of each record
+-- Reply    for each entry: DONE or LOST, or that plus WITH_STATE and then the counter's state.
+--          For a record: 0, or the record that stops its entries, which then have no reply
 --
--- include: state, endings, replay, returns, progress
+-- include: state, endings, replay, returns, progress, record
 
 local DONE, WITH_STATE = 0, 2
 
@@ -75,7 +78,22 @@ function actions.commit(counter, entry)
     return DONE
   end
   local estimated = counter.rule.kind.hold and (entry.id or entry.amount == 0)
+  counter.did = entry.action == 'commit' and (estimated or entry.used > entry.amount) and 'charged'
   return once(counter, entry, estimated and settle_budget or settle_charge)
+end
+
+-- Gives back a charge for work that was done. Its record has it count once.
+function actions.refund(counter, entry)
+  local kind = counter.rule.kind
+  if not exists(counter) then
+    return DONE
+  elseif kind.take_back then
+    kind.take_back(counter, entry.amount, entry.epoch, entry.reset)
+    return WITH_STATE
+  end
+  kind.refund(counter, entry.amount, entry.epoch, entry.at)
+  redis.call('HSET', counter.key, 'bound', digits(counter.bound))
+  return DONE
 end
 
 -- Restarts a lease, and folds the reservation later_id, later_seat into it. used is a
@@ -98,18 +116,15 @@ function actions.renew(counter, entry)
     store_progress(counter, field, entry.used, entry.found)
   end
   -- It leaves its group, so that it keeps no abandoned neighbour alive.
-  redis.call('HSET', key, field, format_reservations(amount, counter.now + rule.lease, entry.seat))
-  if counter.ttl <= rule.lease then
-    keep_for(counter, rule.keep)
-  end
+  redis.call('HSET', key, field, format_reservations(amount, lease_for(counter, entry.lease), entry.seat))
   return DONE
 end
 
 -- A budget was seen with more, on another server or under another key, in the period
 -- from start to ends. A repeat changes nothing.
 function actions.restore(counter, entry)
-  local reset = exists(counter) and whole(redis.call('HGET', counter.key, 'reset')) or -1
-  if (entry.server == 0 or entry.server ~= server_number()) and reset < (entry.ended or 0) then
+  local lowered = math.max(counter.reset or -1, counter.refunded_at > 0 and counter.refunded_at or -1)
+  if (entry.server == 0 or entry.server ~= server_number()) and lowered < (entry.ended or 0) then
     counter.rule.kind.restore(counter, entry.used, entry.start, entry.ends)
   end
   if entry.id and exists(counter) then -- One reservation stands for the estimates that are open there.
@@ -167,6 +182,9 @@ function actions.revoke(counter, entry)
     return DONE
   end
   if granted then
+    if entry.ended then -- It was recorded in the bucket of its own time.
+      at = math.min(at, counter.now - (wall_time() - entry.ended))
+    end
     counter.rule.kind.refund(counter, entry.amount * granted, epoch, at)
     redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, amend(counter, entry.step, 0))
   else
@@ -214,24 +232,52 @@ end
 function key_actions.reset(key)
   forget(key, 'basis', 'other', 'recount', 'resets', 'epoch', 'period')
   if type(redis.pcall('HGET', key, 'peak')) == 'string' then
-    -- No process may restore what it saw of a budget before this.
-    redis.call('HSET', key, 'reset', digits(wall_time()))
+    -- No process may restore what it saw of a budget before this, or refund what it was charged.
+    redis.call('HSET', key, 'reset', digits(math.max(wall_time(), (whole(redis.call('HGET', key, 'reset')) or 0) + 1)))
   end
   return DONE
 end
 
 local reply, size = {}, 0
-for index, key in ipairs(KEYS) do
-  local entry = input[index + 1]
+
+-- apply returns the entry's stamp, if one is wanted.
+local function apply(index, stamped)
+  local key, entry = KEYS[index], input[index + 1]
   size = size + 1
   if key_actions[entry.action] then
     reply[size] = key_actions[entry.action](key, entry)
-  else
-    local counter = load(key, rules[entry.rule], entry.sender)
-    reply[size] = actions[entry.action](counter, entry)
-    if reply[size] >= WITH_STATE then
-      size = append_state(reply, size, counter, 0)
-    end
+    return stamp()
   end
+  local counter = load(key, rules[entry.rule], entry.sender)
+  counter.at = counter.now
+  reply[size] = actions[entry.action](counter, entry)
+  if reply[size] >= WITH_STATE then
+    size = append_state(reply, size, counter, 0)
+  end
+  return stamped and stamp(counter, counter.did)
+end
+
+local index, next_guard = 1, 3
+while KEYS[index] do
+  local guarded = input[index + 1].guards
+  if guarded then
+    local record = open_record(KEYS[index], ARGV[next_guard])
+    next_guard = next_guard + 1
+    size = size + 1
+    reply[size] = record.found or 0
+    if not record.found then
+      if record.ttl > 0 then -- After this a full server takes the other writes.
+        redis.call('PEXPIRE', record.key, digits(record.ttl))
+      end
+      local stamps = ''
+      for entry = index + 1, index + guarded do
+        stamps = stamps .. apply(entry, true)
+      end
+      save_record(record, stamps)
+    end
+  else
+    apply(index)
+  end
+  index = index + 1 + (guarded or 0)
 end
 return reply

@@ -10,6 +10,11 @@
 -- such rise, and a call that ends under another found than it began with adds to
 -- overlap. The next count may take the overlap off again, and nothing else.
 --
+-- Usage that is recorded afterwards adds to overlap too, unless it happened after the
+-- time in the field rose, when a count last raised the usage. The field refunded is what
+-- refunds have given back, and when. Counts may take that much off what is missed, as the
+-- rows leave the table.
+--
 -- The field peak is the most that was used under one limit in the period, so that
 -- each warning mark is crossed once.
 --
@@ -24,6 +29,7 @@ kind_builders.budget = function()
     counter.settled = 0
     counter.missed = 0
     counter.overlap = 0
+    counter.refunded = 0
     counter.peak = 0
     counter.unsaved = true
   end
@@ -50,6 +56,9 @@ kind_builders.budget = function()
       'first', string.format('%d %d', counter.start, counter.first_ends),
       'peak', string.format('%d %d', counter.peak_max, counter.new_peak or counter.peak),
       'missed', digits(counter.missed), 'overlap', digits(counter.overlap), 'found', digits(counter.found))
+    if counter.refunded_at > 0 then
+      redis.call('HSET', counter.key, 'refunded', string.format('%d %d', counter.refunded, counter.refunded_at))
+    end
     counter.unsaved = false
   end
 
@@ -75,13 +84,17 @@ kind_builders.budget = function()
 
   function budget.fetch(key, marker)
     return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', marker,
-      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first')
+      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first', 'reset', 'refunded')
   end
 
   function budget.decode(counter, fields)
     local start, ends, next_ends = string.match(fields[6] or '', '^(%d+) (%d+) (%d+)$')
     local peak_max, peak = string.match(fields[8] or '', '^(%-?%d+) (%d+)$')
     local first_start, first_ends = string.match(fields[11] or '', '^(%d+) (%d+)$')
+    local refunded, refunded_at = string.match(fields[13] or '', '^(%d+) (%d+)$')
+    counter.reset = whole(fields[12])
+    counter.refunded = whole(refunded) or 0
+    counter.refunded_at = whole(refunded_at) or 0
     counter.settled = math.min(whole(fields[5]) or 0, counter.bound)
     counter.missed = math.min(whole(fields[7]) or 0, counter.settled)
     set_overlap(counter, whole(fields[9]) or 0)
@@ -121,6 +134,7 @@ kind_builders.budget = function()
   function budget.charge(counter, amount, _, ended, found)
     if ended and counter.ends > 0 and ended < counter.start then
       amount = 0 -- It belongs to a period that is over.
+      counter.did = false
     end
     add_usage(counter, amount)
     if found then
@@ -136,6 +150,18 @@ kind_builders.budget = function()
     save(counter)
   end
 
+  function budget.charge_past(counter, amount, age)
+    local happened = wall_time() - (age or 0)
+    if counter.ends > 0 and happened < counter.start then
+      return false
+    end
+    -- The caller's clock may be a minute ahead.
+    local counted = counter.missed > 0
+      and (not age or happened < (whole(redis.call('HGET', counter.key, 'rose')) or LARGEST) + 60000)
+    budget.charge(counter, amount, nil, happened, counted and LARGEST)
+    return true
+  end
+
   function budget.refund(counter, amount, epoch)
     local refunded = epoch == counter.epoch and math.min(amount, counter.settled - counter.missed) or 0
     add_usage(counter, -refunded)
@@ -143,6 +169,19 @@ kind_builders.budget = function()
     -- Nobody was told of a mark that this charge crossed.
     counter.peak = math.max(counter.peak - refunded, math.min(counter.peak, counter.settled))
     save(counter)
+  end
+
+  -- A charge that came while no period was known has its own time as its epoch.
+  function budget.take_back(counter, amount, epoch, reset)
+    local in_period = counter.ends == 0 and counter.start >= epoch or counter.start <= epoch and epoch < counter.ends
+    if in_period and reset == (counter.reset or 0) then
+      counter.refunded = math.min(counter.refunded + amount, LARGEST)
+      counter.refunded_at = wall_time()
+      budget.refund(counter, amount, counter.epoch)
+      if counter.missed > 0 then -- Its row may be among what counts have found.
+        redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
+      end
+    end
   end
 
   -- restore raises the usage to what was seen elsewhere in a period that is still running.
@@ -198,10 +237,16 @@ kind_builders.budget = function()
       local before = math.min(lock.settled, counter.settled)
       local during = counter.settled - before
       local forgiven = math.min(lock.overlap, counter.overlap, before)
+      local surplus = math.min(counter.missed, before - found.count) - forgiven
+      local returned = math.max(0, math.min(counter.refunded, surplus))
+      counter.refunded = counter.refunded - returned
       local rise = math.max(0, found.count - (before - forgiven))
-      add_usage(counter, rise - forgiven)
-      counter.missed = math.min(counter.missed + rise - forgiven, counter.settled)
+      add_usage(counter, rise - forgiven - returned)
+      counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))
+      if rise > forgiven then
+        redis.call('HSET', counter.key, 'rose', digits(wall_time()))
+      end
       if rise > 0 then
         -- It starts at random, so that it says nothing to a call from before a loss.
         counter.found = ((counter.found > 0 and counter.found or found.nonce * 2 ^ 20) + rise) % 2 ^ 52

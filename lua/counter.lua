@@ -80,7 +80,7 @@ local function new_counter(rule)
   return {
     rule = rule, key = false, fields = false, marker = false, ttl = 0, now = 0, bound = 0, settled = false,
     max = false, basis = false, age = false, resets = false, epoch = false, at = 0, replayed = false,
-    last_command = false, blocks = false, outdated = false,
+    last_command = false, blocks = false, outdated = false, did = false,
   }
 end
 
@@ -164,6 +164,19 @@ local function keep_for(counter, lifetime)
   end
   redis.call('PEXPIRE', counter.key, digits(lifetime))
   counter.ttl = lifetime
+end
+
+-- lease_for returns the deadline of a reservation that is made or renewed now, and keeps
+-- the key until then. lease is nil unless the request has its own.
+local function lease_for(counter, lease)
+  local deadline = counter.now + (lease or counter.rule.lease)
+  if counter.ttl <= (lease or counter.rule.lease) then
+    keep_for(counter, (lease or 0) + counter.rule.keep)
+  end
+  if lease and (whole(redis.call('HGET', counter.key, 'due')) or 0) > deadline then
+    redis.call('HSET', counter.key, 'due', digits(deadline))
+  end
+  return deadline
 end
 
 -- add_to_bound stops at the largest number, which a report or a limit that never

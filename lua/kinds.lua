@@ -19,6 +19,10 @@
 -- A kind may have:
 --   brief(counter, reply, size)   adds a grant's usage to a reply, and returns the
 --                              new size; without it, the reply has the whole state
+--   charge_past(counter, amount, age, nonce)   charges usage of that age, or of no known
+--                              age; returns false if it is too old to count. Without
+--                              it, usage less than a window old is charged now
+--   take_back(counter, amount, epoch, reset)   in place of refund, for work that was done
 --   grant_unlimited(counter, amount)   in place of hold, if there is no limit
 --   recount(counter, lock, found)   stores a count, and returns the drift, or
 --                              false to discard the recount

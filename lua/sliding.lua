@@ -50,7 +50,7 @@ kind_builders.sliding = function()
   local function load_buckets(counter)
     if not counter.buckets then
       local buckets, rest = {}, counter.bound
-      for ends, amount in string.gmatch(redis.call('HGET', counter.key, 'buckets') or '', '(%d+) (%d+)') do
+      for ends, amount in string.gmatch(redis.call('HGET', counter.key, 'buckets') or '', '(%-?%d+) (%d+)') do
         add(buckets, tonumber(ends), tonumber(amount))
         rest = rest - tonumber(amount)
       end
@@ -101,6 +101,16 @@ kind_builders.sliding = function()
     add(load_buckets(counter), bucket_end(counter.rule, at or counter.now), amount)
     counter.epoch = counter.epoch or nonce
     save_buckets(counter)
+  end
+
+  -- The bucket may end before the counter's clock began.
+  function sliding.charge_past(counter, amount, age, nonce)
+    counter.at = counter.now - (age or 0)
+    if bucket_end(counter.rule, counter.at) + counter.rule.window <= counter.now then
+      return false
+    end
+    sliding.charge(counter, amount, nonce, age and counter.at)
+    return true
   end
 
   function sliding.refund(counter, amount, epoch, at)

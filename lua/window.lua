@@ -50,6 +50,20 @@ kind_builders.window = function()
     counter.settled = counter.bound
   end
 
+  -- If no window is open, the usage opens one at its own time.
+  function window.charge_past(counter, amount, age, nonce)
+    local resets = counter.now - (age or 0) + counter.rule.window
+    if resets <= counter.now or counter.resets and counter.resets > resets + 2 then -- Two clocks have rounded.
+      return false
+    elseif not counter.resets then
+      keep_for(counter, math.max(counter.rule.window, 2 * counter.rule.lease))
+      counter.resets = resets
+      counter.epoch = false
+    end
+    window.charge(counter, amount, nonce)
+    return true
+  end
+
   function window.refund(counter, amount, epoch, at)
     if counter.resets and epoch == counter.epoch and at >= counter.resets - counter.rule.window then
       counter.bound = math.max(0, counter.bound - amount)

@@ -28,6 +28,7 @@ const (
 	Generation Kind = "g"
 	Entry      Kind = "e"
 	Marker     Kind = "f" // says that an entry is fresh
+	ID         Kind = "i"
 )
 
 // Escape makes any text safe as one part of a key.
@@ -64,6 +65,18 @@ func (s *Space) Append(buffer []byte, tenant, rest string) []byte {
 func TenantPrefix(namespace, tenant string) string {
 	return Prefix + Escape(namespace) + ":" + Escape(tenant) + "}:"
 }
+
+// IDPrefix begins the keys of a tenant's request IDs: those beside its own counters, or
+// those beside the global ones.
+func IDPrefix(namespace, tenant string, global bool) string {
+	if global {
+		return TenantPrefix(namespace, "") + string(ID) + ":" + Escape(tenant) + ":"
+	}
+	return TenantPrefix(namespace, tenant) + string(ID) + ":"
+}
+
+// Meaning returns the end of a limit's keys, before any values, which tells what it counts.
+func (s Space) Meaning() string { return s.afterTenant[strings.LastIndexByte(s.afterTenant, ':')+1:] }
 
 // OfKind describes a tenant's keys of one kind, or with "" all tenants': they
 // begin with prefix, and later have infix.

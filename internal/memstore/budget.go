@@ -1,6 +1,7 @@
 package memstore
 
 import (
+	"cmp"
 	"maps"
 	"time"
 
@@ -12,7 +13,9 @@ type budget struct {
 	period            store.Period
 	firstEnd, nextEnd int64
 
-	missed, found int64
+	missed, found  int64
+	rose, refunded int64
+	resets         int64 // counts them
 
 	peakMax, peak int64
 	peakBefore    int64 // before the step under way
@@ -27,12 +30,12 @@ type progress struct{ used, at, found int64 }
 // forgetUsage keeps the reservations, since work is charged to the period in which it ends.
 func (b *budget) forgetUsage(c *counter) {
 	c.spend(-c.settled)
-	b.missed, c.overlap, b.peak, b.peakBefore = 0, 0, 0, 0
+	b.missed, c.overlap, b.refunded, b.peak, b.peakBefore = 0, 0, 0, 0, 0
 }
 
 func (b *budget) reset(c *counter) {
 	b.forgetUsage(c)
-	*b = budget{found: b.found, charged: b.charged}
+	*b = budget{resets: b.resets + 1, found: b.found, charged: b.charged}
 }
 
 func (b *budget) setPeriod(period store.Period, nextEnd int64) {
@@ -89,13 +92,20 @@ func (b *budget) raisePeak(c *counter, limit int64) {
 }
 
 func (b *budget) charge(st step, c *counter, id store.Counter, amount, found int64) store.Ticket {
-	b.chargeWork(st, c, id, progress{used: amount, at: st.wallTime(), found: found})
-	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
+	return b.chargeWork(st, c, id, progress{used: amount, at: st.wallTime(), found: found})
 }
 
-func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) {
+func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64, age time.Duration) store.Ticket {
+	work := progress{used: amount, at: st.wallTime() - max(0, age.Milliseconds()), found: store.Now}
+	if age < 0 || work.at < b.rose+store.MostAhead.Milliseconds() { // A count may have found its row.
+		work.found = -store.MaxAmount
+	}
+	return b.chargeWork(st, c, id, work)
+}
+
+func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) store.Ticket {
 	if b.period.End != 0 && work.at < b.period.Start {
-		work.used = 0 // It belongs to a period that is over.
+		return store.Ticket{} // It belongs to a period that is over.
 	}
 	if c.spend(work.used); work.found != store.Now {
 		b.setOverlap(c, c.overlap+min(work.used, max(0, b.found-work.found)))
@@ -106,6 +116,20 @@ func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress
 		b.raisePeak(c, limit(id.Rule, last))
 	}
 	b.keep(st, c, id)
+	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
+}
+
+// takeBack is a refund for work that was done.
+func (b *budget) takeBack(c *counter, p *store.Part) {
+	epoch := p.Ticket.Epoch
+	inPeriod := b.period.End == 0 && b.period.Start >= epoch || b.period.Start <= epoch && epoch < b.period.End
+	if !inPeriod || p.Extras().Reset != b.resets {
+		return
+	}
+	b.refunded = min(b.refunded+p.Amount, store.MaxAmount)
+	if b.refund(c, p.Rule, p.Amount, store.Ticket{Epoch: b.period.Start}); b.missed > 0 { // Its row may be among what counts have found.
+		c.last, c.lock = recount{}, nil
+	}
 }
 
 func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
@@ -117,15 +141,16 @@ func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ti
 	}
 }
 
-func (b *budget) commit(st step, c *counter, p *store.Part, held int64) {
+func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ticket {
 	c.bound -= held
 	rest := p.Used - b.charged[p.Ticket.ID].used
 	delete(b.charged, p.Ticket.ID)
 	if rest < 0 {
 		b.refund(c, p.Rule, -rest, store.Ticket{Epoch: b.period.Start})
 	} else if c.expires != 0 || rest > 0 {
-		b.charge(st, c, p.Counter, rest, p.Ticket.Found)
+		return b.chargeWork(st, c, p.Counter, progress{used: rest, at: cmp.Or(p.Extras().Ended, st.wallTime()), found: p.Ticket.Found})
 	}
+	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
 }
 
 // Its work may be in the usage table, so it stays reserved until a recount.
@@ -159,8 +184,12 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		before := min(began.settled, c.settled)
 		during, forgiven := c.settled-before, min(began.overlap, c.overlap, before)
 		rise := max(0, found.Count-(before-forgiven))
-		c.spend(rise - forgiven)
-		b.missed, b.found = min(b.missed+rise-forgiven, c.settled), b.found+rise
+		returned := max(0, min(b.refunded, min(b.missed, before-found.Count)-forgiven))
+		c.spend(rise - forgiven - returned)
+		b.missed, b.found, b.refunded = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise, b.refunded-returned
+		if rise > forgiven {
+			b.rose = st.wallTime()
+		}
 		if b.setOverlap(c, min(during, c.overlap-forgiven+rise)); !first {
 			drift = max(0, rise-forgiven)
 		}

@@ -21,9 +21,10 @@ func (c *counter) grantUnlimited(amount int64) {
 
 // What was not created stays in the bound: the caller may be mistaken, and a
 // recount will find out.
-func (capKind) commit(_ step, c *counter, p *store.Part, held int64) {
+func (capKind) commit(_ step, c *counter, p *store.Part, held int64) store.Ticket {
 	c.settled += held
 	c.freed += max(0, held-p.Used)
+	return store.Ticket{}
 }
 
 func (capKind) drop(_ step, c *counter, _ store.Counter, r *reservation) {

@@ -40,8 +40,8 @@ type kind interface {
 	refund(c *counter, rule *store.Rule, amount int64, ticket store.Ticket)
 
 	// commit follows the removal of a reservation. held is its amount, which is
-	// still in the bound, or 0 if it was lost.
-	commit(st step, c *counter, p *store.Part, held int64)
+	// still in the bound, or 0 if it was lost. It returns the ticket of any charge.
+	commit(st step, c *counter, p *store.Part, held int64) store.Ticket
 
 	// drop notes a reservation whose lease has run out.
 	drop(st step, c *counter, id store.Counter, r *reservation)
@@ -80,7 +80,7 @@ func (noKind) describe(step, *counter, *store.Rule, int64, *store.State)       {
 func (noKind) resetsIn(step, *store.Rule) time.Duration                        { return 0 }
 func (noKind) charge(step, *counter, store.Counter, int64, int64) store.Ticket { return store.Ticket{} }
 func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)               {}
-func (noKind) commit(step, *counter, *store.Part, int64)                       {}
+func (noKind) commit(step, *counter, *store.Part, int64) store.Ticket          { return store.Ticket{} }
 func (noKind) drop(step, *counter, store.Counter, *reservation)                {}
 func (noKind) reset(*counter)                                                  {}
 

@@ -39,12 +39,13 @@ type Store struct {
 
 type shard struct {
 	mu       sync.Mutex
-	counters map[string]*counter // nil while it has no timer
-	largest  int                 // the most that the map has held
+	counters map[string]*counter
+	records  records
+	cleaning bool // it has a timer
+	largest  int  // the most that the map has held
 	lastID   uint64
 	stored   map[uint64]*reservation // those that are no part's Source, by id
 	spare    *reservation            // a list
-	_        [16]byte                // Shards must not share a cache line.
 }
 
 // New returns an empty store on the process's clock.
@@ -89,7 +90,7 @@ func (st step) keep(id store.Counter, c *counter, lifetime time.Duration) {
 	if c.expires == 0 {
 		if st.counters == nil {
 			st.counters = make(map[string]*counter)
-			st.store.cleanLater(st.shard)
+			st.startCleaning()
 		}
 		key := id.Key()
 		for old := st.counters[key]; old != nil && old.reservations != nil; { // It has expired.
@@ -103,6 +104,13 @@ func (st step) keep(id store.Counter, c *counter, lifetime time.Duration) {
 
 // wallTime is in Unix milliseconds.
 func (st step) wallTime() int64 { return st.store.wall().UnixMilli() }
+
+func (st step) startCleaning() {
+	if !st.cleaning {
+		st.cleaning = true
+		st.store.cleanLater(st.shard)
+	}
+}
 
 func (s *Store) cleanLater(sh *shard) {
 	time.AfterFunc(cleanEvery, func() {
@@ -123,12 +131,13 @@ func (s *Store) cleanLater(sh *shard) {
 		}
 		if len(sh.counters) == 0 {
 			sh.counters, sh.largest = nil, 0
-			return
-		}
-		if len(sh.counters) < sh.largest/2 { // A map never shrinks.
+		} else if len(sh.counters) < sh.largest/2 { // A map never shrinks.
 			sh.counters, sh.largest = maps.Collect(maps.All(sh.counters)), len(sh.counters)
 		}
-		s.cleanLater(sh)
+		sh.records.clean(now)
+		if sh.cleaning = sh.counters != nil || sh.records.byKey != nil; sh.cleaning {
+			s.cleanLater(sh)
+		}
 	})
 }
 

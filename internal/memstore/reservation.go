@@ -23,7 +23,7 @@ type reservation struct {
 	progress *progress // or nil
 }
 
-func (st step) hold(c *counter, p *store.Part, watched bool) {
+func (st step) hold(c *counter, p *store.Part, how *store.Step) {
 	if c.bound == 0 && p.Rule.Kind.Slots { // This spares the first refusal a sweep.
 		c.due = st.now + p.Rule.Lease
 	}
@@ -36,10 +36,10 @@ func (st step) hold(c *counter, p *store.Part, watched bool) {
 	if c.reservations = r; r.next != nil {
 		r.next.prev = r
 	}
-	st.lease(r, p)
+	st.lease(r, p, how.LeaseOf(p))
 
 	// A budget needs its lease, since each renewal stores the report.
-	if p.Ticket = (store.Ticket{ID: r.id, Leased: true, Kept: watched && !p.Rule.Kind.Metered}); p.Ticket.Kept {
+	if p.Ticket = (store.Ticket{ID: r.id, Leased: true, Kept: how.Watched && how.Record == nil && !p.Rule.Kind.Metered}); p.Ticket.Kept {
 		p.Source, r.deadline = r, never
 		return
 	}
@@ -49,10 +49,11 @@ func (st step) hold(c *counter, p *store.Part, watched bool) {
 	st.stored[r.id] = r
 }
 
-func (st step) lease(r *reservation, p *store.Part) {
-	if r.deadline = st.now + p.Rule.Lease; r.counter.expires <= r.deadline {
-		st.keep(p.Counter, r.counter, p.Rule.Keep)
+func (st step) lease(r *reservation, p *store.Part, lease time.Duration) {
+	if r.deadline = st.now + lease; r.counter.expires <= r.deadline {
+		st.keep(p.Counter, r.counter, lease-p.Rule.Lease+p.Rule.Keep)
 	}
+	r.counter.due = min(r.counter.due, r.deadline)
 }
 
 // find returns nil unless the counter still has the part's reservation.
@@ -99,18 +100,19 @@ func (r *reservation) Apply(_ context.Context, s store.Step) error {
 	return nil
 }
 
-func (st step) endReservation(c *counter, p *store.Part) {
+func (st step) endReservation(c *counter, p *store.Part) (charge store.Ticket) {
 	r := st.find(c, p)
 	switch p.Lost = p.Lost || r == nil; {
 	case r == nil && !p.Rule.Kind.Metered:
 	case p.Action == store.Rollback:
 		c.bound -= st.remove(r)
 	default:
-		c.kind.commit(st, c, p, st.remove(r))
+		return c.kind.commit(st, c, p, st.remove(r))
 	}
+	return charge
 }
 
-func (st step) renew(c *counter, p *store.Part) {
+func (st step) renew(c *counter, p *store.Part, lease time.Duration) {
 	r := st.find(c, p)
 	if r == nil {
 		p.Lost = true
@@ -123,7 +125,7 @@ func (st step) renew(c *counter, p *store.Part) {
 	if r.amount += c.raise(max(0, p.Used-r.amount)); p.Used != store.NoCount {
 		r.progress = &progress{used: p.Used, at: st.wallTime(), found: p.Ticket.Found}
 	}
-	st.lease(r, p)
+	st.lease(r, p, lease)
 }
 
 // sweep drops the reservations whose leases have run out.

@@ -1,6 +1,7 @@
 package memstore
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -59,13 +60,21 @@ func (s *sliding) charge(st step, c *counter, id store.Counter, amount, _ int64)
 	}
 	leaves, added := leavesAt(id.Rule, st.now), c.raise(amount)
 	c.settled += added
-	if last := len(s.buckets) - 1; last >= 0 && s.buckets[last].leaves == leaves {
-		s.buckets[last].amount += added
+	if i, found := slices.BinarySearchFunc(s.buckets, leaves, func(b bucket, leaves time.Duration) int { return cmp.Compare(b.leaves, leaves) }); found {
+		s.buckets[i].amount += added
 	} else if added > 0 {
-		s.buckets = append(s.buckets, bucket{leaves: leaves, amount: added})
+		s.buckets = slices.Insert(s.buckets, i, bucket{leaves: leaves, amount: added})
 	}
 	st.keep(id, c, leaves-st.now)
 	return store.Ticket{Charged: true, Epoch: s.epoch, At: st.now}
+}
+
+func (s *sliding) chargePast(st step, c *counter, id store.Counter, amount int64, age time.Duration) store.Ticket {
+	then := st
+	if then.now -= max(0, age); leavesAt(id.Rule, then.now) <= st.now {
+		return store.Ticket{}
+	}
+	return s.charge(then, c, id, amount, store.Now)
 }
 
 func (s *sliding) refund(c *counter, rule *store.Rule, amount int64, ticket store.Ticket) {

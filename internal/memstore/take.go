@@ -2,6 +2,7 @@ package memstore
 
 import (
 	"context"
+	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
 )
@@ -13,12 +14,18 @@ func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
 	}
 	st := s.begin(step.Parts[0].Tenant)
 	defer st.mu.Unlock()
+	if !st.passes(step.Record) {
+		return false, nil
+	}
+	if step.At != 0 && step.At > st.wallTime()+store.MostAhead.Milliseconds() {
+		return false, store.ErrAhead
+	}
 
 	var few [4]*counter
 	counters, granted := few[:0], true
 	for i := range step.Parts {
 		c := st.load(step.Parts[i].Counter)
-		counters, granted = append(counters, c), granted && st.fits(c, &step.Parts[i])
+		counters, granted = append(counters, c), granted && st.fits(c, &step.Parts[i], step.Force)
 	}
 	for i, c := range counters {
 		if p := &step.Parts[i]; granted {
@@ -27,17 +34,24 @@ func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
 			p.State, p.Ticket = c.state(st, p.Rule, p.Amount), store.Ticket{}
 		}
 	}
+	if granted && step.Record != nil {
+		stamps := make([]store.Stamp, len(counters))
+		for i, c := range counters {
+			stamps[i] = stampOf(c, step.Parts[i].Ticket)
+		}
+		st.saveRecord(step.Record, stamps)
+	}
 	return granted, nil
 }
 
-func (st step) fits(c *counter, p *store.Part) bool {
+func (st step) fits(c *counter, p *store.Part, force bool) bool {
 	rule := p.Rule
 	last := c.recountFor(st, rule)
 	if freshAfter, _ := p.Try(); !rule.Static && (last == nil || last.age(st, rule) >= rule.RefreshEvery && last.serial <= freshAfter) {
 		return false
 	}
 	most := rule.Enforced(limit(rule, last))
-	return most == store.Unlimited || max(p.Amount, 1) <= most-c.bound
+	return most == store.Unlimited || force || max(p.Amount, 1) <= most-c.bound
 }
 
 func (st step) grant(c *counter, p *store.Part, how *store.Step) {
@@ -49,11 +63,13 @@ func (st step) grant(c *counter, p *store.Part, how *store.Step) {
 	case unlimitedCap:
 		p.Ticket = store.Ticket{}
 		c.grantUnlimited(p.Amount)
+	case how.Force:
+		p.Ticket = st.chargePast(c, p, how.At)
 	case how.Spend || !rule.Kind.Leased:
 		_, found := p.Try()
 		p.Ticket = c.kind.charge(st, c, p.Counter, p.Amount, found)
 	default:
-		st.hold(c, p, how.Watched)
+		st.hold(c, p, how)
 	}
 
 	p.State = nil
@@ -67,6 +83,26 @@ func (st step) grant(c *counter, p *store.Part, how *store.Step) {
 	} else {
 		p.Usage.Used -= c.overlap
 	}
+}
+
+// pastCharger is a kind that tells by itself where usage of a given age belongs. The
+// ticket is zero if that is over. The age is negative if it is not known.
+type pastCharger interface {
+	chargePast(st step, c *counter, id store.Counter, amount int64, age time.Duration) store.Ticket
+}
+
+// chargePast charges usage that happened at the given time, or if that is 0 by now.
+func (st step) chargePast(c *counter, p *store.Part, at int64) store.Ticket {
+	age := time.Duration(-1)
+	if at != 0 {
+		age = time.Duration(max(0, st.wallTime()-at)) * time.Millisecond
+	}
+	if kind, ok := c.kind.(pastCharger); ok {
+		return kind.chargePast(st, c, p.Counter, p.Amount, age)
+	} else if age >= p.Rule.Window {
+		return store.Ticket{}
+	}
+	return c.kind.charge(st, c, p.Counter, p.Amount, store.Now)
 }
 
 // Read implements [store.Store].

@@ -32,6 +32,16 @@ func (w *window) charge(st step, c *counter, id store.Counter, amount, _ int64) 
 	return store.Ticket{Charged: true, Epoch: w.epoch, At: st.now}
 }
 
+// If no window is open, the usage opens one at its own time.
+func (w *window) chargePast(st step, c *counter, id store.Counter, amount int64, age time.Duration) store.Ticket {
+	then := st
+	then.now -= max(0, age)
+	if resets := then.now + id.Rule.Window; resets <= st.now || w.resets > resets+2*time.Millisecond { // The age is rounded.
+		return store.Ticket{}
+	}
+	return w.charge(then, c, id, amount, store.Now)
+}
+
 func (w *window) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
 	if ticket.Epoch != w.epoch {
 		return

@@ -37,17 +37,19 @@ var errServerChanged = errors.New("the tenant's keys moved to another server dur
 
 // Tenant deletes the keys of a tenant, which must not be empty. lua holds lua/*.lua.
 func Tenant(ctx context.Context, client redis.UniversalClient, lua fs.FS, namespace, tenant string) (err error) {
-	p := purge{
-		link:   link.New(client, timeout),
-		script: link.NewScript(script.Source(lua, "scan")),
-		prefix: keys.TenantPrefix(namespace, tenant),
-	}
-	for range maxScans {
-		if err = p.scanAndDelete(ctx); !errors.Is(err, errServerChanged) {
-			break
+	p := purge{link: link.New(client, timeout), script: link.NewScript(script.Source(lua, "scan"))}
+	// What a tenant's IDs were charged on Global limits is recorded beside those.
+	for _, p.prefix = range []string{keys.TenantPrefix(namespace, tenant), keys.IDPrefix(namespace, tenant, true)} {
+		for range maxScans {
+			if err = p.scanAndDelete(ctx); !errors.Is(err, errServerChanged) {
+				break
+			}
+		}
+		if err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 type purge struct {

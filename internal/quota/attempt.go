@@ -25,15 +25,16 @@ type attempt struct {
 
 	optional bool  // the recount that it waits for is due only to age
 	failure  error // of a recount
+	forced   bool  // no lack of room refuses it
 	waived   bool  // it is a shadow, and the call goes on without it
 }
 
 // see takes the states of a look. attempts are nil at the first.
-func see(attempts []attempt, parts []store.Part) []attempt {
+func see(attempts []attempt, parts []store.Part, forced bool) []attempt {
 	for i := range parts {
 		s := parts[i].State
 		if i == len(attempts) {
-			attempts = append(attempts, attempt{Part: &parts[i], baseline: s.Serial, found: s.Found})
+			attempts = append(attempts, attempt{Part: &parts[i], baseline: s.Serial, found: s.Found, forced: forced})
 		}
 		// A serial falls only if the counter was lost, with every recount before it.
 		attempts[i].baseline = min(attempts[i].baseline, s.Serial)
@@ -49,6 +50,9 @@ func tooManyRounds(parts []store.Part, attempts []attempt) error {
 	}
 	return fmt.Errorf("%v was lost or refreshed during every recount", worst)
 }
+
+// fits reports whether room is no reason to refuse.
+func (a *attempt) fits() bool { return a.forced || a.FitsWithout(0) }
 
 // fresh reports whether the counter has had a recount that began after the call.
 func (a *attempt) fresh() bool { return a.State.LastRecount > a.baseline }
@@ -119,7 +123,7 @@ func needRecent(a *attempt) need {
 func needRoom(a *attempt) need {
 	basic := needRecent(a)
 	switch {
-	case basic == needNew || a.FitsWithout(0):
+	case basic == needNew || a.fits():
 	case a.fresh():
 		// A create that committed during the recount is counted twice, though
 		// nothing is in flight any more. That is worth one more try.
@@ -135,7 +139,7 @@ func needRoom(a *attempt) need {
 }
 
 // full reports whether the counter would refuse by the numbers that it has.
-func (a *attempt) full() bool { return !a.uncounted() && !a.FitsWithout(0) }
+func (a *attempt) full() bool { return !a.uncounted() && !a.fits() }
 
 func needRoomIfFull(a *attempt) need {
 	if a.full() {
@@ -178,7 +182,7 @@ func needFresh(a *attempt) need {
 func firmRefusal(attempts []attempt) (refusal *store.Refusal) {
 	for i := range attempts {
 		a := &attempts[i]
-		if why := needRoom(a); why == noNeed || why == needAged && a.failure != nil {
+		if why := needRoom(a); !a.fits() && (why == noNeed || why == needAged && a.failure != nil) {
 			refusal = store.Harder(refusal, a.Refusal())
 		}
 	}

@@ -31,7 +31,7 @@ func (e *Engine) admitWithBlocks(ctx context.Context, req *Request, parts []stor
 	rest := slices.DeleteFunc(slices.Clone(parts), func(p store.Part) bool { return indexOf(lacking, p.Rule) >= 0 })
 	if ended, _ := e.blocks.Draw(ctx, rest, false); len(ended) > 0 {
 		if err := e.askBesideBlocks(ctx, req, rest); err != nil {
-			e.rollBack(ctx, lacking)
+			e.rollBack(ctx, req, lacking)
 			return err
 		}
 	}
@@ -57,7 +57,7 @@ func (e *Engine) askBesideBlocks(ctx context.Context, req *Request, parts []stor
 		asked, err = e.blocks.Now(), e.ask(ctx, req, parts)
 	}
 	if err = e.outwaitBlocks(ctx, req, parts, err); err == nil && e.blocks.DrainBypassed(parts, asked) {
-		e.rollBack(ctx, parts)
+		e.rollBack(ctx, req, parts)
 		err = e.outwaitBlocks(ctx, req, parts, e.ask(ctx, req, parts))
 	}
 	if err == nil {
@@ -158,7 +158,7 @@ func (s supplier) TakeBlock(ctx context.Context, wanted store.Part, longest time
 func (s supplier) ReturnBlock(ctx context.Context, block store.Part, drawn prefetch.Drawn) (seen bool) {
 	block.Action, block.Used, block.Extra = store.Return, drawn.Total, &store.Extra{Running: drawn.Running, Failed: drawn.Failed}
 	parts := []store.Part{block}
-	if s.send(ctx, parts) != nil {
+	if s.send(ctx, store.Step{Parts: parts}) != nil {
 		s.outbox.retry(parts[0])
 		return false
 	}

@@ -98,7 +98,7 @@ func (e *Engine) refreshSome(ctx context.Context, parts []store.Part) (err error
 	}
 	_, failure := e.look(ctx, recounted, forRefresh)
 	if failure == nil {
-		failure = e.send(ctx, withAction(recounted, store.ExpireOthers))
+		failure = e.send(ctx, store.Step{Parts: withAction(recounted, store.ExpireOthers)})
 	}
 	if failure != nil && errors.Is(e.expire(ctx, recounted), errOutboxFull) {
 		failure = fmt.Errorf("%w, and %w", failure, errOutboxFull)
@@ -119,7 +119,7 @@ func (e *Engine) Release(ctx context.Context, start time.Duration, tenant string
 	release := func(ctx context.Context) error {
 		own, global := split(withAction(parts, store.Release))
 		event := RequestEvent(OpRelease, start, tenant, parts)
-		if event.Err = cmp.Or(e.send(ctx, own), e.send(ctx, global)); isOutage(event.Err) {
+		if event.Err = cmp.Or(e.send(ctx, store.Step{Parts: own}), e.send(ctx, store.Step{Parts: global})); isOutage(event.Err) {
 			event.Outcome = outcomeFallback
 		} else if event.Err != nil {
 			event.Err = fmt.Errorf("%w: %w", ErrUnavailable, event.Err)

@@ -115,7 +115,6 @@ func (e *Engine) tellStore(ctx context.Context, start time.Duration, parts []sto
 		doubted, err = e.tellStoreOf(ctx, start, global, doubted)
 		outage = cmp.Or(outage, err)
 	}
-	e.noteFreed(parts)
 	return doubted, outage
 }
 
@@ -133,14 +132,24 @@ func (e *Engine) tellStoreOf(ctx context.Context, start time.Duration, parts []s
 		}
 		p.State = nil
 	}
-	err := e.send(ctx, parts)
+	err := e.send(ctx, store.Step{Parts: parts})
 	for i := range parts {
-		switch p := &parts[i]; {
-		case p.Action != store.None:
+		if p := &parts[i]; p.Action != store.None {
 			p.Extra = &store.Extra{Ended: ended}         // Only a retry needs it: the store knows its own time better.
 			if e.outbox.retry(*p); needsConfirming(*p) { // For the others, the outbox finds out.
 				doubted = e.doubt(ctx, doubted, p)
 			}
+		}
+	}
+	return e.afterEnding(ctx, start, parts, doubted), cmp.Or(err, queued)
+}
+
+// afterEnding tells the observer what the store has charged, and appends the parts to check to doubted.
+func (e *Engine) afterEnding(ctx context.Context, start time.Duration, parts []store.Part, doubted []*store.Part) []*store.Part {
+	e.noteFreed(parts)
+	for i := range parts {
+		switch p := &parts[i]; {
+		case p.Action != store.None:
 		case p.State != nil:
 			e.reportSettlement(ctx, start, p, p.Used)
 			if behind := e.budgets.see(p, p.Used); p.Lost && p.Used > 0 && binding(p.Rule) && (behind || inDoubt(p.State)) {
@@ -150,14 +159,14 @@ func (e *Engine) tellStoreOf(ctx context.Context, start time.Duration, parts []s
 			doubted = e.doubt(ctx, doubted, p)
 		}
 	}
-	return doubted, cmp.Or(err, queued)
+	return doubted
 }
 
 // send has the store apply the parts' actions, if they have any.
-func (e *Engine) send(ctx context.Context, parts []store.Part) error {
-	for i := range parts {
-		if parts[i].Action != store.None {
-			return e.Store.Apply(ctx, store.Step{Parts: parts})
+func (e *Engine) send(ctx context.Context, step store.Step) error {
+	for i := range step.Parts {
+		if step.Parts[i].Action != store.None {
+			return e.Store.Apply(ctx, step)
 		}
 	}
 	return nil
@@ -176,13 +185,20 @@ func (e *Engine) noteFreed(parts []store.Part) {
 }
 
 // rollBack gives back what was taken for work that will never run. No part is a draw.
-func (e *Engine) rollBack(ctx context.Context, parts []store.Part) {
+func (e *Engine) rollBack(ctx context.Context, req *Request, parts []store.Part) {
+	if h := req.handle; h != nil {
+		for _, s := range h.all() {
+			if slices.ContainsFunc(parts, func(p store.Part) bool { return h.sideOf(p.Rule) == s }) {
+				h.undo(ctx, s, true)
+			}
+		}
+	}
 	var sent []store.Part
 	for i := range parts {
 		p := &parts[i]
 		if p.Action, p.Used = store.Rollback, 0; p.Source != nil {
 			_ = p.Source.Apply(ctx, store.Step{Parts: parts[i : i+1]})
-		} else if p.Ticket.Leased || p.Taken() > 0 {
+		} else if req.handle == nil && (p.Ticket.Leased || p.Taken() > 0) {
 			e.outbox.retry(*p)
 			sent = append(sent, *p)
 		}

@@ -40,6 +40,7 @@ type Config struct {
 	LongestCall     time.Duration // of the store
 	CallbackTimeout time.Duration
 	Prefetch        time.Duration
+	RememberIDs     time.Duration
 	MaxCallbacks    int
 	RequireStore    bool // there is no fallback
 
@@ -69,6 +70,7 @@ type Engine struct {
 	notices   notices
 
 	background atomic.Int64 // the endings that their callers have not waited for
+	tagged     atomic.Bool  // some context has had an ID
 	abandon    func(store.Part)
 }
 

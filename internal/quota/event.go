@@ -19,6 +19,7 @@ const (
 	OpReserve  Op = "reserve"
 	OpCommit   Op = "commit"
 	OpCancel   Op = "cancel"
+	OpRecord   Op = "record"
 	OpExtend   Op = "extend"
 	OpSettle   Op = "settle"
 	OpPrefetch Op = "prefetch"
@@ -86,16 +87,23 @@ func RequestEvent(op Op, start time.Duration, tenant string, parts []store.Part)
 }
 
 func (e *Engine) reportGrant(ctx context.Context, req *Request, parts []store.Part) {
+	op := OpReserve
+	if req.Force {
+		op = OpRecord
+	}
 	if len(parts) == 0 {
-		e.Emit(ctx, Event{Op: OpReserve, Outcome: outcomeGranted, Start: req.Start, Counter: store.Counter{Tenant: req.Tenant}})
+		e.Emit(ctx, Event{Op: op, Outcome: outcomeGranted, Start: req.Start, Counter: store.Counter{Tenant: req.Tenant}})
 	}
 	for i := range parts {
 		p := &parts[i]
+		if req.Force && !p.Ticket.Charged { // It was passed over.
+			continue
+		}
 		e.Observer(ctx, Event{
-			Op: OpReserve, Outcome: grantOutcome(p), Start: req.Start, Counter: p.Counter, Usage: p.Usage, Period: p.Period(), Amount: p.Amount,
+			Op: op, Outcome: grantOutcome(p), Start: req.Start, Counter: p.Counter, Usage: p.Usage, Period: p.Period(), Amount: p.Amount,
 			Rise: Rise{Known: p.Rule.Kind.Periodic || prefetch.IsDrawn(p)},
 		})
-		if p.Rule.Kind.Periodic && p.Ticket.Charged {
+		if p.Rule.Kind.Periodic && p.Ticket.Charged && p.State != nil {
 			e.reportSettlement(ctx, req.Start, p, p.Amount)
 		}
 	}

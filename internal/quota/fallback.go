@@ -137,7 +137,7 @@ func (e *Engine) takeInOutage(ctx context.Context, req *Request, parts []store.P
 			return err
 		}
 		opened = append(opened, waiters...)
-		switch d := e.ledgers.take(waiters, turns); {
+		switch d := e.ledgers.take(waiters, turns, req.Lease); {
 		case d.awaited != nil:
 			if err := e.awaitTurn(ctx, req, d.awaited, d.refusal); err != nil {
 				return err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
 )
@@ -17,6 +18,8 @@ var ErrEnded = errors.New("the grant has ended")
 // reports and its lease, and it ends once. It is safe for concurrent use.
 type Grant struct {
 	engine  *Engine
+	id      *handle       // or nil
+	lease   time.Duration // or 0 for the engine's
 	mayDraw bool
 
 	// renewing guards parts, also across a round trip. mu guards the rest, and is
@@ -39,9 +42,9 @@ type report struct {
 	used int64
 }
 
-func reportFor(reports []report, p *store.Part) *report {
+func reportFor(reports []report, rule *store.Rule) *report {
 	for i := range reports {
-		if reports[i].Rule.Name == p.Rule.Name {
+		if reports[i].Rule.Name == rule.Name {
 			return &reports[i]
 		}
 	}
@@ -79,7 +82,7 @@ func (g *Grant) Ended() bool {
 func (g *Grant) Report(c store.Counter, used int64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if last := reportFor(g.reports, &store.Part{Counter: c}); g.ended {
+	if last := reportFor(g.reports, c.Rule); g.ended {
 		return
 	} else if last != nil {
 		last.used = used
@@ -88,24 +91,52 @@ func (g *Grant) Report(c store.Counter, used int64) {
 	g.reports = append(g.reports, report{c, used})
 }
 
+// Reported returns the last report on a limit, and what earlier handles of the grant have reported.
+func (g *Grant) Reported(rule *store.Rule) (own, earlier int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if r := reportFor(g.reports, rule); r != nil {
+		own = r.used
+	}
+	if g.id != nil {
+		if r := reportFor(g.id.base, rule); r != nil {
+			earlier = r.used
+		}
+	}
+	return own, earlier
+}
+
 // Grow takes further parts, and renews the lease. After an error the grant is as it was.
 func (g *Grant) Grow(ctx context.Context, parts []store.Part, req Request) error {
 	// Not under the lock, which a renewal needs while this waits for a recount.
+	ctx, req.Lease, req.handle, req.purpose = g.tag(ctx), g.lease, g.id, toGrow
 	parts, err := g.engine.take(ctx, &req, parts)
 	if err != nil {
 		return err
 	}
 	if _, err := g.renew(ctx, parts); errors.Is(err, ErrEnded) { // After any other error, End finds out.
-		g.engine.rollBack(ctx, parts)
+		g.engine.rollBack(ctx, &req, parts)
 		return err
 	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.alive.ctx != nil && g.alive.shard == nil && !g.ended { // Its first parts needed no renewals.
+		g.engine.keepalive.add(g)
+	}
 	return nil
+}
+
+func (g *Grant) tag(ctx context.Context) context.Context {
+	if g.id == nil {
+		return ctx
+	}
+	return g.engine.Tag(ctx, g.id.ID.ID)
 }
 
 // Renew restarts the lease, and stores the reports so far. It returns nil, an error
 // that matches ErrLeaseLost, or the store's.
 func (g *Grant) Renew(ctx context.Context) error {
-	start := g.engine.Now()
+	start, ctx := g.engine.Now(), g.tag(ctx)
 	first, err := g.renew(ctx, nil)
 	if first == nil || errors.Is(err, context.Canceled) && g.Ended() {
 		return nil
@@ -130,7 +161,13 @@ func (g *Grant) renew(ctx context.Context, later []store.Part) (first *store.Par
 	if ended {
 		return nil, ErrEnded
 	}
-	if g.parts, err = g.engine.renew(ctx, g.parts, later, reports); len(g.parts) == 0 {
+	if g.id == nil {
+		g.parts, err = g.engine.renew(ctx, g.parts, later, reports, g.lease)
+	} else {
+		g.id.local = append(g.id.local, inLedgers(later)...)
+		err = g.id.renew(ctx, g.parts, reports)
+	}
+	if len(g.parts) == 0 {
 		return nil, err
 	}
 	g.alive.watchSlots(g.parts)
@@ -165,17 +202,23 @@ func (g *Grant) End(ctx context.Context, how Ending) error {
 	g.alive.stop()
 
 	parts, op := g.parts, OpCommit
+	if how.Failed {
+		op = OpCancel
+	}
+	if g.id != nil {
+		return g.id.end(g.tag(ctx), op, parts, &closing{Ending: how, reports: g.reports})
+	}
 	for _, r := range g.reports {
 		if r.Rule.Kind.Metered && !slices.ContainsFunc(parts, func(p store.Part) bool { return p.Is(r.Counter) }) {
 			parts = append(parts, store.Part{Counter: r.Counter}) // Nothing was reserved, but it is still charged.
 			Order(parts)
 		}
 	}
-	if apportion(parts, g.reports, &how); how.Failed {
-		op = OpCancel
-	}
-	if how.Lingers && slices.ContainsFunc(parts, lingers) {
-		return g.engine.linger(ctx, parts, g.mayDraw)
+	if apportion(parts, g.reports, &how); how.Lingers && slices.ContainsFunc(parts, lingers) {
+		start := g.engine.Now()
+		g.engine.linger(ctx, slices.DeleteFunc(slices.Clone(parts), func(p store.Part) bool { return !lingers(p) }), g.mayDraw)
+		g.engine.reportEnd(ctx, start, op, &parts[0], nil)
+		parts, op = slices.DeleteFunc(slices.Clone(parts), lingers), ""
 	}
 	return g.engine.end(ctx, op, parts, g.mayDraw)
 }
@@ -187,7 +230,7 @@ func (g *Grant) Reusable() bool { return !g.alive.touched }
 func apportion(parts []store.Part, reports []report, how *Ending) {
 	for i := range parts {
 		p, kind := &parts[i], parts[i].Rule.Kind
-		switch r := reportFor(reports, p); {
+		switch r := reportFor(reports, p.Rule); {
 		case kind.Slots || how.Failed && !kind.Metered:
 			p.Used = 0
 		case r != nil:

@@ -67,7 +67,7 @@ func (g *Grant) KeepAlive(ctx context.Context, slotsLost func()) context.Context
 		})}
 		g.alive.watchSlots(g.parts)
 	}
-	if leased {
+	if leased || g.id != nil { // An ID is open for one lease, whatever its parts.
 		g.engine.keepalive.add(g)
 	}
 	return ctx

@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -123,7 +124,7 @@ type localDecision struct {
 }
 
 // take grants on all the counters or on none. turns has the request's, and a grant empties it.
-func (l *ledgers) take(waiters []countWaiter, turns map[*ledger]*turn) (d localDecision) {
+func (l *ledgers) take(waiters []countWaiter, turns map[*ledger]*turn, lease time.Duration) (d localDecision) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	d.recount = true
@@ -148,7 +149,7 @@ func (l *ledgers) take(waiters []countWaiter, turns map[*ledger]*turn) (d localD
 			w.ledger.granted += w.Amount
 			entry := &ledgerEntry{ledgers: l, ledger: w.ledger, amount: w.Amount, turn: turns[w.ledger]}
 			delete(turns, w.ledger)
-			entry.lease = time.AfterFunc(w.Rule.Lease, func() { _ = entry.Apply(context.Background(), store.Step{Parts: []store.Part{{Action: store.Commit}}}) })
+			entry.lease = time.AfterFunc(cmp.Or(lease, w.Rule.Lease), func() { _ = entry.Apply(context.Background(), store.Step{Parts: []store.Part{{Action: store.Commit}}}) })
 			w.read()
 			w.Source, w.Ticket, w.Usage = entry, store.Ticket{Leased: true}, w.State.Upper()
 		}
@@ -191,7 +192,7 @@ func (en *ledgerEntry) Apply(_ context.Context, step store.Step) error {
 	case action == store.Linger:
 		book.lingering, book.lingerEnds, en.lingers = book.lingering+en.amount, time.Now().Add(p.Rule.LingerFor()+p.Rule.Timeout), true
 	case action == store.Renew:
-		en.lease.Reset(p.Rule.Lease)
+		en.lease.Reset(step.LeaseOf(p))
 		if later := p.Extras().Later; later != nil {
 			if later, ok := later.Source.(*ledgerEntry); ok && later.ledger != nil {
 				en.amount += later.amount

@@ -2,7 +2,6 @@ package quota
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/flight"
@@ -12,12 +11,9 @@ import (
 // lingers reports whether an interrupted create must keep this part for a while.
 func lingers(p store.Part) bool { return p.Rule.Kind.Counted && p.Ticket.Leased }
 
-// linger cancels a grant whose create has failed, but whose write may still land. The
-// parts on caps end only after a tenth of a lease. Meanwhile their sources have the
-// requests that lack only these slots wait.
-func (e *Engine) linger(ctx context.Context, parts []store.Part, mayDefer bool) error {
-	start := e.Now()
-	kept := slices.DeleteFunc(slices.Clone(parts), func(p store.Part) bool { return !lingers(p) })
+// linger ends the parts on caps of a create that has failed, but whose write may still land,
+// after a tenth of a lease. Meanwhile their sources have the requests that lack only these slots wait.
+func (e *Engine) linger(ctx context.Context, kept []store.Part, mayDefer bool) {
 	noted := make(chan []store.Part, 1)
 	e.background.Add(1)
 	_ = flight.Finish(ctx, nil, func(ctx context.Context) error {
@@ -33,8 +29,6 @@ func (e *Engine) linger(ctx context.Context, parts []store.Part, mayDefer bool) 
 		_ = e.end(ctx, "", kept, mayDefer)
 		e.noteLingering(ctx, notes, store.EndLinger)
 	})
-	e.reportEnd(ctx, start, OpCancel, &parts[0], nil)
-	return e.end(ctx, "", slices.DeleteFunc(slices.Clone(parts), lingers), mayDefer)
 }
 
 // noteLingering returns the parts of which the store has been told. It tries only once,
@@ -45,7 +39,7 @@ func (e *Engine) noteLingering(ctx context.Context, parts []store.Part, action s
 		if p.Source != nil {
 			_ = p.Source.Apply(ctx, store.Step{Parts: note}) // Only the store can fail.
 		}
-		if note[0].Action != store.None && e.send(ctx, note) == nil {
+		if note[0].Action != store.None && e.send(ctx, store.Step{Parts: note}) == nil {
 			noted = append(noted, note[0])
 		}
 	}

@@ -32,9 +32,14 @@ type outbox struct {
 	// expires: an old count is relied on for as long as Counter fails.
 	stale pending.Queue[store.Counter]
 
+	// byID has the steps of requests with an ID, in order. Each is safe to repeat.
+	byID pending.Queue[[]idStep]
+
 	// dropped is why writes were given up, if any were.
 	dropped atomic.Pointer[error]
 }
+
+type idStep func(context.Context) error
 
 // backlog is one counter's endings, oldest first.
 type backlog []*pendingEnding
@@ -56,6 +61,18 @@ func (o *outbox) open(send func(context.Context, backlog) error, expire func(con
 	o.endings.Retry = func(b backlog, err error) (backlog, bool) {
 		b = slices.DeleteFunc(b, func(e *pendingEnding) bool { return e.Action == store.None })
 		return b, len(b) > 0 && o.mayRetry(err)
+	}
+	o.byID.Send = func(ctx context.Context, _ string, steps []idStep) (err error) {
+		for i := 0; i < len(steps) && err == nil; i++ {
+			if err = steps[i](ctx); err == nil {
+				steps[i] = nil
+			}
+		}
+		return err
+	}
+	o.byID.Merge = func(older, newer []idStep) []idStep { return append(older, newer...) }
+	o.byID.Retry = func(steps []idStep, err error) ([]idStep, bool) {
+		return slices.DeleteFunc(steps, func(step idStep) bool { return step == nil }), o.mayRetry(err)
 	}
 	o.stale.Send = func(ctx context.Context, _ string, c store.Counter) error { return expire(ctx, c) }
 	o.stale.Merge = func(c, _ store.Counter) store.Counter { return c }
@@ -158,6 +175,9 @@ func (o *outbox) flush(ctx context.Context, parts []store.Part) error {
 func (o *outbox) flushAll(ctx context.Context) error {
 	err := o.endings.FlushAll(ctx)
 	if err == nil {
+		err = o.byID.FlushAll(ctx)
+	}
+	if err == nil {
 		err = o.stale.FlushAll(ctx)
 	}
 	if dropped := o.dropped.Load(); dropped != nil {
@@ -190,7 +210,7 @@ func (e *Engine) sendEndings(ctx context.Context, queued backlog) error {
 		}
 		parts[i] = ending.Part
 	}
-	err := e.send(ctx, parts)
+	err := e.send(ctx, store.Step{Parts: parts})
 	for i, ending := range queued {
 		p, action := &parts[i], ending.Action
 		switch ending.Part = *p; { // It now knows how it was sent.
@@ -211,6 +231,7 @@ func (e *Engine) sendEndings(ctx context.Context, queued backlog) error {
 // reportLateUsage tells the observer of usage that has arrived, and whether it passed
 // the budget while the store held nothing for it.
 func (e *Engine) reportLateUsage(ctx context.Context, start time.Duration, p *store.Part) {
+	ctx = e.Tag(ctx, "") // It is the context of whichever call sent the usage.
 	e.reportSettlement(ctx, start, p, p.Used)
 	if unreserved := p.Lost || !p.Ticket.Leased; unreserved && p.Used > 0 && binding(p.Rule) && inDoubt(p.State) {
 		_ = e.check(detach(ctx), start, p)

@@ -54,7 +54,7 @@ func (e *Engine) look(ctx context.Context, parts []store.Part, q Query) (attempt
 		if e.budgets.seeAll(parts) {
 			continue
 		}
-		attempts = see(attempts, parts)
+		attempts = see(attempts, parts, false)
 		if again, err := e.recountAsNeeded(ctx, attempts, q); err != nil {
 			return nil, err
 		} else if !again {

@@ -146,10 +146,10 @@ func (e *Engine) takeOverFormer(ctx context.Context, c store.Counter) error {
 		return err
 	}
 	// The usage is dated by its key's last recount, so that a Reset since then stands.
-	return e.send(ctx, []store.Part{{
+	return e.send(ctx, store.Step{Parts: []store.Part{{
 		Counter: c, Action: store.Restore, Used: s.Settled, Extra: &store.Extra{Ended: time.UnixMicro(s.Serial).UnixMilli(), Period: s.Period},
 		Amount: max(0, s.Reserved()-s.Freed), Ticket: store.Ticket{ID: 1, Seat: 'a', Leased: true, At: max(0, s.Due-s.Now)},
-	}})
+	}}})
 }
 
 var errBlind = errors.New("rediscaps: scripts cannot read INFO on this server, so a restart or failover that " +

@@ -14,7 +14,7 @@ import (
 
 // renew restarts the leases of parts, and folds each of the later parts into the last
 // on its counter. It returns the parts that remain.
-func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports []report) (_ []store.Part, err error) {
+func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports []report, lease time.Duration) (_ []store.Part, err error) {
 	sent, later := time.Now(), slices.Clone(later)
 	for i := len(parts) - 1; i >= 0; i-- {
 		p, extra := &parts[i], parts[i].Extras()
@@ -22,23 +22,15 @@ func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports [
 			extra.Later, later = new(later[at]), slices.Delete(later, at, at+1)
 			p.Extra = &extra
 		}
-		if !p.Ticket.Leased || p.Ticket.Kept {
-			continue
-		}
-		p.Action, p.Used, p.Ticket.Renewed = store.Renew, store.NoCount, true // Even if the reply is lost.
-		isFirst := !slices.ContainsFunc(parts[:i], func(other store.Part) bool { return other.Ticket.Leased && other.Is(p.Counter) })
-		if r := reportFor(reports, p); r != nil && isFirst && p.Rule.Kind.Periodic {
-			p.Used = r.used
-		}
-		if p.Source != nil {
-			_ = p.Source.Apply(ctx, store.Step{Parts: parts[i : i+1]}) // Only the store can fail.
+		if askRenewal(parts, i, reports); p.Source != nil && p.Action != store.None {
+			_ = p.Source.Apply(ctx, store.Step{Parts: parts[i : i+1], Lease: lease}) // Only the store can fail.
 		}
 	}
 	own, global := split(parts)
 	for _, some := range [][]store.Part{own, global} {
-		failure := e.send(ctx, some)
+		failure := e.send(ctx, store.Step{Parts: some, Lease: lease})
 		for i := range some {
-			apart, failure := e.afterRenewal(ctx, &some[i], sent, failure)
+			apart, failure := e.afterRenewal(ctx, &some[i], sent, lease, failure)
 			if apart != nil {
 				later = append(later, *apart)
 			}
@@ -54,8 +46,31 @@ func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports [
 	return parts, err
 }
 
+// askRenewal sets a part's action, if it has a lease. A budget's first reservation stores
+// the report, less what earlier parts have been charged of that.
+func askRenewal(parts []store.Part, part int, reports []report) {
+	p := &parts[part]
+	if !p.Ticket.Leased || p.Ticket.Kept {
+		return
+	}
+	p.Action, p.Used, p.Ticket.Renewed = store.Renew, store.NoCount, true // Even if the reply is lost.
+	r := reportFor(reports, p.Rule)
+	if r == nil || !p.Rule.Kind.Periodic {
+		return
+	}
+	used := r.used
+	for _, earlier := range parts[:part] {
+		if earlier.Is(p.Counter) && earlier.Ticket.Leased {
+			return
+		} else if earlier.Is(p.Counter) {
+			used -= earlier.Taken()
+		}
+	}
+	p.Used = max(0, used)
+}
+
 // afterRenewal returns the later part that could not be folded into p, if any, and why p was not renewed.
-func (e *Engine) afterRenewal(ctx context.Context, p *store.Part, sent time.Time, failure error) (apart *store.Part, err error) {
+func (e *Engine) afterRenewal(ctx context.Context, p *store.Part, sent time.Time, lease time.Duration, failure error) (apart *store.Part, err error) {
 	extra := p.Extras()
 	apart, extra.Later = extra.Later, nil
 	switch {
@@ -74,7 +89,7 @@ func (e *Engine) afterRenewal(ctx context.Context, p *store.Part, sent time.Time
 	if p.Extra = &extra; p.Rule.Kind.Slots && errors.Is(err, ErrLeaseLost) {
 		// A concurrent limit's slots are taken again, if there is room.
 		again := []store.Part{{Counter: p.Counter, Amount: p.Amount}}
-		if failure := e.takeInStore(ctx, new(Request), again, nil); failure == nil {
+		if failure := e.takeInStore(ctx, &Request{Lease: lease}, again, nil); failure == nil {
 			*p, err = again[0], nil
 		} else if store.AsRefusal(failure) == nil {
 			p.Lost, err = false, failure // The next renewal finds out.

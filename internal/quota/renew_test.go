@@ -14,7 +14,7 @@ func TestGrowingWorkKeepsAboutOnePartForEachBucket(t *testing.T) {
 	var parts []store.Part
 	for second := range time.Duration(600) {
 		next := store.Part{Counter: c, Amount: 1, Ticket: store.Ticket{Charged: true, At: second * time.Second}}
-		parts, _ = new(Engine).renew(t.Context(), parts, []store.Part{next}, nil)
+		parts, _ = new(Engine).renew(t.Context(), parts, []store.Part{next}, nil, 0)
 	}
 	var total int64
 	for _, p := range parts {

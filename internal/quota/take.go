@@ -25,17 +25,35 @@ type Request struct {
 	// Observe asks for every part's Usage. Without it, a cap's may be unknown.
 	Observe bool
 
+	// Force and At are for a Spend, and Lease for any other request, as in a [store.Step].
+	Force bool
+	At    int64
+	Lease time.Duration
+
+	ID *ID // or nil
+
 	waiter *waiter // if it has a Wait
+
+	// These are for a request with an ID.
+	handle  *handle
+	purpose purpose
+	global  []recordedPart
 }
 
 // Take gets the amounts of all the parts or of none, and makes g their grant. A
 // refusal is a [*store.Refusal]. For a Spend, which leaves nothing to end, g is nil.
 func (e *Engine) Take(ctx context.Context, g *Grant, parts []store.Part, req Request) (err error) {
+	if req.ID != nil {
+		return e.takeWithID(ctx, g, parts, &req)
+	}
 	if parts, err = e.take(ctx, &req, parts); err != nil {
 		return err
 	}
 	if g != nil {
-		g.engine, g.parts, g.mayDraw = e, parts, req.Draw
+		g.engine, g.parts, g.mayDraw, g.lease = e, parts, req.Draw, req.Lease
+		return nil
+	}
+	if req.Force {
 		return nil
 	}
 	// This has work to do only for a draw, or for a budget while the store is down.
@@ -91,7 +109,8 @@ func (e *Engine) ask(ctx context.Context, req *Request, parts []store.Part) erro
 	}
 
 	// While a Global limit refuses, don't make keys for requests that can't pass it.
-	if slices.ContainsFunc(global, func(p store.Part) bool { return p.Rule.Refusing.Load() }) {
+	// A duplicate is told so whatever the room, and so only a step can answer it.
+	if req.handle == nil && !req.Force && slices.ContainsFunc(global, func(p store.Part) bool { return p.Rule.Refusing.Load() }) {
 		if refusal := e.peekGlobal(ctx, req, global, forPeek); refusal != nil {
 			return store.Harder(e.peek(ctx, req, own, forPeek), refusal)
 		}
@@ -117,7 +136,7 @@ func (e *Engine) ask(ctx context.Context, req *Request, parts []store.Part) erro
 		}
 	}
 	if err != nil {
-		e.rollBack(ctx, parts)
+		e.rollBack(ctx, req, parts)
 	}
 	return err
 }
@@ -136,10 +155,16 @@ func (e *Engine) peekGlobal(ctx context.Context, req *Request, global []store.Pa
 
 // retake renews parts, or if that fails gives them back and takes them anew.
 func (e *Engine) retake(ctx context.Context, req *Request, parts []store.Part) error {
-	if _, err := e.renew(ctx, parts, nil, nil); err == nil {
+	var err error
+	if h := req.handle; h == nil {
+		_, err = e.renew(ctx, parts, nil, nil, req.Lease)
+	} else if !req.Spend {
+		_, err = h.renewSide(ctx, h.sideOf(parts[0].Rule), nil, false)
+	}
+	if err == nil {
 		return nil
 	}
-	e.rollBack(ctx, parts)
+	e.rollBack(ctx, req, parts)
 	return e.decide(ctx, req, parts, nil)
 }
 
@@ -156,11 +181,18 @@ func (e *Engine) decide(ctx context.Context, req *Request, parts, global []store
 	for i := range parts {
 		parts[i].Clear()
 	}
-	if !isOutage(err) {
+	if !isOutage(err) || req.Force {
 		return skipShadows(ctx, parts, err)
+	}
+	if req.handle != nil {
+		if err := req.handle.checkOutage(req, parts, err); !errors.Is(err, errNoChange) {
+			return err
+		}
 	}
 	if err = e.takeInOutage(ctx, req, parts, err); errors.Is(err, errStoreIsBack) {
 		return e.decide(ctx, req, parts, global)
+	} else if err == nil && req.handle != nil {
+		req.handle.noteSkipped(parts)
 	}
 	return err
 }
@@ -178,7 +210,7 @@ func (e *Engine) takeInStore(ctx context.Context, req *Request, parts, global []
 			return err
 		case e.budgets.seeAll(parts): // The store has decided without usage that it has lost.
 			if granted {
-				e.rollBack(ctx, parts)
+				e.rollBack(ctx, req, parts)
 			}
 			continue
 		case granted:
@@ -187,7 +219,7 @@ func (e *Engine) takeInStore(ctx context.Context, req *Request, parts, global []
 			}
 			return nil
 		}
-		attempts = see(attempts, parts)
+		attempts = see(attempts, parts, req.Force)
 		if err := e.recountOrRefuse(ctx, req, attempts, global); err != nil {
 			return err
 		}
@@ -196,7 +228,7 @@ func (e *Engine) takeInStore(ctx context.Context, req *Request, parts, global []
 }
 
 // tryTake is one call of the store. attempts are nil for the first.
-func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, attempts []attempt) (bool, error) {
+func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, attempts []attempt) (granted bool, err error) {
 	var sent time.Time
 	for i := range parts {
 		p := &parts[i]
@@ -212,7 +244,12 @@ func (e *Engine) tryTake(ctx context.Context, req *Request, parts []store.Part, 
 			}
 		}
 	}
-	granted, err := e.Store.Take(ctx, store.Step{Parts: parts, Spend: req.Spend, Watched: req.Draw, Abandon: e.abandon})
+	step := store.Step{Parts: parts, Spend: req.Spend, Force: req.Force, At: req.At, Lease: req.Lease, Watched: req.Draw, Abandon: e.abandon}
+	if req.handle == nil {
+		granted, err = e.Store.Take(ctx, step)
+	} else {
+		granted, err = req.handle.take(ctx, req, step)
+	}
 	for i := range parts {
 		p := &parts[i]
 		if attempts != nil && p.Ticket.Leased { // The counts that the call has waited for may have its row.
@@ -237,7 +274,7 @@ func (e *Engine) recountOrRefuse(ctx context.Context, req *Request, attempts []a
 	q := ForRoom
 	if slices.ContainsFunc(attempts, func(a attempt) bool { return a.full() }) {
 		q = forPeek
-	} else if len(global) > 0 && slices.ContainsFunc(attempts, func(a attempt) bool { return a.uncounted() && a.recounts == 0 }) {
+	} else if len(global) > 0 && !req.Force && slices.ContainsFunc(attempts, func(a attempt) bool { return a.uncounted() && a.recounts == 0 }) {
 		if refusal := e.peekGlobal(ctx, req, global, ForRoom); refusal != nil {
 			return refusal
 		}

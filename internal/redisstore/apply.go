@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -23,22 +24,25 @@ const (
 
 // actionNames are those of lua/apply.lua.
 var actionNames = [...]string{
-	store.Commit: "commit", store.Rollback: "roll_back", store.Revoke: "revoke", store.Renew: "renew", store.Return: "give_back",
+	store.Commit: "commit", store.Rollback: "roll_back", store.Revoke: "revoke", store.Refund: "refund", store.Renew: "renew", store.Return: "give_back",
 	store.Linger: "linger", store.EndLinger: "end_linger", store.Restore: "restore", store.Release: "release",
 	store.Expire: "expire", store.ExpireOthers: "expire_others", store.Reset: "reset",
 }
 
 // Apply implements [store.Store].
 func (s *Store) Apply(ctx context.Context, step store.Step) error {
-	if len(step.Parts) > maxActions {
+	if len(step.Parts) > maxActions && step.Record == nil {
 		for some := range slices.Chunk(step.Parts, maxActions) {
-			if err := s.Apply(ctx, store.Step{Parts: some}); err != nil {
+			if err := s.Apply(ctx, store.Step{Parts: some, Lease: step.Lease}); err != nil {
 				return err
 			}
 		}
 		return nil
 	}
 	var command *link.Command[op]
+	if step.Record != nil {
+		command = applyCommand
+	}
 	for i := range step.Parts {
 		switch p := &step.Parts[i]; {
 		case p.Action == store.None:
@@ -74,11 +78,18 @@ var applyCommand = &link.Command[op]{
 }
 
 func writeActions(args *link.Args, ops []*op) {
-	var rules ruleTable
+	var (
+		rules  ruleTable
+		guards []any
+	)
 	delivery := ops[0].store.senders.take()
 	ops[0].delivery = delivery
 	input := appendNumber(openArray(6*len(ops)), newNonce())
 	for _, o := range ops {
+		if o.Record != nil {
+			args.Key(o.Record.Key)
+			guards, input = append(guards, guard(o.Record)), fmt.Appendf(input, `{"guards":%d},`, o.actions())
+		}
 		for i := range o.Parts {
 			p := &o.Parts[i]
 			if p.Action == store.None {
@@ -89,13 +100,23 @@ func writeActions(args *link.Args, ops []*op) {
 				p.Sent.CompareAndSwap(nil, new(delivery))
 			}
 			args.Key(o.keyOf(i))
-			input = appendAction(input, p, rules.number(p.Rule))
+			input = appendAction(input, p, rules.number(p.Rule), o.Lease)
 		}
 	}
 	args.Add(rules.json(args.Recovered), closeArray(input))
+	args.Add(guards...)
 }
 
-func appendAction(input []byte, p *store.Part, rule int64) []byte {
+func (o *op) actions() (n int) {
+	for i := range o.Parts {
+		if o.Parts[i].Action != store.None {
+			n++
+		}
+	}
+	return n
+}
+
+func appendAction(input []byte, p *store.Part, rule int64, lease time.Duration) []byte {
 	ticket, extra, amount := &p.Ticket, p.Extras(), p.Amount
 	if p.Action == store.Commit {
 		amount = p.Taken()
@@ -115,10 +136,15 @@ func appendAction(input []byte, p *store.Part, rule int64) []byte {
 	if extra.Ended != 0 {
 		input = fmt.Appendf(input, `"ended":%d,`, extra.Ended)
 	}
-	if p.Action == store.Restore {
+	switch {
+	case p.Action == store.Restore:
 		input = fmt.Appendf(input, `"server":%d,"start":%d,"ends":%d,`, extra.Server, extra.Period.Start, extra.Period.End)
-	} else if p.Action == store.Return {
+	case p.Action == store.Return:
 		input = fmt.Appendf(input, `"running":%d,"failed":%d,`, extra.Running, extra.Failed)
+	case p.Action == store.Refund:
+		input = fmt.Appendf(input, `"reset":%d,`, extra.Reset)
+	case p.Action == store.Renew && lease != 0:
+		input = fmt.Appendf(input, `"lease":%d,`, lease.Milliseconds())
 	}
 	sent := p.Sent.Load()
 	return fmt.Appendf(appendSender(append(input, `"sender":`...), sent.Sender),
@@ -132,6 +158,9 @@ func readActions(cmd *redis.Cmd, ops []*op) error {
 		return err
 	}
 	for _, o := range ops {
+		if o.Record != nil && !o.readGuard(&reply) {
+			continue
+		}
 		for i := range o.Parts {
 			if p := &o.Parts[i]; p.Action != store.None {
 				code := reply.number()

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"strconv"
@@ -91,8 +92,7 @@ func appendQuotedID(text []byte, id uint64) []byte {
 }
 
 func closeArray(text []byte) []byte {
-	text[len(text)-1] = ']'
-	return text
+	return append(bytes.TrimSuffix(text, []byte(",")), ']')
 }
 
 // appendID adds the name of a reservation's field.

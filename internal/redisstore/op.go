@@ -26,6 +26,7 @@ type op struct {
 	settlements []settlement // of the whole command, if this is its first op
 
 	answered, granted bool
+	err               error // of this op alone
 }
 
 // spareOps holds those that have succeeded. After an error the link may still use one.
@@ -39,17 +40,30 @@ func (o *op) recycle() {
 // run sends a step, and copies its results back.
 func (s *Store) run(ctx context.Context, command *link.Command[op], step store.Step) (granted bool, err error) {
 	o := spareOps.Get().(*op) //nolint:forcetypeassert // the pool makes nothing else
-	o.Step, o.store, o.key = step, s, step.Parts[0].Key()
+	o.Step, o.store = step, s
+	if step.Record != nil {
+		o.Record, o.key = new(*step.Record), step.Record.Key
+	}
+	if len(step.Parts) > 0 {
+		o.key = step.Parts[0].Key()
+	}
 	o.Parts = append(o.one[:0], step.Parts...)
 	if err := link.Do(ctx, s.link, command, o.key, o); err != nil {
 		return false, classify(err)
 	}
 	defer o.recycle()
-	copy(step.Parts, o.Parts)
-	return o.granted, nil
+	if copy(step.Parts, o.Parts); step.Record != nil {
+		step.Record.Found = o.Record.Found
+	}
+	return o.granted, o.err
 }
 
-func (o *op) weight() int { return len(o.Parts) }
+func (o *op) weight() int {
+	if o.Record != nil {
+		return len(o.Parts) + 1
+	}
+	return len(o.Parts)
+}
 
 func (o *op) keyOf(part int) string {
 	if part == 0 {

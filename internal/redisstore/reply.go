@@ -9,16 +9,16 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// reply is a script's reply, a list of numbers that is read in order. Reading
-// past its end gives zeros, and an error from end.
+// reply is a script's reply, a list of numbers and a few texts that is read in order.
+// Reading past its end gives zeros, and an error from end.
 type reply struct {
-	rest  []int64
+	rest  []any
 	short bool
 }
 
 func readReply(cmd *redis.Cmd) (reply, error) {
-	numbers, err := cmd.Int64Slice()
-	return reply{rest: numbers}, err
+	values, err := cmd.Slice()
+	return reply{rest: values}, err
 }
 
 func (r *reply) number() int64 {
@@ -26,9 +26,21 @@ func (r *reply) number() int64 {
 		r.short = true
 		return 0
 	}
-	n := r.rest[0]
-	r.rest = r.rest[1:]
+	n, ok := r.rest[0].(int64)
+	r.rest, r.short = r.rest[1:], r.short || !ok
 	return n
+}
+
+// text reads a text, or the number that a script gives in place of none.
+func (r *reply) text() (text string, ok bool) {
+	if len(r.rest) > 0 {
+		if text, ok = r.rest[0].(string); ok {
+			r.rest = r.rest[1:]
+			return text, true
+		}
+	}
+	r.number()
+	return "", false
 }
 
 func (r *reply) duration() time.Duration { return time.Duration(r.number()) * time.Millisecond }

@@ -11,8 +11,9 @@ import (
 // While a Cluster moves a slot, a tenant's keys are on two servers, and only a script
 // with one key runs. This file does a step on several counters one by one.
 
+// mustSplit is false for a step with a record, which must stay atomic.
 func mustSplit(err error, step store.Step) bool {
-	return err != nil && len(step.Parts) > 1 && errors.Is(err, link.ErrSlotMoving)
+	return err != nil && len(step.Parts) > 1 && step.Record == nil && errors.Is(err, link.ErrSlotMoving)
 }
 
 // single returns the step for one of the parts.

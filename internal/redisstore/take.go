@@ -3,8 +3,8 @@ package redisstore
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"sync/atomic"
 
@@ -18,8 +18,11 @@ import (
 // these, a field stays under the 64 bytes that Redis stores compactly.
 const seats = "abcdefghijklmnopqrstuvwxyzABCDEF"
 
-// allGranted is the script's short reply for a group.
-const allGranted = -1
+// The script's replies for a group that are no count.
+const (
+	allGranted = -1
+	ahead      = -2
+)
 
 // Take implements [store.Store].
 func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
@@ -43,7 +46,7 @@ func (o *op) leases(p *store.Part) bool { return p.Rule.Kind.Leased && !o.Spend 
 
 // rollBack is for a grant that the caller never saw.
 func (o *op) rollBack() {
-	for i := range o.Parts {
+	for i := 0; i < len(o.Parts) && o.Record == nil; i++ {
 		p := &o.Parts[i]
 		undo := store.Part{Counter: p.Counter, Ticket: p.Ticket, Action: store.Rollback, Amount: p.Amount}
 		switch {
@@ -51,7 +54,9 @@ func (o *op) rollBack() {
 			undo.Ticket = store.Ticket{ID: o.id, Seat: o.seat, Leased: true}
 		case !o.answered:
 			undo.Action, undo.Sent = store.Revoke, new(atomic.Pointer[store.Delivery])
-			undo.Sent.Store(new(o.delivery))
+			if undo.Sent.Store(new(o.delivery)); p.Rule.Kind.Buckets {
+				undo.Extra = &store.Extra{Ended: o.At}
+			}
 		case !o.granted:
 			continue
 		}
@@ -61,7 +66,8 @@ func (o *op) rollBack() {
 
 // sameTerms reports whether two ops ask the same, though maybe of other counters.
 func sameTerms(a, b *op) bool {
-	if a.Spend != b.Spend || len(a.Parts) != len(b.Parts) {
+	if a.Spend != b.Spend || a.Force != b.Force || a.At != b.At || a.Lease != b.Lease ||
+		(a.Record == nil) != (b.Record == nil) || len(a.Parts) != len(b.Parts) {
 		return false
 	}
 	for i := range a.Parts {
@@ -81,6 +87,11 @@ func sameRequest(a, b *op) bool {
 	return sameTerms(a, b)
 }
 
+// sharesRecord keeps two requests with one ID out of one group, where both would pass their guards.
+func sharesRecord(group []*op, next *op) bool {
+	return next.Record != nil && slices.ContainsFunc(group, func(o *op) bool { return o.Record.Key == next.Record.Key })
+}
+
 func writeReserves(args *link.Args, ops []*op) {
 	slices.SortFunc(ops, func(a, b *op) int {
 		return cmp.Or(strings.Compare(a.key, b.key), cmp.Compare(a.Parts[0].Amount, b.Parts[0].Amount))
@@ -88,12 +99,13 @@ func writeReserves(args *link.Args, ops []*op) {
 	var (
 		rules    ruleTable
 		previous *op
+		guards   []any
 	)
 	delivery := ops[0].store.senders.take()
 	input := appendCommand(openArray(len(ops)), delivery)
-	for delivery.Number = 1; len(ops) > 0; delivery.Number += len(previous.Parts) {
+	for delivery.Number = 1; len(ops) > 0; {
 		first, size := ops[0], 1
-		for size < min(len(ops), len(seats)) && sameRequest(first, ops[size]) {
+		for size < min(len(ops), len(seats)) && sameRequest(first, ops[size]) && !sharesRecord(ops[:size], ops[size]) {
 			size++
 		}
 		if previous == nil || !sameTerms(previous, first) {
@@ -107,13 +119,32 @@ func writeReserves(args *link.Args, ops []*op) {
 		for i := range first.Parts {
 			args.Key(first.keyOf(i))
 		}
+		for delivery.Number += len(first.Parts); first.Record != nil && size > 0; size-- {
+			args.Key(ops[0].Record.Key)
+			guards, ops = append(guards, guard(ops[0].Record)), ops[1:]
+			delivery.Number++
+		}
 		previous, ops = first, ops[size:]
 	}
 	args.Add(rules.json(args.Recovered), closeArray(input))
+	args.Add(guards...)
+}
+
+func appendOptions(input []byte, o *op) []byte {
+	if !o.Spend && o.Lease == 0 && o.Record == nil {
+		return append(input, "false,"...)
+	}
+	if input = append(input, '{'); o.At != 0 {
+		input = appendNumber(append(input, `"at":`...), o.At)
+	}
+	if o.Lease != 0 {
+		input = appendNumber(append(input, `"lease":`...), o.Lease.Milliseconds())
+	}
+	return fmt.Appendf(input, `"spend":%t,"force":%t,"guarded":%t},`, o.Spend, o.Force, o.Record != nil)
 }
 
 func appendTerms(input []byte, o *op, rules *ruleTable) []byte {
-	input = append(strconv.AppendBool(append(input, '['), o.Spend), ',')
+	input = appendOptions(append(input, '['), o)
 	for i := range o.Parts {
 		p := &o.Parts[i]
 		freshAfter, found := p.Try()
@@ -149,7 +180,18 @@ func readReserves(cmd *redis.Cmd, ops []*op) error {
 // readGroup gives each request the numbers that it would have had if it had come
 // alone: without the grants that followed it in its group.
 func readGroup(reply *reply, group []*op) {
+	if group[0].Record != nil {
+		if group = slices.DeleteFunc(slices.Clone(group), func(o *op) bool { return !o.readGuard(reply) }); len(group) == 0 {
+			return
+		}
+	}
 	granted := int(reply.number())
+	if granted == ahead {
+		for _, o := range group {
+			o.err = store.ErrAhead
+		}
+		return
+	}
 	brief := granted == allGranted
 	if brief {
 		granted = len(group)
@@ -166,7 +208,7 @@ func readGroup(reply *reply, group []*op) {
 		} else {
 			state, ticket = reply.state()
 		}
-		holdsNothing := !brief && rule.Kind.Counted && state.Max == store.Unlimited
+		holdsNothing := !brief && rule.Kind.Counted && state.Max == store.Unlimited || group[0].Force && ticket.Epoch == 0
 		for position, o := range group {
 			p := &o.Parts[i]
 			o.granted = position < granted
@@ -174,7 +216,7 @@ func readGroup(reply *reply, group []*op) {
 			switch {
 			case !o.granted || holdsNothing:
 			case o.leases(p):
-				p.Ticket = store.Ticket{ID: o.id, Seat: o.seat, Leased: true, Alone: len(group) == 1}
+				p.Ticket = store.Ticket{ID: o.id, Seat: seats[position], Leased: true, Alone: len(group) == 1}
 			default:
 				p.Ticket = store.Ticket{Charged: true, Epoch: ticket.Epoch, At: ticket.At}
 			}

@@ -61,6 +61,9 @@ type Extra struct {
 	// failed since the last Return.
 	Running, Failed int64
 
+	// For Refund: the Stamp's.
+	Reset int64
+
 	// For Restore.
 	Period Period
 	Server int64
@@ -156,6 +159,10 @@ const (
 	// Revoke is the rollback of a charge whose reply never came. Only a store
 	// makes one, for Abandon.
 	Revoke
+
+	// Refund gives back the Amount of a charge, if its window or period is still running
+	// and has not been reset. On a budget, a later recount may take it off what counts have found.
+	Refund
 
 	// Renew restarts a reservation's lease. One that was dropped stays dropped. Used is
 	// what a budget's work has reported so far, or NoCount. It is charged if the lease runs out.

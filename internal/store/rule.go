@@ -135,7 +135,7 @@ func (r *Rule) LingerFor() time.Duration { return r.Lease / 10 }
 // BucketEnd returns the end of the bucket for a charge at the given time, on the counter's clock.
 func (r *Rule) BucketEnd(at time.Duration) time.Duration {
 	width := max(time.Millisecond, (r.Window / 30).Truncate(time.Millisecond))
-	return at.Truncate(width) + width
+	return at - (at%width+width)%width + width // The time may be negative.
 }
 
 // Counter names one counter.

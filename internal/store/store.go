@@ -9,6 +9,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -25,6 +26,9 @@ const (
 
 	// NoCount stands for a count that was not read.
 	NoCount int64 = -1
+
+	// MostAhead is how far a caller's clock may be ahead of the store's.
+	MostAhead = time.Minute
 )
 
 // An error that matches none of these is a failure, but no outage.
@@ -34,6 +38,9 @@ var (
 
 	// ErrClosed is matched when no later call can succeed.
 	ErrClosed = errors.New("the store is closed")
+
+	// ErrAhead is matched when a step's time is more than MostAhead after the store's.
+	ErrAhead = errors.New("the time is in the future")
 
 	// ErrCannotScan is matched when the store's setup hides some of its keys.
 	ErrCannotScan = errors.New("the store cannot list its keys")
@@ -93,11 +100,33 @@ type Step struct {
 	// Spend has Take charge for good. Every part's kind must be Metered.
 	Spend bool
 
+	// Force has a Spend charge usage that has already happened, which no limit refuses. At
+	// is when, in Unix milliseconds, or 0 for now. A window or period that began later is passed over.
+	Force bool
+	At    int64
+
+	// Lease, if set, is for the reservations that the step makes or renews, in place of the rule's.
+	Lease time.Duration
+
+	// Record is set for a request with an ID. Apply then needs no part.
+	Record *Record
+
 	// Watched tells Take that this process will end the grant if it lives. So a store in
 	// the same process needs no lease.
 	Watched bool
 
 	// Abandon is given the rollback of what a failed call may have taken. It may be
-	// called after that call has returned.
+	// called after that call has returned. With a Record it is not: that tells what has run.
 	Abandon func(Part)
+}
+
+// LeaseOf returns the length of a part's lease.
+func (s *Step) LeaseOf(p *Part) time.Duration { return cmp.Or(s.Lease, p.Rule.Lease) }
+
+// Tenant returns whose counters the step is on, or "" for the global ones.
+func (s *Step) Tenant() string {
+	if s.Record != nil {
+		return s.Record.Tenant
+	}
+	return s.Parts[0].Tenant
 }
