@@ -1,10 +1,7 @@
 package rediscaps_test
 
 import (
-	"encoding/json"
-	"fmt"
 	"net/http"
-	"net/http/httptest"
 	"net/url"
 	"testing"
 
@@ -15,49 +12,13 @@ import (
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-func askAdmin(p *rig.Process, method, target string) *httptest.ResponseRecorder {
-	response := httptest.NewRecorder()
-	p.AdminHandler().ServeHTTP(response, httptest.NewRequest(method, target, nil))
-	return response
-}
-
-// adminPage returns the keys on a page, and the cursor of the next.
-func adminPage(t *testing.T, p *rig.Process, target string) (keys []rediscaps.Key, next string) {
-	t.Helper()
-	response := askAdmin(p, http.MethodGet, target)
-	require.Equal(t, http.StatusOK, response.Code, response.Body.String())
-	var page struct {
-		Counters []rediscaps.Counter
-		Next     string
-	}
-	require.NoError(t, json.Unmarshal(response.Body.Bytes(), &page))
-	for _, c := range page.Counters {
-		keys = append(keys, c.Key)
-	}
-	return keys, page.Next
-}
-
-// assertAdminPages checks that pages of every size add up to want.
-func assertAdminPages(t *testing.T, p *rig.Process, target string, want []rediscaps.Key) {
-	t.Helper()
-	for size := 1; size <= len(want)+1; size++ {
-		cursor := ""
-		for from := 0; from < len(want); from += size {
-			var keys []rediscaps.Key
-			keys, cursor = adminPage(t, p, fmt.Sprintf("%s&page_size=%d&cursor=%s", target, size, cursor))
-			require.Equal(t, want[from:min(from+size, len(want))], keys)
-		}
-		assert.Empty(t, cursor, "after the last page")
-	}
-}
-
 func TestAdminServesTheCurrentLimitsUnderAnyPrefix(t *testing.T) {
 	t.Parallel()
 	p := rig.NewShop(t, rig.Projects(5)).Start()
 	p.MustSetLimits(rig.Hourly(rediscaps.Unlimited))
 	p.SetDown(true)
 	for _, target := range []string{"/limits", "/ops/caps/limits", "/ops/limits/"} {
-		response := askAdmin(p, http.MethodGet, target)
+		response := rig.AskAdmin(p, http.MethodGet, target)
 		assert.Equal(t, "application/json", response.Header().Get("Content-Type"))
 		assert.Equal(t, "no-store", response.Header().Get("Cache-Control"))
 		assert.JSONEq(t, `{"limits": [{"namespace": "shop", "name": "hourly", "max": "unlimited", "window": "1h"}]}`, response.Body.String())
@@ -75,8 +36,8 @@ func TestAdminPagesThroughATenantsCountersByName(t *testing.T) {
 	}
 	p.MustCreate(rig.Acme.With("user", "ann"), 1)
 
-	assertAdminPages(t, p, "/counters?tenant="+url.QueryEscape(tenant), want)
-	assert.JSONEq(t, `{"counters": []}`, askAdmin(p, http.MethodGet, "/counters?tenant=nobody").Body.String())
+	rig.AssertAdminPages(t, p, "/counters?tenant="+url.QueryEscape(tenant), want)
+	assert.JSONEq(t, `{"counters": []}`, rig.AskAdmin(p, http.MethodGet, "/counters?tenant=nobody").Body.String())
 }
 
 func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
@@ -97,11 +58,11 @@ func TestAdminPagesThroughTheFullestCountersFirst(t *testing.T) {
 		require.NoError(t, p.Refresh(t.Context(), req))
 		want = append(want, rig.ShopKey("hourly", c.tenant))
 	}
-	assertAdminPages(t, p, "/nearest?", want)
+	rig.AssertAdminPages(t, p, "/nearest?", want)
 
-	_, cursor := adminPage(t, p, "/nearest?page_size=4")
+	_, cursor := rig.AdminPage(t, p, "/nearest?page_size=4")
 	require.NoError(t, p.Reset(t.Context(), want[3]))
-	rest, _ := adminPage(t, p, "/nearest?cursor="+cursor)
+	rest, _ := rig.AdminPage(t, p, "/nearest?cursor="+cursor)
 	assert.Equal(t, want[4:], rest, "a cursor outlives its counter")
 }
 
@@ -125,20 +86,20 @@ func TestAdminTurnsAwayWhatItDoesNotServe(t *testing.T) {
 		"/nearest?tenant=acme":    {http.StatusBadRequest, "tenant"},
 		"/nearest?pagesize=1":     {http.StatusBadRequest, "pagesize"},
 	} {
-		response := askAdmin(p, http.MethodGet, target)
+		response := rig.AskAdmin(p, http.MethodGet, target)
 		assert.Equal(t, want.status, response.Code, target)
 		assert.Equal(t, "application/problem+json", response.Header().Get("Content-Type"), target)
 		assert.Contains(t, response.Body.String(), want.detail)
 	}
 
 	for _, method := range []string{http.MethodPost, http.MethodPut, http.MethodDelete} {
-		response := askAdmin(p, method, "/limits")
+		response := rig.AskAdmin(p, method, "/limits")
 		assert.Equal(t, http.StatusMethodNotAllowed, response.Code)
 		assert.Equal(t, "GET, HEAD", response.Header().Get("Allow"))
 	}
 
 	p.SetDown(true)
-	response := askAdmin(p, http.MethodGet, "/nearest")
+	response := rig.AskAdmin(p, http.MethodGet, "/nearest")
 	assert.Equal(t, http.StatusServiceUnavailable, response.Code)
 	assert.NotContains(t, response.Body.String(), "MASTERDOWN")
 }

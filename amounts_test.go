@@ -15,30 +15,28 @@ func fileStore(t *testing.T) *rig.Process {
 	return rig.NewShop(t, rig.CapNamed("files", 3), rig.CapNamed("bytes", 100)).Start()
 }
 
-func fileOf(size int64) rediscaps.Request { return rig.Acme.NFor("bytes", size) }
-
 func TestNForGivesEachLimitItsOwnAmount(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	p.MustCreate(fileOf(60), 1)
-	refusal := p.MustRefuse(fileOf(41))
+	p.MustCreate(rig.FileOf(60), 1)
+	refusal := p.MustRefuse(rig.FileOf(41))
 	assert.Equal(t, rig.ShopKey("bytes", "acme"), refusal.Counter.Key)
 	assert.EqualValues(t, 41, refusal.Requested)
 
-	p.MustCreate(fileOf(40), 1)
-	p.MustCreate(fileOf(0), 1)
+	p.MustCreate(rig.FileOf(40), 1)
+	p.MustCreate(rig.FileOf(0), 1)
 	assert.Equal(t, rig.ByLimit{"files": 3, "bytes": 100}, p.Taken(rig.Acme))
 
-	p.MustDelete(fileOf(60))
+	p.MustDelete(rig.FileOf(60))
 	assert.Equal(t, rig.ByLimit{"files": 2, "bytes": 40}, p.Taken(rig.Acme))
-	p.MustCreate(fileOf(10).N(0), 1)
+	p.MustCreate(rig.FileOf(10).N(0), 1)
 	assert.Equal(t, rig.ByLimit{"files": 2, "bytes": 50}, p.Taken(rig.Acme))
 }
 
 func TestAnUnknownLimitsNameIsAConfigError(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.MustReserve(fileOf(10))
+	r := p.MustReserve(rig.FileOf(10))
 	for _, err := range []error{
 		p.Create(rig.Acme.NFor("bites", 1)),
 		p.Release(t.Context(), rig.Acme.NFor("bites", 1)),
@@ -55,7 +53,7 @@ func TestAnUnknownLimitsNameIsAConfigError(t *testing.T) {
 func TestCommitNAndGrowRefuseWhatIsAmbiguous(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.MustReserve(fileOf(10))
+	r := p.MustReserve(rig.FileOf(10))
 	for instead, err := range map[string]error{"CommitFor": r.CommitN(t.Context(), 1), "GrowFor": r.Grow(t.Context(), 1)} {
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, "use "+instead)
@@ -82,10 +80,10 @@ func TestCommitNAndGrowApplyToAllLimitsOfOneAmount(t *testing.T) {
 func TestNForOnTheOnlyLimitIsNotAmbiguous(t *testing.T) {
 	t.Parallel()
 	p := rig.NewShop(t, rig.CapNamed("bytes", 100)).Start()
-	r := p.MustReserve(fileOf(10))
+	r := p.MustReserve(rig.FileOf(10))
 	require.NoError(t, r.Grow(t.Context(), 20))
 	require.ErrorIs(t, r.CommitN(t.Context(), 31), rediscaps.ErrInvalid)
-	p.Shop.Table.Insert(fileOf(25))
+	p.Shop.Table.Insert(rig.FileOf(25))
 	require.NoError(t, r.CommitN(t.Context(), 25))
 	assert.Equal(t, rig.ByLimit{"bytes": 25}, p.Taken(rig.Acme))
 }
@@ -93,7 +91,7 @@ func TestNForOnTheOnlyLimitIsNotAmbiguous(t *testing.T) {
 func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.MustReserve(fileOf(10))
+	r := p.MustReserve(rig.FileOf(10))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 50))
 	require.ErrorIs(t, r.GrowFor(t.Context(), "bytes", 41), rediscaps.ErrLimitExceeded)
 	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 60}, p.Taken(rig.Acme))
@@ -101,7 +99,7 @@ func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
 	for _, size := range []int64{-1, 61} {
 		require.ErrorIs(t, r.CommitFor(t.Context(), rig.ByLimit{"bytes": size}), rediscaps.ErrInvalid)
 	}
-	p.Shop.Table.Insert(fileOf(45))
+	p.Shop.Table.Insert(rig.FileOf(45))
 	require.NoError(t, r.CommitFor(t.Context(), rig.ByLimit{"bytes": 45}))
 	assert.Equal(t, rig.ByLimit{"files": 1, "bytes": 45}, p.Taken(rig.Acme))
 	assert.Zero(t, rig.ReservationsIn(p.Shop))
@@ -110,11 +108,11 @@ func TestGrowForAndCommitForConcernOneLimit(t *testing.T) {
 func TestGrowForCanStartFromNothing(t *testing.T) {
 	t.Parallel()
 	p := fileStore(t)
-	r := p.MustReserve(fileOf(0))
+	r := p.MustReserve(rig.FileOf(0))
 	require.NoError(t, r.GrowFor(t.Context(), "bytes", 100))
-	assert.Equal(t, "bytes", p.RefusedBy(fileOf(1)))
+	assert.Equal(t, "bytes", p.RefusedBy(rig.FileOf(1)))
 	require.NoError(t, r.Cancel(t.Context()))
-	p.MustCreate(fileOf(100), 1)
+	p.MustCreate(rig.FileOf(100), 1)
 }
 
 func TestARefusedGrowChargesNoLimit(t *testing.T) {

@@ -23,72 +23,6 @@ import (
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-// site is a real HTTP server for one handler.
-type site struct {
-	*httptest.Server
-	t      testing.TB
-	served chan struct{}
-}
-
-// siteReply is a response that has been read.
-type siteReply struct {
-	status int
-	header http.Header
-	body   string
-}
-
-func unstartedSite(t testing.TB, handler http.Handler) *site {
-	s := &site{t: t, served: make(chan struct{}, 100)}
-	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		defer func() { s.served <- struct{}{} }()
-		handler.ServeHTTP(w, r)
-	}))
-	s.Config.ErrorLog = log.New(io.Discard, "", 0) // Some handlers panic.
-	t.Cleanup(s.Close)
-	return s
-}
-
-func newSite(t testing.TB, handler http.Handler) *site {
-	s := unstartedSite(t, handler)
-	s.Start()
-	return s
-}
-
-func (s *site) request(body io.Reader) *http.Request {
-	r, err := http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.URL, body)
-	require.NoError(s.t, err)
-	return r
-}
-
-// send returns once the middleware has, which can be after the response. The
-// status is 0 if there was none.
-func (s *site) send(r *http.Request) (reply siteReply) {
-	s.t.Helper()
-	_ = rig.Background(s.t, func() error {
-		response, err := s.Client().Do(r)
-		if err != nil {
-			return err
-		}
-		body, _ := io.ReadAll(response.Body)
-		reply = siteReply{response.StatusCode, response.Header, string(body)}
-		return response.Body.Close()
-	})()
-	rig.Receive(s.t, s.served)
-	return reply
-}
-
-func (s *site) post() siteReply {
-	s.t.Helper()
-	return s.send(s.request(nil))
-}
-
-func alwaysAcme(*http.Request) (rediscaps.Request, error) { return rig.Acme, nil }
-
-// siteOf puts handler behind p's middleware.
-func siteOf(p *rig.Process, handler http.HandlerFunc) *site {
-	return newSite(p.Shop.T, p.Middleware(alwaysAcme)(handler))
-}
-
 func createsOverHTTP(s *rig.Shop) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
 		s.Table.Insert(rig.Acme)
@@ -99,15 +33,15 @@ func createsOverHTTP(s *rig.Shop) http.HandlerFunc {
 func TestMiddlewareAnswers402AtTheLimitWithoutTheHandler(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(1))
-	web := siteOf(s.Start(), createsOverHTTP(s))
-	created := web.post()
-	assert.Equal(t, http.StatusCreated, created.status)
-	assert.Empty(t, created.header.Get("RateLimit-Limit"))
+	web := rig.SiteOf(s.Start(), createsOverHTTP(s))
+	created := web.Post()
+	assert.Equal(t, http.StatusCreated, created.Status)
+	assert.Empty(t, created.Header.Get("RateLimit-Limit"))
 
-	refused := web.post()
-	assert.Equal(t, http.StatusPaymentRequired, refused.status)
-	assert.Equal(t, "application/problem+json", refused.header.Get("Content-Type"))
-	assert.Empty(t, refused.header.Get("Retry-After"))
+	refused := web.Post()
+	assert.Equal(t, http.StatusPaymentRequired, refused.Status)
+	assert.Equal(t, "application/problem+json", refused.Header.Get("Content-Type"))
+	assert.Empty(t, refused.Header.Get("Retry-After"))
 	assert.EqualValues(t, 1, s.Table.Total("acme"))
 }
 
@@ -136,52 +70,37 @@ func TestMiddlewareCommitsAStatusBelow400(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := rig.NewShop(t, rig.Projects(1)).Start()
-			assert.Equal(t, c.status, siteOf(p, c.handler).post().status)
-			assertEndedOverHTTP(p, c.status != 0 && c.status < 400)
+			assert.Equal(t, c.status, rig.SiteOf(p, c.handler).Post().Status)
+			rig.AssertEndedOverHTTP(p, c.status != 0 && c.status < 400)
 		})
-	}
-}
-
-// assertEndedOverHTTP checks how p's one reservation has ended.
-func assertEndedOverHTTP(p *rig.Process, committed bool) {
-	t := p.Shop.T
-	t.Helper()
-	commits, cancels := p.Events.Of(rediscaps.OpCommit, rediscaps.OutcomeOK), p.Events.Of(rediscaps.OpCancel, rediscaps.OutcomeOK)
-	if committed {
-		assert.Len(t, commits, 1)
-		assert.Empty(t, cancels)
-	} else {
-		assert.Empty(t, commits)
-		assert.Len(t, cancels, 1)
-		p.MustCreate(rig.Acme, 1)
 	}
 }
 
 func TestMiddlewareCommitsAfterTheClientHasGone(t *testing.T) {
 	t.Parallel()
 	p := rig.NewShop(t, rig.Projects(1)).Start()
-	var web *site
-	web = siteOf(p, func(w http.ResponseWriter, r *http.Request) {
+	var web *rig.Site
+	web = rig.SiteOf(p, func(w http.ResponseWriter, r *http.Request) {
 		web.CloseClientConnections()
 		<-r.Context().Done()
 		w.WriteHeader(http.StatusCreated)
 	})
-	assert.Zero(t, web.post().status)
-	assertEndedOverHTTP(p, true)
+	assert.Zero(t, web.Post().Status)
+	rig.AssertEndedOverHTTP(p, true)
 }
 
 func TestMiddlewareAnswers503OnlyWhenNothingCanDecide(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(5))
 	p := s.Start()
-	web := siteOf(p, createsOverHTTP(s))
+	web := rig.SiteOf(p, createsOverHTTP(s))
 	p.SetDown(true)
-	assert.Equal(t, http.StatusCreated, web.post().status)
+	assert.Equal(t, http.StatusCreated, web.Post().Status)
 
 	s.Table.SetError(rig.ErrDatabase)
-	reply := web.post()
-	assert.Equal(t, http.StatusServiceUnavailable, reply.status)
-	assert.NotContains(t, reply.body, "fire")
+	reply := web.Post()
+	assert.Equal(t, http.StatusServiceUnavailable, reply.Status)
+	assert.NotContains(t, reply.Body, "fire")
 	assert.EqualValues(t, 1, s.Table.Total("acme"))
 }
 
@@ -201,14 +120,14 @@ func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
 		requestOf   rediscaps.RequestFunc
 		count, size string
 	}{
-		{alwaysAcme, "POST 402", "POST 413"},
+		{rig.AlwaysAcme, "POST 402", "POST 413"},
 		{failing(rediscaps.WithStatus(errors.New("no token"), http.StatusUnauthorized)), "POST 401", "POST 401"},
 		{failing(rig.ErrDatabase), "POST 500", "POST 500"},
 		{failing(nil), "POST 400", "POST 400"},
 		{nil, "POST 500", "POST 500"},
 	} {
-		assert.Equal(t, c.count, newSite(t, counts.Middleware(c.requestOf)(createsOverHTTP(s))).post().body)
-		assert.Equal(t, c.size, newSite(t, sizes.Middleware(c.requestOf)(createsOverHTTP(s))).upload("x").body)
+		assert.Equal(t, c.count, rig.NewSite(t, counts.Middleware(c.requestOf)(createsOverHTTP(s))).Post().Body)
+		assert.Equal(t, c.size, rig.NewSite(t, sizes.Middleware(c.requestOf)(createsOverHTTP(s))).Upload("x").Body)
 	}
 	assert.Zero(t, s.Table.Total("acme"))
 }
@@ -218,12 +137,12 @@ func windowOverHTTP(limit int64, window time.Duration) rediscaps.Limit {
 }
 
 // assertRateLimit allows for the real time that passes on a real server.
-func assertRateLimit(t *testing.T, reply siteReply, status int, limit, remaining string, reset time.Duration) {
+func assertRateLimit(t *testing.T, reply rig.SiteReply, status int, limit, remaining string, reset time.Duration) {
 	t.Helper()
-	assert.Equal(t, status, reply.status)
-	assert.Equal(t, limit, reply.header.Get("RateLimit-Limit"))
-	assert.Equal(t, remaining, reply.header.Get("RateLimit-Remaining"))
-	seconds, err := strconv.Atoi(reply.header.Get("RateLimit-Reset"))
+	assert.Equal(t, status, reply.Status)
+	assert.Equal(t, limit, reply.Header.Get("RateLimit-Limit"))
+	assert.Equal(t, remaining, reply.Header.Get("RateLimit-Remaining"))
+	seconds, err := strconv.Atoi(reply.Header.Get("RateLimit-Reset"))
 	require.NoError(t, err)
 	assert.InDelta(t, reset.Seconds(), seconds, 60)
 }
@@ -235,43 +154,43 @@ func TestRateLimitHeadersAreForTheTightestWindow(t *testing.T) {
 	trial.Shadow = true
 	for _, observed := range []func(*rediscaps.CountConfig){func(*rediscaps.CountConfig) {}, rig.Unobserved} {
 		s := rig.NewShop(t, rig.Projects(4), windowOverHTTP(2, time.Hour), windowOverHTTP(3, day), trial)
-		web := siteOf(s.Start(observed), createsOverHTTP(s))
+		web := rig.SiteOf(s.Start(observed), createsOverHTTP(s))
 
-		first := web.post()
+		first := web.Post()
 		assertRateLimit(t, first, http.StatusCreated, "2", "1", time.Hour)
-		assert.Empty(t, first.header.Get("Retry-After"))
+		assert.Empty(t, first.Header.Get("Retry-After"))
 		s.Advance(20 * time.Minute)
-		assertRateLimit(t, web.post(), http.StatusCreated, "2", "0", 40*time.Minute)
-		refused := web.post()
+		assertRateLimit(t, web.Post(), http.StatusCreated, "2", "0", 40*time.Minute)
+		refused := web.Post()
 		assertRateLimit(t, refused, http.StatusTooManyRequests, "2", "0", 40*time.Minute)
-		assert.Equal(t, refused.header.Get("RateLimit-Reset"), refused.header.Get("Retry-After"))
+		assert.Equal(t, refused.Header.Get("RateLimit-Reset"), refused.Header.Get("Retry-After"))
 
 		s.Advance(40 * time.Minute)
-		assertRateLimit(t, web.post(), http.StatusCreated, "3", "0", day-time.Hour)
+		assertRateLimit(t, web.Post(), http.StatusCreated, "3", "0", day-time.Hour)
 	}
 }
 
 func TestOfWindowsEquallyTightTheHeadersNameTheLonger(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, windowOverHTTP(1, time.Hour), windowOverHTTP(1, 5*time.Hour), windowOverHTTP(rediscaps.Unlimited, 9*time.Hour))
-	web := siteOf(s.Start(), createsOverHTTP(s))
-	assertRateLimit(t, web.post(), http.StatusCreated, "1", "0", 5*time.Hour)
-	assertRateLimit(t, web.post(), http.StatusTooManyRequests, "1", "0", 5*time.Hour)
+	web := rig.SiteOf(s.Start(), createsOverHTTP(s))
+	assertRateLimit(t, web.Post(), http.StatusCreated, "1", "0", 5*time.Hour)
+	assertRateLimit(t, web.Post(), http.StatusTooManyRequests, "1", "0", 5*time.Hour)
 }
 
 func TestMiddlewareSendsRetryAfterOnlyIfWaitingCanHelp(t *testing.T) {
 	t.Parallel()
 	never := rig.NewShop(t, windowOverHTTP(0, time.Hour))
-	reply := siteOf(never.Start(), createsOverHTTP(never)).post()
-	assert.Equal(t, http.StatusTooManyRequests, reply.status)
-	assert.Empty(t, reply.header.Get("Retry-After"))
+	reply := rig.SiteOf(never.Start(), createsOverHTTP(never)).Post()
+	assert.Equal(t, http.StatusTooManyRequests, reply.Status)
+	assert.Empty(t, reply.Header.Get("Retry-After"))
 
 	s := rig.NewShop(t, rig.Projects(1))
 	p := s.Start()
 	p.MustReserve(rig.Acme)
-	reply = siteOf(p, createsOverHTTP(s)).post()
-	assert.Equal(t, http.StatusPaymentRequired, reply.status)
-	assert.Regexp(t, `^[1-9]\d*$`, reply.header.Get("Retry-After"), "the create in flight may fail")
+	reply = rig.SiteOf(p, createsOverHTTP(s)).Post()
+	assert.Equal(t, http.StatusPaymentRequired, reply.Status)
+	assert.Regexp(t, `^[1-9]\d*$`, reply.Header.Get("Retry-After"), "the create in flight may fail")
 }
 
 func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
@@ -279,15 +198,15 @@ func TestAHangUpWithNothingWrittenFreesTheSlotUnlessItWasUsed(t *testing.T) {
 	for _, created := range []bool{false, true} {
 		s := rig.NewShop(t, rig.Projects(1))
 		p := s.Start()
-		var web *site
-		web = siteOf(p, func(_ http.ResponseWriter, r *http.Request) {
+		var web *rig.Site
+		web = rig.SiteOf(p, func(_ http.ResponseWriter, r *http.Request) {
 			if created {
 				s.Table.Insert(rig.Acme)
 			}
 			web.CloseClientConnections()
 			<-r.Context().Done()
 		})
-		assert.Zero(t, web.post().status)
+		assert.Zero(t, web.Post().Status)
 		if !created {
 			p.MustCreate(rig.Acme, 1)
 		}
@@ -304,8 +223,8 @@ func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
 			if !tightFirst {
 				outer, inner = inner, outer
 			}
-			web := siteOf(outer, inner.Middleware(alwaysAcme)(createsOverHTTP(s)).ServeHTTP)
-			assertRateLimit(t, web.post(), http.StatusCreated, "2", "1", 5*time.Hour)
+			web := rig.SiteOf(outer, inner.Middleware(rig.AlwaysAcme)(createsOverHTTP(s)).ServeHTTP)
+			assertRateLimit(t, web.Post(), http.StatusCreated, "2", "1", 5*time.Hour)
 		}
 	}
 }
@@ -313,24 +232,24 @@ func TestStackedMiddlewaresReportTheTightestWindow(t *testing.T) {
 func TestRateLimitHeadersNeverDescribeAGlobalLimit(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.AsGlobal(windowOverHTTP(1, time.Hour)), windowOverHTTP(10, 5*time.Hour))
-	web := siteOf(s.Start(), createsOverHTTP(s))
-	assertRateLimit(t, web.post(), http.StatusCreated, "10", "9", 5*time.Hour)
+	web := rig.SiteOf(s.Start(), createsOverHTTP(s))
+	assertRateLimit(t, web.Post(), http.StatusCreated, "10", "9", 5*time.Hour)
 
-	refused := web.post()
-	assert.Equal(t, http.StatusTooManyRequests, refused.status)
-	assert.NotEmpty(t, refused.header.Get("Retry-After"))
+	refused := web.Post()
+	assert.Equal(t, http.StatusTooManyRequests, refused.Status)
+	assert.NotEmpty(t, refused.Header.Get("Retry-After"))
 	for _, name := range []string{"RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"} {
-		assert.Empty(t, refused.header.Get(name))
+		assert.Empty(t, refused.Header.Get(name))
 	}
 }
 
 // proxyOf puts p's middleware before a ReverseProxy to upstream.
-func proxyOf(p *rig.Process, upstream http.HandlerFunc) *site {
-	target, err := url.Parse(newSite(p.Shop.T, upstream).URL)
+func proxyOf(p *rig.Process, upstream http.HandlerFunc) *rig.Site {
+	target, err := url.Parse(rig.NewSite(p.Shop.T, upstream).URL)
 	require.NoError(p.Shop.T, err)
 	proxy := httputil.NewSingleHostReverseProxy(target)
 	proxy.ErrorLog = log.New(io.Discard, "", 0)
-	return siteOf(p, proxy.ServeHTTP)
+	return rig.SiteOf(p, proxy.ServeHTTP)
 }
 
 func budgetOverHTTP(limit int64) rediscaps.Limit {
@@ -361,9 +280,9 @@ func TestRateLimitHeadersComeOnceThroughAProxy(t *testing.T) {
 						w.Header().Add(names[i], value)
 					}
 				}
-			}).post()
+			}).Post()
 			for i, header := range names {
-				assert.Equal(t, c.want[i:i+1], reply.header.Values(header), "%s, after a 103: %v", name, hints)
+				assert.Equal(t, c.want[i:i+1], reply.Header.Values(header), "%s, after a 103: %v", name, hints)
 			}
 		}
 	}
@@ -372,7 +291,7 @@ func TestRateLimitHeadersComeOnceThroughAProxy(t *testing.T) {
 func TestRateLimitHeadersOutliveAPanic(t *testing.T) {
 	t.Parallel()
 	response, p := httptest.NewRecorder(), rig.NewShop(t, windowOverHTTP(10, time.Hour)).Start()
-	handler := p.Middleware(alwaysAcme)(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("boom") }))
+	handler := p.Middleware(rig.AlwaysAcme)(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("boom") }))
 	assert.PanicsWithValue(t, "boom", func() { handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil)) })
 	assert.Equal(t, "9", response.Header().Get("RateLimit-Remaining"))
 }
@@ -391,16 +310,16 @@ func TestAClientThatHangsUpOnAProxyIsCharged(t *testing.T) {
 		for range 3 {
 			ctx, hangUp := context.WithCancel(t.Context())
 			answered := rig.Background(t, func() error {
-				_, err := web.Client().Do(web.request(nil).WithContext(ctx)) //nolint:bodyclose // hangUp closes it
+				_, err := web.Client().Do(web.Request(nil).WithContext(ctx)) //nolint:bodyclose // hangUp closes it
 				return err
 			})
 			if rig.Receive(t, reached); midStream {
 				require.NoError(t, answered())
 			}
 			hangUp()
-			rig.Receive(t, web.served)
+			rig.Receive(t, web.Served)
 		}
-		assert.Equal(t, http.StatusPaymentRequired, web.post().status)
+		assert.Equal(t, http.StatusPaymentRequired, web.Post().Status)
 	}
 }
 
@@ -415,7 +334,7 @@ func TestOnlyAnAbortIsAHangUpWhileTheContextLives(t *testing.T) {
 		"a 504":    {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusGatewayTimeout) }, 0},
 	} {
 		p := rig.NewShop(t, budgetOverHTTP(3)).Start()
-		siteOf(p, c.handler).post()
+		rig.SiteOf(p, c.handler).Post()
 		assert.Equal(t, rig.ByLimit{"yearly": c.charged}, p.Taken(rig.Acme), name)
 	}
 }
@@ -425,20 +344,20 @@ func TestAHandlerThatStoppedWaitingKeepsItsSlotForALateWrite(t *testing.T) {
 	for _, status := range []int{0, 408, 499, 502, 503, 504} {
 		s := rig.NewShop(t, rig.Projects(1))
 		p := s.Start()
-		siteOf(p, func(w http.ResponseWriter, _ *http.Request) {
+		rig.SiteOf(p, func(w http.ResponseWriter, _ *http.Request) {
 			if status == 0 {
 				panic(http.ErrAbortHandler)
 			}
 			w.WriteHeader(status)
-		}).post()
+		}).Post()
 		assert.ErrorIs(t, p.Create(rig.Acme.Wait(time.Millisecond)), rediscaps.ErrLimitExceeded, status)
 	}
 }
 
 // socketsOf serves handlers that hijack their connection, hand it on, and return.
-func socketsOf(p *rig.Process) (web *site, sockets chan net.Conn, contexts chan context.Context) {
+func socketsOf(p *rig.Process) (web *rig.Site, sockets chan net.Conn, contexts chan context.Context) {
 	sockets, contexts = make(chan net.Conn, 10), make(chan context.Context, 10)
-	return siteOf(p, func(w http.ResponseWriter, r *http.Request) {
+	return rig.SiteOf(p, func(w http.ResponseWriter, r *http.Request) {
 		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(p.Shop.T, err) {
 			_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
 			sockets <- conn
@@ -456,7 +375,7 @@ func TestAHijackedConnectionIsWorkUntilItIsClosed(t *testing.T) {
 	p := rig.NewShop(t, openSockets(2), budgetOverHTTP(100)).Start()
 	web, sockets, contexts := socketsOf(p)
 	for _, want := range []int{204, 204, 429} {
-		require.Equal(t, want, web.post().status)
+		require.Equal(t, want, web.Post().Status)
 	}
 	first := rig.Receive(t, sockets)
 	assert.Implements(t, (*interface{ CloseWrite() error })(nil), first)
@@ -471,7 +390,7 @@ func TestAHijackedConnectionThatIsDroppedGivesItsSlotBack(t *testing.T) {
 	t.Parallel()
 	p := rig.NewShop(t, openSockets(1)).Start()
 	web, sockets, _ := socketsOf(p)
-	require.Equal(t, http.StatusNoContent, web.post().status)
+	require.Equal(t, http.StatusNoContent, web.Post().Status)
 	rig.Receive(t, sockets)
 	rig.Eventually(t, "the slot is free", func() bool {
 		runtime.GC()
@@ -483,7 +402,7 @@ func TestAHijackedConnectionIsClosedIfItsSlotIsLost(t *testing.T) {
 	t.Parallel()
 	p := rig.NewShop(t, openSockets(1)).Start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 2 * time.Second })
 	web, sockets, _ := socketsOf(p)
-	require.Equal(t, http.StatusNoContent, web.post().status)
+	require.Equal(t, http.StatusNoContent, web.Post().Status)
 	p.SetDown(true)
 	conn := rig.Receive(t, sockets)
 	rig.Eventually(t, "the connection is closed", func() bool { return errors.Is(conn.SetDeadline(time.Time{}), net.ErrClosed) })

@@ -1,19 +1,16 @@
 package rediscaps_test
 
 import (
-	"bufio"
 	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
 	"mime/multipart"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -22,57 +19,22 @@ import (
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-// upload declares the body's length, and stream does not.
-func (s *site) upload(body string) siteReply {
-	s.t.Helper()
-	return s.send(s.request(strings.NewReader(body)))
-}
-
-func (s *site) stream(body string) siteReply {
-	s.t.Helper()
-	return s.send(s.request(io.MultiReader(strings.NewReader(body))))
-}
-
-// firstLine sends the start of a request, and returns the first line of the
-// answer while the connection stays open.
-func (s *site) firstLine(rest string) string {
-	s.t.Helper()
-	conn, err := net.Dial("tcp", s.Listener.Addr().String())
-	require.NoError(s.t, err)
-	defer func() { _ = conn.Close() }()
-	require.NoError(s.t, conn.SetDeadline(time.Now().Add(rig.Patience)))
-	_, err = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: shop\r\n"+rest)
-	require.NoError(s.t, err)
-	line, err := bufio.NewReader(conn).ReadString('\n')
-	require.NoError(s.t, err)
-	return strings.TrimSpace(line)
-}
-
 func limitingUploads(t *testing.T, most int64, handler http.HandlerFunc) http.Handler {
-	return startSizes(rig.NewServer(t), nil, uploadLimit(most)).Middleware(alwaysAcme)(handler)
-}
-
-func echoUpload(w http.ResponseWriter, r *http.Request) {
-	body, err := io.ReadAll(r.Body)
-	if err != nil {
-		http.Error(w, "bad upload", http.StatusBadRequest)
-		return
-	}
-	_, _ = w.Write(body)
+	return rig.StartSizes(rig.NewServer(t), nil, rig.UploadLimit(most)).Middleware(rig.AlwaysAcme)(handler)
 }
 
 func TestABodyOfExactlyMaxPassesAndOneMoreIs413(t *testing.T) {
 	t.Parallel()
 	for _, http2 := range []bool{false, true} {
-		web := unstartedSite(t, limitingUploads(t, 5, echoUpload))
+		web := rig.UnstartedSite(t, limitingUploads(t, 5, rig.EchoUpload))
 		web.EnableHTTP2 = http2
 		web.StartTLS()
-		for _, send := range []func(string) siteReply{web.upload, web.stream} {
-			assert.Equal(t, http.StatusOK, send("").status)
-			assert.Equal(t, "12345", send("12345").body)
+		for _, send := range []func(string) rig.SiteReply{web.Upload, web.Stream} {
+			assert.Equal(t, http.StatusOK, send("").Status)
+			assert.Equal(t, "12345", send("12345").Body)
 			refused := send("123456")
-			assert.Equal(t, http.StatusRequestEntityTooLarge, refused.status)
-			assert.Contains(t, refused.body, `"max":5`)
+			assert.Equal(t, http.StatusRequestEntityTooLarge, refused.Status)
+			assert.Contains(t, refused.Body, `"max":5`)
 		}
 	}
 }
@@ -80,20 +42,20 @@ func TestABodyOfExactlyMaxPassesAndOneMoreIs413(t *testing.T) {
 func TestADeclaredLengthIsRefusedBeforeTheHandlerAnd100Continue(t *testing.T) {
 	t.Parallel()
 	lengths := make(chan int64, 2)
-	web := newSite(t, limitingUploads(t, 5, func(w http.ResponseWriter, r *http.Request) {
+	web := rig.NewSite(t, limitingUploads(t, 5, func(w http.ResponseWriter, r *http.Request) {
 		lengths <- r.ContentLength
-		echoUpload(w, r)
+		rig.EchoUpload(w, r)
 	}))
 	const expecting = "Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
-	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.firstLine(fmt.Sprintf(expecting, 6)))
-	assert.Equal(t, "HTTP/1.1 100 Continue", web.firstLine(fmt.Sprintf(expecting, 5)))
+	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.FirstLine(fmt.Sprintf(expecting, 6)))
+	assert.Equal(t, "HTTP/1.1 100 Continue", web.FirstLine(fmt.Sprintf(expecting, 5)))
 	assert.EqualValues(t, 5, rig.Receive(t, lengths))
 }
 
 func TestThe413DoesNotWaitForTheRestOfAStream(t *testing.T) {
 	t.Parallel()
-	web := newSite(t, limitingUploads(t, 5, echoUpload))
-	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.firstLine("Transfer-Encoding: chunked\r\n\r\n6\r\n123456\r\n"))
+	web := rig.NewSite(t, limitingUploads(t, 5, rig.EchoUpload))
+	assert.Equal(t, "HTTP/1.1 413 Request Entity Too Large", web.FirstLine("Transfer-Encoding: chunked\r\n\r\n6\r\n123456\r\n"))
 }
 
 func TestThe413TakesThePlaceOfWhateverTheHandlerWrites(t *testing.T) {
@@ -113,22 +75,22 @@ func TestThe413TakesThePlaceOfWhateverTheHandlerWrites(t *testing.T) {
 				w.Header().Set("Location", "/files/1")
 				respond(w)
 			})
-			reply := newSite(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			reply := rig.NewSite(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				w.Header().Set("X-Request-Id", "7")
 				limited.ServeHTTP(w, r)
-			})).stream("123456")
+			})).Stream("123456")
 
-			assert.Equal(t, http.StatusRequestEntityTooLarge, reply.status)
+			assert.Equal(t, http.StatusRequestEntityTooLarge, reply.Status)
 			assert.JSONEq(t, `{"type": "about:blank", "title": "Request Entity Too Large", "status": 413,
-				"detail": "The limit \"upload\" allows at most 5 bytes.", "limit": "upload", "max": 5}`, reply.body)
-			assert.Empty(t, reply.header.Get("Location"))
-			assert.Equal(t, "7", reply.header.Get("X-Request-Id"))
+				"detail": "The limit \"upload\" allows at most 5 bytes.", "limit": "upload", "max": 5}`, reply.Body)
+			assert.Empty(t, reply.Header.Get("Location"))
+			assert.Equal(t, "7", reply.Header.Get("X-Request-Id"))
 		})
 	}
 }
 
 func TestAMultipartBodyIsLimitedAndItsFilesAreRemoved(t *testing.T) {
-	web := newSite(t, limitingUploads(t, 2000, func(w http.ResponseWriter, r *http.Request) {
+	web := rig.NewSite(t, limitingUploads(t, 2000, func(w http.ResponseWriter, r *http.Request) {
 		if err := r.ParseMultipartForm(1); err != nil {
 			http.Error(w, err.Error(), http.StatusBadRequest)
 		}
@@ -142,10 +104,10 @@ func TestAMultipartBodyIsLimitedAndItsFilesAreRemoved(t *testing.T) {
 		require.NoError(t, err)
 		_, _ = file.Write(make([]byte, size))
 		require.NoError(t, form.Close())
-		r := web.request(io.MultiReader(&body))
+		r := web.Request(io.MultiReader(&body))
 		r.Header.Set("Content-Type", form.FormDataContentType())
 
-		assert.Equal(t, status, web.send(r).status)
+		assert.Equal(t, status, web.Send(r).Status)
 		left, err := os.ReadDir(spool)
 		require.NoError(t, err)
 		assert.Empty(t, left)
@@ -158,26 +120,26 @@ func TestAnUploadThatIsTooLargeCostsNoSlot(t *testing.T) {
 		t.Run(order, func(t *testing.T) {
 			s := rig.NewShop(t, rig.Projects(1))
 			p := s.Start()
-			outer, inner := p.Middleware(alwaysAcme), startSizes(s.Server, nil, uploadLimit(5)).Middleware(alwaysAcme)
+			outer, inner := p.Middleware(rig.AlwaysAcme), rig.StartSizes(s.Server, nil, rig.UploadLimit(5)).Middleware(rig.AlwaysAcme)
 			if order == "size outside" {
 				outer, inner = inner, outer
 			}
-			reply := newSite(t, outer(inner(http.HandlerFunc(echoUpload)))).stream("123456")
-			assert.Equal(t, http.StatusRequestEntityTooLarge, reply.status)
-			assertEndedOverHTTP(p, false)
+			reply := rig.NewSite(t, outer(inner(http.HandlerFunc(rig.EchoUpload)))).Stream("123456")
+			assert.Equal(t, http.StatusRequestEntityTooLarge, reply.Status)
+			rig.AssertEndedOverHTTP(p, false)
 		})
 	}
 }
 
 func TestSizeMiddlewareFailsClosed(t *testing.T) {
 	t.Parallel()
-	plan := newSizePlan(5)
-	p := plan.start(rig.NewServer(t))
-	web := newSite(t, p.Middleware(alwaysAcme)(http.HandlerFunc(echoUpload)))
+	plan := rig.NewSizePlan(5)
+	p := plan.Start(rig.NewServer(t))
+	web := rig.NewSite(t, p.Middleware(rig.AlwaysAcme)(http.HandlerFunc(rig.EchoUpload)))
 	p.SetDown(true)
-	assert.Equal(t, "12345", web.stream("12345").body)
-	plan.broken.Store(true)
-	assert.Equal(t, http.StatusServiceUnavailable, web.stream("12345").status)
+	assert.Equal(t, "12345", web.Stream("12345").Body)
+	plan.Broken.Store(true)
+	assert.Equal(t, http.StatusServiceUnavailable, web.Stream("12345").Status)
 }
 
 func TestTheReadThatRefusesABodyCannotCompleteADecode(t *testing.T) {
@@ -194,7 +156,7 @@ func TestTheReadThatRefusesABodyCannotCompleteADecode(t *testing.T) {
 func TestThePatternOfAMuxShowsOutsideTheSizeMiddleware(t *testing.T) {
 	t.Parallel()
 	mux := http.NewServeMux()
-	mux.HandleFunc("POST /files", echoUpload)
+	mux.HandleFunc("POST /files", rig.EchoUpload)
 	r := httptest.NewRequest(http.MethodPost, "/files", strings.NewReader("a"))
 	limitingUploads(t, 5, mux.ServeHTTP).ServeHTTP(httptest.NewRecorder(), r)
 	assert.Equal(t, "POST /files", r.Pattern)

@@ -334,3 +334,26 @@ func FuzzLimitJSON(f *testing.F) {
 		require.Equal(t, limit, again)
 	})
 }
+
+func TestPlansRoundTripThroughJSON(t *testing.T) {
+	t.Parallel()
+	limits, err := rediscaps.ParseLimits([]byte("[" + limitWith(`"max": 1, "plans": {"pro": "2kB", "Pro": 0, "max": "unlimited"}`) + "]"))
+	require.NoError(t, err)
+	assert.Equal(t, rig.ByPlan(rig.Projects(1), map[string]int64{"pro": 2000, "Pro": 0, "max": rediscaps.Unlimited}), limits[0])
+	written, err := json.Marshal(limits[0])
+	require.NoError(t, err)
+	assert.JSONEq(t, limitWith(`"max": 1, "plans": {"pro": 2000, "Pro": 0, "max": "unlimited"}`), string(written))
+
+	for plans, want := range map[string]string{
+		`{"pro": 1, "pro": 2}`: `"pro" is given twice`,
+		`{"pro": null}`:        `"pro": null is neither a whole number`,
+		`{"pro": 10.000}`:      "may separate thousands",
+		`{"pro": -1}`:          "neither a whole number",
+		`{"pro ": 1}`:          "begins or ends with a space",
+		`["pro"]`:              `expected an object such as {"pro": 100}`,
+	} {
+		_, err := rediscaps.ParseLimits([]byte("[" + limitWith(`"max": 1, "plans": `+plans) + "]"))
+		require.ErrorIs(t, err, rediscaps.ErrConfig, plans)
+		require.ErrorContains(t, err, want)
+	}
+}

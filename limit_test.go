@@ -22,7 +22,7 @@ func TestAppliesReportsAMissingAttribute(t *testing.T) {
 
 func TestFailOpenOnASizeLimitGetsAdviceThatFits(t *testing.T) {
 	t.Parallel()
-	limit := uploadLimit(5)
+	limit := rig.UploadLimit(5)
 	limit.FailOpen = true
 	_, err := rediscaps.NewSizeLimiter(rig.NewServer(t).Dial(), rediscaps.SizeConfig{Limits: []rediscaps.Limit{limit}})
 	assert.ErrorContains(t, err, "a CountLimiter")

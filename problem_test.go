@@ -98,7 +98,7 @@ func TestWriteErrorRoundsRetryAfterUp(t *testing.T) {
 func TestWriteErrorNeverLeaksInternalText(t *testing.T) {
 	t.Parallel()
 	secret := errors.New("secret")
-	invalid := startSizes(rig.NewServer(t), nil, uploadLimit(1)).check(-1)
+	invalid := rig.StartSizes(rig.NewServer(t), nil, rig.UploadLimit(1)).CheckSize(-1)
 	assert.Contains(t, problemFor(invalid).Body.String(), "the size -1 is negative")
 
 	for _, err := range []error{

@@ -14,13 +14,6 @@ import (
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-func (p *sizeProcess) reader(source io.Reader) io.Reader {
-	p.t.Helper()
-	r, err := p.Reader(p.t.Context(), rig.Acme, source)
-	require.NoError(p.t, err)
-	return r
-}
-
 // endlessStream counts the bytes that it has given.
 type endlessStream struct{ given int64 }
 
@@ -36,12 +29,12 @@ func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 		"whole": func(r io.Reader) io.Reader { return r }, "byte by byte": iotest.OneByteReader, "EOF with data": iotest.DataErrReader,
 	} {
 		for _, most := range []int{0, 1, 512, 70_000} {
-			p, text := startSizes(s, nil, uploadLimit(int64(most))), strings.Repeat("x", most)
-			read, err := io.ReadAll(p.reader(shape(strings.NewReader(text))))
+			p, text := rig.StartSizes(s, nil, rig.UploadLimit(int64(most))), strings.Repeat("x", most)
+			read, err := io.ReadAll(p.ReaderOf(shape(strings.NewReader(text))))
 			assert.NoError(t, err, name)
 			assert.Len(t, read, most, name)
 
-			read, err = io.ReadAll(p.reader(shape(strings.NewReader(text + "y"))))
+			read, err = io.ReadAll(p.ReaderOf(shape(strings.NewReader(text + "y"))))
 			assert.ErrorIs(t, err, rediscaps.ErrTooLarge, name)
 			assert.Len(t, read, most, name)
 		}
@@ -51,35 +44,35 @@ func TestAStreamOfExactlyMaxPassesAndOneMoreFails(t *testing.T) {
 func TestALimitedReaderBehavesAsAReader(t *testing.T) {
 	t.Parallel()
 	for _, most := range []int64{5, rediscaps.Unlimited} {
-		p := startSizes(rig.NewServer(t), nil, uploadLimit(most))
-		assert.NoError(t, iotest.TestReader(p.reader(strings.NewReader("hello")), []byte("hello")))
-		_, err := io.ReadAll(p.reader(iotest.ErrReader(io.ErrUnexpectedEOF)))
+		p := rig.StartSizes(rig.NewServer(t), nil, rig.UploadLimit(most))
+		assert.NoError(t, iotest.TestReader(p.ReaderOf(strings.NewReader("hello")), []byte("hello")))
+		_, err := io.ReadAll(p.ReaderOf(iotest.ErrReader(io.ErrUnexpectedEOF)))
 		assert.Equal(t, io.ErrUnexpectedEOF, err)
 	}
 }
 
 func TestAStreamsRefusalIsStickyAndReadsNoFurther(t *testing.T) {
 	t.Parallel()
-	p, source := startSizes(rig.NewServer(t), nil, uploadLimit(100)), new(endlessStream)
-	r := p.reader(source)
+	p, source := rig.StartSizes(rig.NewServer(t), nil, rig.UploadLimit(100)), new(endlessStream)
+	r := p.ReaderOf(source)
 	_, refusal := io.Copy(io.Discard, r)
 	var tooMany *http.MaxBytesError
 	require.ErrorAs(t, refusal, &tooMany)
 	assert.EqualValues(t, 100, tooMany.Limit)
 
-	require.NoError(t, p.SetLimits([]rediscaps.Limit{uploadLimit(1000)}))
+	require.NoError(t, p.SetLimits([]rediscaps.Limit{rig.UploadLimit(1000)}))
 	for _, size := range []int{0, 8} {
 		n, err := r.Read(make([]byte, size))
 		assert.Zero(t, n)
 		assert.Same(t, refusal, err)
 	}
 	assert.EqualValues(t, 101, source.given)
-	assert.Len(t, p.events.Of(rediscaps.OpCheck, rediscaps.OutcomeRefused), 1)
+	assert.Len(t, p.Events.Of(rediscaps.OpCheck, rediscaps.OutcomeRefused), 1)
 }
 
 func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
-	p := newSizePlan(1 << 40).start(rig.NewServer(t))
-	r, buffer := p.reader(new(endlessStream)), make([]byte, 1<<20)
+	p := rig.NewSizePlan(1 << 40).Start(rig.NewServer(t))
+	r, buffer := p.ReaderOf(new(endlessStream)), make([]byte, 1<<20)
 	assert.Empty(t, p.During(func() {
 		assert.Zero(t, testing.AllocsPerRun(10_000, func() {
 			if _, err := r.Read(buffer); err != nil {
@@ -91,16 +84,16 @@ func TestReadingAStreamCostsNoMemoryAndNoRoundTrip(t *testing.T) {
 
 func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
 	t.Parallel()
-	s, plan := rig.NewServer(t), newSizePlan(4)
-	p := plan.start(s)
-	fits, tooLong := p.reader(strings.NewReader("12345678")), p.reader(strings.NewReader("123456789"))
-	plan.most.Store(8)
-	s.Advance(sizeRecheck)
+	s, plan := rig.NewServer(t), rig.NewSizePlan(4)
+	p := plan.Start(s)
+	fits, tooLong := p.ReaderOf(strings.NewReader("12345678")), p.ReaderOf(strings.NewReader("123456789"))
+	plan.Most.Store(8)
+	s.Advance(rig.SizeRecheck)
 
 	read, err := io.ReadAll(fits)
 	require.NoError(t, err)
 	assert.Equal(t, "12345678", string(read))
-	grants := p.events.Of(rediscaps.OpCheck, rediscaps.OutcomeGranted)
+	grants := p.Events.Of(rediscaps.OpCheck, rediscaps.OutcomeGranted)
 	require.Len(t, grants, 1)
 	assert.EqualValues(t, 8, grants[0].Amount)
 
@@ -111,11 +104,11 @@ func TestAStreamLooksForARaisedLimitBeforeItRefuses(t *testing.T) {
 
 func TestAStreamKeepsItsLimitWhenNothingElseAnswers(t *testing.T) {
 	t.Parallel()
-	plan := newSizePlan(4)
-	p := plan.start(rig.NewServer(t))
-	r := p.reader(strings.NewReader("12345"))
+	plan := rig.NewSizePlan(4)
+	p := plan.Start(rig.NewServer(t))
+	r := p.ReaderOf(strings.NewReader("12345"))
 	p.SetDown(true)
-	plan.broken.Store(true)
+	plan.Broken.Store(true)
 	_, err := io.ReadAll(r)
 	assert.ErrorIs(t, err, rediscaps.ErrTooLarge)
 }

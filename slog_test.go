@@ -63,22 +63,22 @@ func TestSlogObserverLogsRareEventsAtTheirLevels(t *testing.T) {
 func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(1))
-	counts, sizes, cache := s.Start(), newSizePlan(5).start(s.Server), startCache(s.Server)
+	counts, sizes, cache := s.Start(), rig.NewSizePlan(5).Start(s.Server), startCache(s.Server)
 	counts.MustCreate(rig.Acme, 1)
 	counts.MustRefuse(rig.Acme)
 	counts.MustDelete(rig.Acme)
 	counts.MustCreate(rig.Acme, 1)
 	require.ErrorIs(t, counts.Create(rediscaps.For("")), rediscaps.ErrInvalid)
-	require.Error(t, sizes.check(6))
-	s.Advance(sizeRefresh)
-	require.NoError(t, sizes.check(5))
+	require.Error(t, sizes.CheckSize(6))
+	s.Advance(rig.SizeRefresh)
+	require.NoError(t, sizes.CheckSize(5))
 	cache.through("ann", "Ann")
 	require.Error(t, cache.ask(t.Context(), "bob", func(context.Context) (string, error) { return "", rediscaps.ErrNotFound }).wait())
 	gone, cancel := context.WithCancel(t.Context())
 	cancel()
 	require.Error(t, cache.Set(gone, "acme", "ann", "Ann"))
 
-	for _, seen := range []*rig.Events{counts.Events, sizes.events, cache.events} {
+	for _, seen := range []*rig.Events{counts.Events, sizes.Events, cache.events} {
 		seen.Mu.Lock()
 		assert.NotEmpty(t, seen.All)
 		assert.Empty(t, slogged(slog.LevelDebug, seen.All...))
@@ -302,6 +302,6 @@ func TestWithNoObserverEveryStoreTellsOfAWrongPort(t *testing.T) {
 
 func TestWithNoObserverANoticeIsLogged(t *testing.T) {
 	logged := captureDefaultLog(t)
-	rig.ShopOn(hideInfo(t), loggedCap).Start(rig.Unobserved).MustCreate(rig.Acme, 1)
+	rig.ShopOn(rig.HideInfo(t), loggedCap).Start(rig.Unobserved).MustCreate(rig.Acme, 1)
 	rig.Eventually(t, "the notice is logged", func() bool { return strings.Contains(logged.take(), "WARN rediscaps: a protection is off") })
 }

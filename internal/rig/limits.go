@@ -3,6 +3,10 @@ package rig
 import (
 	"context"
 	"iter"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -131,3 +135,96 @@ func ListedUse(t *testing.T, counters iter.Seq2[rediscaps.Counter, error]) map[r
 	}
 	return use
 }
+
+func FileOf(size int64) rediscaps.Request { return Acme.NFor("bytes", size) }
+
+// tenantPlans is a table of tenants' plans.
+type tenantPlans struct {
+	sync.Map
+	Calls atomic.Int64
+}
+
+func (b *tenantPlans) PlanFunc(_ context.Context, tenant string) (string, error) {
+	b.Calls.Add(1)
+	found, _ := b.Load(tenant)
+	plan, _ := found.(string)
+	err, _ := found.(error)
+	return plan, err
+}
+
+func (b *tenantPlans) Use(cfg *rediscaps.CountConfig) { cfg.PlanFunc = b.PlanFunc }
+
+func PlansOf(tenantsAndPlans ...string) *tenantPlans {
+	book := new(tenantPlans)
+	for pair := range slices.Chunk(tenantsAndPlans, 2) {
+		book.Store(pair[0], pair[1])
+	}
+	return book
+}
+
+func ByPlan(limit rediscaps.Limit, plans map[string]int64) rediscaps.Limit {
+	limit.Plans = plans
+	return limit
+}
+
+func ForPro(limit rediscaps.Limit, most int64) rediscaps.Limit {
+	return ByPlan(limit, map[string]int64{"pro": most})
+}
+
+// PlanBook is a MaxFunc that gives every counter the same limit, and notes who asked.
+type PlanBook struct {
+	mu     sync.Mutex
+	Most   int64
+	asked  []rediscaps.Key
+	before func(rediscaps.Key) error // or nil
+}
+
+func (b *PlanBook) MaxOf(_ context.Context, key rediscaps.Key, _ rediscaps.Limit) (int64, error) {
+	b.mu.Lock()
+	most, before := b.Most, b.before
+	b.asked = append(b.asked, key)
+	b.mu.Unlock()
+	if before != nil {
+		return most, before(key)
+	}
+	return most, nil
+}
+
+// Change sets the limit and the hook, and forgets who asked.
+func (b *PlanBook) Change(most int64, before func(rediscaps.Key) error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.Most, b.before, b.asked = most, before, nil
+}
+
+func (b *PlanBook) AskedFor() []rediscaps.Key {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return append([]rediscaps.Key(nil), b.asked...)
+}
+
+// Configure also keeps counts from ageing, so that only a refresh can bring a new plan.
+func (b *PlanBook) Configure(cfg *rediscaps.CountConfig) {
+	cfg.MaxFunc, cfg.RefreshEvery, cfg.RecheckAfter, cfg.CallbackTimeout = b.MaxOf, time.Hour, time.Hour, Patience
+}
+
+func LimitOnEachUser(limit rediscaps.Limit) rediscaps.Limit {
+	limit.Namespace, limit.Name, limit.Variables = "shop", "keys", []string{"user"}
+	return limit
+}
+
+func AcmeUser(i int) rediscaps.Request { return Acme.With("user", strconv.Itoa(i)) }
+
+// EachWindowKind runs a test on an hourly limit from Max, and from a MaxFunc,
+// with which the key outlives the window.
+func EachWindowKind(t *testing.T, limit int64, test func(t *testing.T, p *Process)) {
+	t.Run("from Max", func(t *testing.T) { test(t, NewShop(t, Hourly(limit)).Start(WithCounter(nil))) })
+	t.Run("from MaxFunc", func(t *testing.T) {
+		s := NewShop(t, Hourly(0))
+		s.SetPlan("acme", limit)
+		test(t, s.Start(WithCounter(nil), s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = 15 * time.Minute }))
+	})
+}
+
+// MinutesLeft rounds up, which hides the real time that passes on a real server.
+func MinutesLeft(d time.Duration) int { return int((d + time.Minute - 1) / time.Minute) }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
+	miniserver "github.com/alicebob/miniredis/v2/server"
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/stretchr/testify/require"
@@ -160,4 +161,21 @@ func ReservationsIn(s *Shop) (n int) {
 		}
 	}
 	return n
+}
+
+// HideInfo makes a server whose scripts cannot read INFO, as on some managed services.
+func HideInfo(t *testing.T) *Server {
+	if RedisBinary() != "" {
+		s := OwnServer(t)
+		require.NoError(t, s.Admin.Do(t.Context(), "ACL", "SETUSER", "default", "-info").Err())
+		return s
+	}
+	s := NewServer(t)
+	s.Mini.Server().SetPreHook(func(peer *miniserver.Peer, command string, _ ...string) bool {
+		if command == "INFO" {
+			peer.WriteError("ERR This Redis command is not allowed from script")
+		}
+		return command == "INFO"
+	})
+	return s
 }

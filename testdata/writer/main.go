@@ -1,5 +1,5 @@
 // Command writer leaves every kind of key in a redis-server of its own, and
-// prints them as a sample for format_test.go. Run it in a checkout of a release:
+// prints them as a sample for the format tests. Run it in a checkout of a release:
 //
 //	go run ./testdata/writer > testdata/format-COMMIT.json
 package main
