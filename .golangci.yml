@@ -36,6 +36,7 @@ linters:
             - github.com/rediscaps/rediscaps/internal/flight
             - github.com/rediscaps/rediscaps/internal/pending
             - github.com/rediscaps/rediscaps/internal/prefetch
+            - github.com/rediscaps/rediscaps/internal/credit
         prefetch:
           files: ["**/internal/prefetch/*.go", "!$test"]
           list-mode: lax
@@ -96,7 +97,7 @@ linters:
           allow:
             - github.com/rediscaps/rediscaps/internal/flight
         store:
-          files: ["**/internal/store/*.go", "**/internal/storetest/*.go", "!$test"]
+          files: ["**/internal/store/*.go", "**/internal/storetest/*.go", "**/internal/credit/*.go", "!$test"]
           list-mode: lax
           deny: *ours
           allow:

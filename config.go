@@ -83,6 +83,9 @@ type CountConfig struct {
 	// PlanFunc names each tenant's plan. It is required if any limit has Plans.
 	PlanFunc PlanFunc
 
+	// CreditFunc, if set, gives budgets amounts on top of their Max, which outlast a period.
+	CreditFunc CreditFunc
+
 	// RememberIDs is how long a request's ID is kept after its end or its lease, and so how
 	// late a retry or a Refund may come. The default is 24 h.
 	RememberIDs time.Duration

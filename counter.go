@@ -81,8 +81,11 @@ type Counter struct {
 	Concurrent bool
 
 	// PeriodStart and PeriodEnd are a budget's current period, which ends just
-	// before PeriodEnd. They are zero for other kinds.
+	// before PeriodEnd. They are zero for other kinds, and for a Lifetime budget.
 	PeriodStart, PeriodEnd time.Time
+
+	// Credit is the part of Max that credits give in this period, whether it is used or not.
+	Credit int64
 }
 
 // Available returns how much more fits. It is never below 0, and is [Unlimited]

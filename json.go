@@ -326,6 +326,7 @@ type counterJSON struct {
 	Concurrent  bool                `json:"concurrent,omitempty"`
 	PeriodStart time.Time           `json:"period_start,omitzero"`
 	PeriodEnd   time.Time           `json:"period_end,omitzero"`
+	Credit      int64               `json:"credit,omitempty"`
 }
 
 // MarshalJSON writes the counter as
@@ -339,7 +340,7 @@ func (c Counter) MarshalJSON() ([]byte, error) {
 	return json.Marshal(counterJSON{
 		Key: c.Key, Max: strictjson.Amount(c.Max), Used: c.Used, Reserved: c.Reserved, Available: strictjson.Amount(c.Available()),
 		Window: strictjson.Duration(c.Window), ResetsIn: strictjson.Duration(c.ResetsIn),
-		Concurrent: c.Concurrent, PeriodStart: c.PeriodStart, PeriodEnd: c.PeriodEnd,
+		Concurrent: c.Concurrent, PeriodStart: c.PeriodStart, PeriodEnd: c.PeriodEnd, Credit: c.Credit,
 	})
 }
 
@@ -357,6 +358,7 @@ func (c *Counter) UnmarshalJSON(data []byte) error {
 		strictjson.Optional("concurrent", &counter.Concurrent),
 		strictjson.Optional("period_start", &counter.PeriodStart),
 		strictjson.Optional("period_end", &counter.PeriodEnd),
+		strictjson.Optional("credit", &counter.Credit),
 	)
 	if err == nil {
 		*c = counter

@@ -114,6 +114,10 @@ const (
 	Week  Period = "week"
 	Month Period = "month"
 	Year  Period = "year"
+
+	// Lifetime is a budget that never starts again, such as a trial or a prepaid balance.
+	// SpentFunc gets a span from 1970 to the year 9999, and a Counter has no period.
+	Lifetime Period = "lifetime"
 )
 
 // MaxFunc returns the limit of one counter, for example an exception for one tenant.
@@ -223,9 +227,9 @@ func (l Limit) validateKind(field string) error {
 	switch {
 	case l.Window < 0 || l.Window > longestDuration || l.Window%time.Millisecond != 0:
 		return configErrorf("%s.Window is %v, and must be whole milliseconds from 0 to 10 years", field, l.Window)
-	case budget && !slices.Contains([]Period{Day, Week, Month, Year}, l.Period):
-		return configErrorf("%s.Period is %q, and must be %q, %q, %q or %q: for any other length use Window",
-			field, clip(string(l.Period)), Day, Week, Month, Year)
+	case budget && !slices.Contains([]Period{Day, Week, Month, Year, Lifetime}, l.Period):
+		return configErrorf("%s.Period is %q, and must be %q, %q, %q, %q or %q: for any other length use Window",
+			field, clip(string(l.Period)), Day, Week, Month, Year, Lifetime)
 	case windowed && budget:
 		return configErrorf("%s has both Window and Period: to have both, write two limits", field)
 	case l.Concurrent && windowed:

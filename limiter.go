@@ -161,6 +161,7 @@ func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant
 			e.Err = fmt.Errorf("%w, and the wait was cut short: %w", refused, refusal.Cause)
 		}
 		e.Outcome, e.Counter, e.Usage, e.Period, e.Amount = quota.Outcome(OutcomeRefused), refusal.Counter, refusal.Usage, refusal.Period(), refusal.Amount
+		e.Credit = refusal.Credit()
 	} else if e.Err = unavailable(ctx, idError(l.engine.IDOf(ctx), err)); errors.Is(e.Err, ErrDuplicate) {
 		e.Outcome = quota.Outcome(OutcomeDuplicate)
 	}
@@ -174,7 +175,7 @@ func (l *limiter) observe(ctx context.Context, e quota.Event) {
 	if e.Counter.Rule == nil {
 		event.Counter.Key = Key{Namespace: l.rules.Load().namespace, Tenant: e.Counter.Tenant}
 	} else {
-		event.Counter.set(e.Counter, e.Usage, e.Period)
+		event.Counter.set(e.Counter, e.Usage, e.Period, e.Credit)
 		event.Shadow = e.Counter.Rule.Shadow
 	}
 	if e.Start != quota.InMemory {
@@ -188,7 +189,7 @@ func keyOf(c store.Counter) Key {
 }
 
 func counterOf(p *store.Part) (c Counter) {
-	c.set(p.Counter, p.Usage, p.Period())
+	c.set(p.Counter, p.Usage, p.Period(), p.Credit())
 	return c
 }
 
@@ -208,11 +209,14 @@ func grantedCounters(parts []store.Part) []Counter {
 	return counters
 }
 
-func (c *Counter) set(of store.Counter, u store.Usage, period store.Period) {
+func (c *Counter) set(of store.Counter, u store.Usage, period store.Period, credit int64) {
 	c.Key, c.Max, c.Used, c.Reserved, c.ResetsIn, c.Concurrent = keyOf(of), u.Max, u.Used, u.Reserved, u.ResetsIn, of.Rule.Kind.Slots
-	if !of.Rule.Kind.Periodic {
+	switch c.Credit = credit; {
+	case !of.Rule.Kind.Periodic:
 		c.Window = of.Rule.Window
-	} else if period.End != 0 {
+	case of.Rule.Calendar.Lifetime:
+		c.ResetsIn = 0
+	case period.End != 0:
 		c.PeriodStart, c.PeriodEnd = time.UnixMilli(period.Start).UTC(), time.UnixMilli(period.End).UTC()
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-var calendars = map[Period]store.Calendar{Day: {Days: 1}, Week: {Days: 7}, Month: {Months: 1}, Year: {Months: 12}}
+var calendars = map[Period]store.Calendar{Day: {Days: 1}, Week: {Days: 7}, Month: {Months: 1}, Year: {Months: 12}, Lifetime: {Lifetime: true}}
 
 func (l Limit) kind() *store.Kind {
 	switch {
@@ -131,11 +131,20 @@ func bindCallbacks(r *store.Rule, cfg *CountConfig) {
 	}
 	if r.Kind.Periodic && cfg.SpentFunc != nil {
 		r.CountFunc = func(ctx context.Context, c store.Counter, p store.Period) (int64, error) {
-			spent, err := cfg.SpentFunc(ctx, keyOf(c), time.UnixMilli(p.Start).UTC(), time.UnixMilli(p.End).UTC())
+			start, end := time.UnixMilli(p.Start).UTC(), time.UnixMilli(p.End).UTC()
+			if whole, _ := r.Calendar.Period(time.Time{}, p.Start, store.Period{}); r.Calendar.Lifetime {
+				if start = time.Unix(0, 0).UTC(); p.End == whole.End {
+					end = time.Date(9999, time.January, 1, 0, 0, 0, 0, time.UTC)
+				}
+			}
+			spent, err := cfg.SpentFunc(ctx, keyOf(c), start, end)
 			return spent, checkCount("SpentFunc", c, spent, err)
 		}
 	}
-	if r.Kind.Periodic && cfg.AnchorFunc != nil {
+	if r.Kind.Periodic && cfg.CreditFunc != nil {
+		r.CreditFunc = cfg.CreditFunc.bind
+	}
+	if r.Kind.Periodic && !r.Calendar.Lifetime && cfg.AnchorFunc != nil {
 		r.AnchorFunc = func(ctx context.Context, c store.Counter) (time.Time, error) {
 			anchor, err := cfg.AnchorFunc(ctx, keyOf(c))
 			if err != nil {

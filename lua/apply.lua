@@ -229,7 +229,11 @@ function key_actions.expire_others(key)
   return forget(key, 'other')
 end
 
-function key_actions.reset(key)
+function key_actions.reset(key, entry)
+  local counter = rules[entry.rule].credits and load(key, rules[entry.rule])
+  if counter and counter.closed then -- What an earlier period has drawn from credits stands.
+    counter.rule.kind.hold(counter, 0)
+  end
   forget(key, 'basis', 'other', 'recount', 'resets', 'epoch', 'period')
   if type(redis.pcall('HGET', key, 'peak')) == 'string' then
     -- No process may restore what it saw of a budget before this, or refund what it was charged.

@@ -9,7 +9,8 @@
 --          unless finish.lua prolongs it
 -- Reply    one of the codes below; a serial; the time left on the lock; the
 --          server's time; a budget's start, and the end that its period first had;
---          1 if the server has no identity
+--          1 if the server has no identity; the likely usage; the fields credits and
+--          closed, or 0 for each
 --
 -- include: lock
 
@@ -22,7 +23,11 @@ local in_flight = counter.bound > counter.settled
   or exists(counter) and rule.kind.may_hold and rule.kind.may_hold(counter)
 
 local function answer(code, serial, left)
-  return { code, serial, left or 0, wall_time(), counter.start or 0, counter.first_ends or 0, is_blind() and 1 or 0 }
+  return {
+    code, serial, left or 0, wall_time(), counter.start or 0, counter.first_ends or 0, is_blind() and 1 or 0,
+    counter.settled - counter.overlap, counter.credit and redis.call('HGET', counter.key, 'credits') or 0,
+    counter.closed or 0,
+  }
 end
 
 if exists(counter) then

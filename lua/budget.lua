@@ -18,7 +18,7 @@
 -- The field peak is the most that was used under one limit in the period, so that
 -- each warning mark is crossed once.
 --
--- include: counter
+-- include: counter, credits
 
 kind_builders.budget = function()
   local budget = { forgives = true }
@@ -48,6 +48,7 @@ kind_builders.budget = function()
   local function save(counter)
     local rule = counter.rule
     local left = counter.resets and counter.resets - counter.now or rule.window
+    left = rule.lifetime and math.min(left, rule.window) or left
     if counter.ttl <= left + rule.lease then
       keep_for(counter, left + rule.keep)
     end
@@ -56,6 +57,9 @@ kind_builders.budget = function()
       'first', string.format('%d %d', counter.start, counter.first_ends),
       'peak', string.format('%d %d', counter.peak_max, counter.new_peak or counter.peak),
       'missed', digits(counter.missed), 'overlap', digits(counter.overlap), 'found', digits(counter.found))
+    if counter.closed then
+      redis.call('HSET', counter.key, 'closed', counter.closed)
+    end
     if counter.refunded_at > 0 then
       redis.call('HSET', counter.key, 'refunded', string.format('%d %d', counter.refunded, counter.refunded_at))
     end
@@ -71,9 +75,10 @@ kind_builders.budget = function()
     counter.new_peak = math.max(counter.peak, counter.settled - counter.overlap)
   end
 
-  local function add_usage(counter, amount)
+  local function add_usage(counter, amount, at)
     local before = counter.bound
     add_to_bound(counter, amount)
+    note_late(counter, counter.bound - before, at)
     counter.settled = counter.settled + counter.bound - before
   end
 
@@ -84,7 +89,7 @@ kind_builders.budget = function()
 
   function budget.fetch(key, marker)
     return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', marker,
-      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first', 'reset', 'refunded')
+      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first', 'reset', 'refunded', 'credit', 'closed')
   end
 
   function budget.decode(counter, fields)
@@ -108,7 +113,13 @@ kind_builders.budget = function()
     if start and first_start == start and first_ends ~= '0' then
       counter.first_ends = tonumber(first_ends)
     end
-    if not start or counter.ends > 0 and counter.ends <= wall_time() then
+    if not start then
+      forget_usage(counter)
+    end
+    if counter.rule.credits then
+      decode_credits(counter, fields[14], fields[15])
+    end
+    if counter.ends > 0 and counter.ends <= wall_time() then
       forget_usage(counter)
       if wall_time() < counter.next_ends then
         set_period(counter, counter.ends, counter.next_ends, 0)
@@ -133,10 +144,11 @@ kind_builders.budget = function()
   -- found is the counter's when the call began, if a count may have come since.
   function budget.charge(counter, amount, _, ended, found)
     if ended and counter.ends > 0 and ended < counter.start then
+      note_late(counter, amount, ended)
       amount = 0 -- It belongs to a period that is over.
       counter.did = false
     end
-    add_usage(counter, amount)
+    add_usage(counter, amount, ended)
     if found then
       local since = counter.found - found
       set_overlap(counter, counter.overlap + (since < 0 and amount or math.min(amount, since)))
@@ -178,7 +190,7 @@ kind_builders.budget = function()
       counter.refunded = math.min(counter.refunded + amount, LARGEST)
       counter.refunded_at = wall_time()
       budget.refund(counter, amount, counter.epoch)
-      if counter.missed > 0 then -- Its row may be among what counts have found.
+      if counter.missed > 0 or counter.credit then -- A count may have found its row, or a credit paid for it.
         redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
       end
     end
@@ -223,6 +235,9 @@ kind_builders.budget = function()
       return false -- The period that was counted is over.
     end
     local first = counter.ends == 0
+    if found.trusted then
+      store_credits(counter, found)
+    end
     if counter.start < found.start then
       forget_usage(counter)
     end

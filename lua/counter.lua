@@ -9,6 +9,7 @@
 --   max       the limit, if no MaxFunc decides it
 --   base      Limit.Max as text, then ':' and a digest of any Plans; '' if it has max
 --   window    a window's length, or the longest that a period can be
+--   credits, lifetime   true if a budget may have credits; if it has only one period
 --   shadow    true if it never refuses
 --   static    true if it can decide without a recount
 --   observed  true if the reply to a grant should have the usage

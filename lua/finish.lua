@@ -2,15 +2,18 @@
 --
 -- KEYS[1]  the counter
 -- ARGV[1]  the rule as JSON
--- ARGV[2]  JSON: serial, the recount's; outcome, one of those below; lifetime;
+-- ARGV[2]  a ledger of credits, or nothing
+-- ARGV[3]  JSON: serial, the recount's; outcome, one of those below; lifetime;
 --          max; count, if it was read; and a budget's start, ends and next_ends,
---          from, the start that it had at Begin, and nonce, a random number
+--          from, the start that it had at Begin, and nonce, a random number;
+--          with credits also credit, trusted and keep, as in store.CreditTerms
 -- Reply    1 if the findings were stored, else 0; the drift; the counter's state
 --
 -- include: lock, state
 
 local rule = prepare(cjson.decode(ARGV[1]))
-local found = cjson.decode(ARGV[2])
+local found = cjson.decode(ARGV[3])
+found.ledger = ARGV[2]
 local counter = load_ledger(load(KEYS[1], rule))
 local lock = held_lock(counter, found.serial)
 

@@ -20,6 +20,8 @@ type budget struct {
 	peakMax, peak int64
 	peakBefore    int64 // before the step under way
 
+	credits *credits // nil unless it has any
+
 	// charged has the reports that were charged when their leases ran out, as in lua/progress.lua.
 	charged map[uint64]progress
 }
@@ -35,7 +37,7 @@ func (b *budget) forgetUsage(c *counter) {
 
 func (b *budget) reset(c *counter) {
 	b.forgetUsage(c)
-	*b = budget{resets: b.resets + 1, found: b.found, charged: b.charged}
+	*b = budget{credits: b.credits, resets: b.resets + 1, found: b.found, charged: b.charged}
 }
 
 func (b *budget) setPeriod(period store.Period, nextEnd int64) {
@@ -53,6 +55,9 @@ func (b *budget) setOverlap(c *counter, overlap int64) {
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.peakBefore = b.peak
 	now := st.wallTime()
+	if b.credits != nil && !b.credits.log.Closed && b.credits.until <= now {
+		b.credits.log.Closed, b.credits.log.UsedThen, c.last = true, c.settled-c.overlap, recount{}
+	}
 	if b.period.End == 0 || now < b.period.End {
 		return
 	}
@@ -72,12 +77,18 @@ func (b *budget) resetsIn(st step, _ *store.Rule) time.Duration {
 
 func (b *budget) describe(_ step, _ *counter, _ *store.Rule, _ int64, state *store.State) {
 	state.Period, state.Peak, state.Found = b.period, b.peakBefore, b.found
+	if b.credits != nil && state.LastRecount != 0 {
+		state.Credit = b.credits.credit
+	}
 }
 
 func (b *budget) keep(st step, c *counter, id store.Counter) {
 	left := id.Rule.Window
 	if b.period.End != 0 {
 		left = b.resetsIn(st, id.Rule)
+	}
+	if id.Rule.Calendar.Lifetime {
+		left = min(left, id.Rule.Window)
 	}
 	if c.expires <= st.now+left+id.Rule.Lease {
 		st.keep(id, c, left+id.Rule.Keep)
@@ -104,6 +115,7 @@ func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64,
 }
 
 func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) store.Ticket {
+	b.credits.noteLate(work.at, work.used)
 	if b.period.End != 0 && work.at < b.period.Start {
 		return store.Ticket{} // It belongs to a period that is over.
 	}
@@ -127,7 +139,8 @@ func (b *budget) takeBack(c *counter, p *store.Part) {
 		return
 	}
 	b.refunded = min(b.refunded+p.Amount, store.MaxAmount)
-	if b.refund(c, p.Rule, p.Amount, store.Ticket{Epoch: b.period.Start}); b.missed > 0 { // Its row may be among what counts have found.
+	if b.refund(c, p.Rule, p.Amount, store.Ticket{Epoch: b.period.Start}); b.missed > 0 || b.credits != nil {
+		// A count may have found its row, or a credit paid for it.
 		c.last, c.lock = recount{}, nil
 	}
 }
@@ -136,6 +149,9 @@ func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ti
 	if ticket.Epoch == b.period.Start {
 		amount = min(amount, c.settled-b.missed)
 		c.spend(-amount)
+		if b.credits != nil {
+			b.credits.noteLate(max(b.credits.until, b.period.Start), -amount)
+		}
 		b.setOverlap(c, c.overlap)
 		b.peak = max(b.peak-amount, min(b.peak, c.settled)) // Nobody was told of a mark that this charge crossed.
 	}
@@ -175,6 +191,10 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		b.forgetUsage(c)
 	}
 	b.setPeriod(found.Period, found.NextEnd)
+	if b.credits = nil; found.Credits != nil && found.Credits.Ledger != "" {
+		b.credits = &credits{credit: found.Credits.Credit, until: found.Credits.Until, log: store.CreditLog{Ledger: found.Credits.Ledger}}
+		st.keep(id, c, found.Credits.Keep+id.Rule.Keep)
+	}
 	c.bound -= began.freed
 	c.freed -= began.freed
 
@@ -197,4 +217,21 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	b.raisePeak(c, found.Max)
 	b.keep(st, c, id)
 	return drift, true
+}
+
+// credits is what a budget keeps for its credits, as in lua/credits.lua.
+type credits struct {
+	credit, until int64
+	log           store.CreditLog
+}
+
+// noteLate logs a change of usage, if no limit is trusted. cr may be nil.
+func (cr *credits) noteLate(at, amount int64) {
+	if cr == nil || !cr.log.Closed || amount == 0 {
+		return
+	}
+	if n := len(cr.log.Late); n >= store.MaxLate {
+		amount, cr.log.Late = min(amount+cr.log.Late[n-1].Amount, store.MaxAmount), cr.log.Late[:n-1]
+	}
+	cr.log.Late = append(cr.log.Late, store.Charge{At: at, Amount: amount})
 }

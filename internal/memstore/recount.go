@@ -2,6 +2,7 @@ package memstore
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -37,7 +38,11 @@ func (s *Store) Lock(_ context.Context, id store.Counter, a store.LockAttempt) (
 	state := c.state(st, rule, 0)
 	answer := store.Lock{Serial: c.serial, Now: st.wallTime(), Period: state.Period}
 	if b, ok := c.kind.(*budget); ok {
-		answer.Period.End = b.firstEnd
+		if answer.Period.End = b.firstEnd; b.credits != nil {
+			answer.Credits = b.credits.log
+			answer.Credits.Late = slices.Clone(answer.Credits.Late)
+		}
+		answer.Credits.Used = c.settled - c.overlap
 	}
 	switch {
 	case state.LastRecount != 0 && state.LastRecount != a.Seen && (c.count != store.NoCount || !a.MustCount):

@@ -93,11 +93,13 @@ func (e *Engine) Prepare(r *store.Rule) {
 	// A counter outlives its count, so that an old count is there to go on with
 	// when the database fails.
 	r.Keep = 10*e.RefreshEvery + 2*e.Lease + e.longestLockLife()
-	r.Dynamic = r.MaxFunc != nil
+	r.Dynamic = r.MaxFunc != nil || r.CreditFunc != nil
 	r.Static = !r.Dynamic && !r.Kind.Periodic && (!r.Kind.Counted || r.Max == store.Unlimited)
 	r.Bypassed = r.Kind.Counted || r.FailOpen && r.CountFunc != nil
 	if r.Kind.Periodic {
-		r.Window = r.Calendar.Longest()
+		if r.Window = r.Calendar.Longest(); r.Calendar.Lifetime && r.CountFunc != nil {
+			r.Window = store.Calendar{Months: 1}.Longest() // The table can bring an idle one back.
+		}
 	}
 	variant := func(change func(*store.Rule)) *store.Rule {
 		v := *r

@@ -47,6 +47,7 @@ type Event struct {
 
 	Usage  store.Usage
 	Period store.Period
+	Credit int64
 	Amount int64
 	Drift  int64
 	Rise   Rise
@@ -100,7 +101,7 @@ func (e *Engine) reportGrant(ctx context.Context, req *Request, parts []store.Pa
 			continue
 		}
 		e.Observer(ctx, Event{
-			Op: op, Outcome: grantOutcome(p), Start: req.Start, Counter: p.Counter, Usage: p.Usage, Period: p.Period(), Amount: p.Amount,
+			Op: op, Outcome: grantOutcome(p), Start: req.Start, Counter: p.Counter, Usage: p.Usage, Period: p.Period(), Credit: p.Credit(), Amount: p.Amount,
 			Rise: Rise{Known: p.Rule.Kind.Periodic || prefetch.IsDrawn(p)},
 		})
 		if p.Rule.Kind.Periodic && p.Ticket.Charged && p.State != nil {
@@ -124,7 +125,7 @@ func (e *Engine) reportEnd(ctx context.Context, start time.Duration, op Op, firs
 // reportSettlement tells that a budget was charged, and is now in the part's State.
 func (e *Engine) reportSettlement(ctx context.Context, start time.Duration, p *store.Part, used int64) {
 	s := p.State
-	event := Event{Op: OpSettle, Start: start, Counter: p.Counter, Usage: s.Likely(p.Rule.Kind), Period: s.Period, Amount: used, Rise: Rise{Known: true}}
+	event := Event{Op: OpSettle, Start: start, Counter: p.Counter, Usage: s.Likely(p.Rule.Kind), Period: s.Period, Credit: s.Credit, Amount: used, Rise: Rise{Known: true}}
 	if s.LastRecount != 0 { // Otherwise the limit is not known, and the next recount has the rise.
 		event.Rise.From, event.Rise.To = s.Peak, event.Usage.Used
 	}

@@ -100,6 +100,9 @@ func (w *countWaiter) read() {
 	if left := time.Until(book.lingerEnds); left > 0 {
 		s.Lingering, s.LingersFor = book.lingering, left
 	}
+	if terms := w.count.Credits; terms != nil {
+		s.Credit = terms.Credit
+	}
 	if s.Period.End != 0 {
 		s.ResetsIn = max(time.Millisecond, time.Until(time.UnixMilli(s.Period.End)))
 		s.RetryIn = s.ResetsIn

@@ -47,7 +47,7 @@ func (e *Engine) recount(ctx context.Context, c store.Counter, seen *store.State
 
 	stopProlonging := e.prolongIfSlow(ctx, c, lock.Serial)
 	found, failure := e.runCallbacks(ctx, question{
-		Counter: c, mustCount: q.mustCount, now: lock.Now, underWay: lock.Period,
+		Counter: c, mustCount: q.mustCount, now: lock.Now, underWay: lock.Period, credits: lock.Credits, locked: true,
 		beforeCount: func(limit int64) {
 			if seen.LastRecount == 0 || limit == seen.Max {
 				return
@@ -73,6 +73,11 @@ func (e *Engine) recount(ctx context.Context, c store.Counter, seen *store.State
 	case err != nil || !stored.OK:
 		event.Outcome, event.Err = outcomeDiscarded, err
 	case c.Rule.Kind.Periodic:
+		if terms := found.Credits; terms != nil && terms.Ledger != "" {
+			if event.Credit = terms.Credit; stored.State.Settled < terms.Used { // The count has taken usage off.
+				e.outbox.markStale(c)
+			}
+		}
 		event.Usage = stored.State.Likely(c.Rule.Kind)
 		event.Usage.Max, event.Rise = found.Max, Rise{Known: true, From: stored.State.Peak, To: event.Usage.Used}
 	}

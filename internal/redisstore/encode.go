@@ -27,6 +27,12 @@ func (s *Store) Prepare(r *store.Rule) {
 	if r.Window > 0 {
 		text += fmt.Sprintf(`,"window":%d`, r.Window.Milliseconds())
 	}
+	if r.CreditFunc != nil {
+		text += `,"credits":true`
+	}
+	if r.Calendar.Lifetime {
+		text += `,"lifetime":true`
+	}
 	if r.Shadow {
 		text += `,"shadow":true`
 	}

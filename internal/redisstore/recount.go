@@ -3,6 +3,7 @@ package redisstore
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/redis/go-redis/v9"
 
@@ -23,6 +24,7 @@ func (s *Store) Lock(ctx context.Context, c store.Counter, a store.LockAttempt) 
 			Status: store.LockStatus(reply.number()), Serial: reply.number(), Left: reply.duration(),
 			Now: reply.number(), Period: store.Period{Start: reply.number(), End: reply.number()}, Blind: reply.number() == 1,
 		}
+		lock.Credits = readCreditLog(&reply)
 		if err = reply.end(err); err != nil || lock.Status != sweepFirst {
 			return lock, err
 		}
@@ -30,6 +32,23 @@ func (s *Store) Lock(ctx context.Context, c store.Counter, a store.LockAttempt) 
 			return lock, err
 		}
 	}
+}
+
+// readCreditLog reads the usage, the ledger and the field closed, which lua/credits.lua describes.
+func readCreditLog(reply *reply) (log store.CreditLog) {
+	log.Used = reply.number()
+	log.Ledger, _ = reply.text()
+	closed, _ := reply.text()
+	entries := strings.Split(closed, ";")
+	_, err := fmt.Sscan(entries[0], &log.UsedThen)
+	log.Closed = err == nil
+	for _, entry := range entries[1:] {
+		var late store.Charge
+		if _, err := fmt.Sscan(entry, &late.At, &late.Amount); err == nil {
+			log.Late = append(log.Late, late)
+		}
+	}
+	return log
 }
 
 // Finish implements [store.Store].
@@ -40,7 +59,12 @@ func (s *Store) Finish(ctx context.Context, c store.Counter, serial int64, found
 	if found.Count != store.NoCount {
 		findings += fmt.Sprintf(`,"count":%d`, found.Count)
 	}
-	reply, err := s.call(ctx, s.scripts.finish, c, nil, findings+"}")
+	var ledger string
+	if terms := found.Credits; terms != nil {
+		findings += fmt.Sprintf(`,"credit":%d,"trusted":%d,"keep":%d`, terms.Credit, terms.Until, terms.Keep.Milliseconds())
+		ledger = terms.Ledger
+	}
+	reply, err := s.call(ctx, s.scripts.finish, c, nil, ledger, findings+"}")
 	stored := store.Stored{OK: reply.number() == 1, Drift: reply.number()}
 	state, _ := reply.state()
 	stored.State = *state

@@ -3,13 +3,23 @@ package store
 import "time"
 
 // Calendar is the length of a budget's period: whole months, or else whole days.
-type Calendar struct{ Months, Days int }
+type Calendar struct {
+	Months, Days int
+	Lifetime     bool // there is only one period
+}
+
+// lifetime is the one period of a Lifetime budget. Its start is not 0, which is no period's.
+// Its end is near enough for a [time.Duration].
+var lifetime = Period{Start: 1, End: time.Date(2200, time.January, 1, 0, 0, 0, 0, time.UTC).UnixMilli()}
 
 // defaultAnchor is a Monday that began a year, so it suits every length.
 var defaultAnchor = time.Date(2001, time.January, 1, 0, 0, 0, 0, time.UTC)
 
 // Longest bounds the length. It has a day to spare for a change of the clocks.
 func (c Calendar) Longest() time.Duration {
+	if c.Lifetime {
+		return Century
+	}
 	return time.Duration(31*c.Months+c.Days+1) * 24 * time.Hour
 }
 
@@ -51,6 +61,9 @@ func (c Calendar) index(anchor time.Time, moment int64) int {
 // of anchor it goes on, to the first boundary that is at most a tenth of it before
 // that end. So a small step back adds no period, and changes by turns don't add up.
 func (c Calendar) Period(anchor time.Time, now int64, underWay Period) (period Period, nextEnd int64) {
+	if c.Lifetime {
+		return lifetime, lifetime.End + 1
+	}
 	if anchor.IsZero() {
 		anchor = defaultAnchor
 	}

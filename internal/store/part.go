@@ -108,6 +108,14 @@ func (p *Part) Taken() int64 {
 	return 0
 }
 
+// Credit returns the part of a budget's Max that credits give.
+func (p *Part) Credit() int64 {
+	if p.State == nil {
+		return 0
+	}
+	return p.State.Credit
+}
+
 // Period returns a budget's, if it is known.
 func (p *Part) Period() Period {
 	if p.State == nil {

@@ -37,6 +37,8 @@ type Lock struct {
 	Now    int64
 	Period Period
 
+	Credits CreditLog
+
 	// Blind says that the store cannot tell when it has lost writes.
 	Blind bool
 }
@@ -76,6 +78,8 @@ type Findings struct {
 	Period  Period
 	NextEnd int64
 	From    int64
+
+	Credits *CreditTerms // if the rule has a CreditFunc
 }
 
 // Stored is the result of Finish.

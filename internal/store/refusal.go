@@ -61,7 +61,7 @@ func (p *Part) Refusal() *Refusal {
 	case p.Need() > s.Max:
 	case kind.Leased && p.FitsWithout(mayEnd):
 		refusal.RetryAfter, refusal.InFlight = RetryInFlight, true
-	case kind.Metered:
+	case kind.Metered && !p.Rule.Calendar.Lifetime:
 		refusal.RetryAfter = s.RetryIn
 	}
 	if blocked := s.Blocked + s.Lingering; blocked > 0 && p.FitsWithout(blocked+s.Slack()) {

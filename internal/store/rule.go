@@ -88,13 +88,14 @@ type Rule struct {
 	MaxFunc    func(ctx context.Context, c Counter) (int64, error)
 	CountFunc  func(ctx context.Context, c Counter, period Period) (int64, error)
 	AnchorFunc func(ctx context.Context, c Counter) (time.Time, error)
+	CreditFunc func(ctx context.Context, c Counter, now int64) ([]Credit, error)
 
 	// Describe names a counter in an error.
 	Describe func(c Counter) string
 
 	// Package quota sets the rest.
 
-	Dynamic  bool          // it has a MaxFunc
+	Dynamic  bool          // its callbacks decide its Max
 	Static   bool          // it can decide without a recount
 	Observed bool          // a grant's Usage is wanted
 	Listing  bool          // a recount will do even if it was for another Max or another server

@@ -67,6 +67,8 @@ type State struct {
 	// period, before this step.
 	Period Period
 	Peak   int64
+
+	Credit int64 // the part of Max that credits give
 }
 
 // Time is the store's, in Unix milliseconds, if a budget's period is known.

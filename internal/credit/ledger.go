@@ -1,0 +1,158 @@
+// Package credit works out what a budget's credits have given, and so its Max.
+//
+// Between two boundaries, which are a period's end and a credit's start or end, the
+// terms don't change. So a store needs only a Max, and the usage at the next boundary.
+// Each recount then enters what was used since the last one in a ledger, span by span:
+// first on the period's allowance, and then on the live credit that expires soonest.
+package credit
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// ledger is stored with the counter as JSON, which docs/storage.md describes. Times are in Unix milliseconds.
+type ledger struct {
+	// The period, and the span of it for which the terms hold.
+	Start int64 `json:"start"`
+	End   int64 `json:"end"`
+	At    int64 `json:"at"`
+	Until int64 `json:"until"`
+
+	Allowance int64 `json:"allowance"`
+
+	// Used is the period's usage that has been entered. Over is the part that nothing
+	// covered, and Draws the part that credits did, in order.
+	Used  int64  `json:"used,omitempty"`
+	Over  int64  `json:"over,omitempty"`
+	Draws []draw `json:"draws,omitempty"`
+
+	// Accounts are in the order in which they are drawn from.
+	Accounts []*account `json:"credits"`
+}
+
+type draw struct {
+	ID     string `json:"id"`
+	Amount int64  `json:"amount"`
+}
+
+// account is one credit. Its Amount is 0 unless it is live in the span.
+type account struct {
+	ID      string `json:"id"`
+	Amount  int64  `json:"amount,omitempty"`
+	Given   int64  `json:"given,omitempty"` // in all periods
+	Expires int64  `json:"expires,omitempty"`
+}
+
+func (a *account) rest() int64 { return max(0, a.Amount-a.Given) }
+
+func (l *ledger) drawn() (sum int64) {
+	for _, d := range l.Draws {
+		sum += d.Amount
+	}
+	return sum
+}
+
+func (l *ledger) allowanceRest() int64 { return max(0, l.Allowance-(l.Used-l.drawn())) }
+
+func (l *ledger) creditRest() (sum int64) {
+	for _, a := range l.Accounts {
+		sum = min(sum+a.rest(), store.MaxAmount)
+	}
+	return sum
+}
+
+// enter brings the period's usage to used.
+func (l *ledger) enter(used int64) {
+	if used = max(0, used); used < l.Used {
+		l.giveBack(l.Used - used)
+	} else {
+		l.charge(used - l.Used)
+	}
+	l.Used = used
+}
+
+func (l *ledger) charge(amount int64) {
+	amount -= min(amount, l.allowanceRest())
+	for _, a := range l.Accounts {
+		taken := min(amount, a.rest())
+		if taken == 0 {
+			continue
+		}
+		if n := len(l.Draws); n == 0 || l.Draws[n-1].ID != a.ID {
+			l.Draws = append(l.Draws, draw{ID: a.ID})
+		}
+		l.Draws[len(l.Draws)-1].Amount += taken
+		a.Given, amount = a.Given+taken, amount-taken
+	}
+	l.Over += amount
+}
+
+// giveBack undoes what nothing covered, then the latest draws, and then the allowance's part.
+func (l *ledger) giveBack(amount int64) {
+	uncovered := min(amount, l.Over)
+	l.Over, amount = l.Over-uncovered, amount-uncovered
+	for amount > 0 && len(l.Draws) > 0 {
+		last := &l.Draws[len(l.Draws)-1]
+		restored := min(amount, last.Amount)
+		if i := slices.IndexFunc(l.Accounts, func(a *account) bool { return a.ID == last.ID }); i >= 0 {
+			l.Accounts[i].Given -= restored
+		}
+		if last.Amount, amount = last.Amount-restored, amount-restored; last.Amount == 0 {
+			l.Draws = l.Draws[:len(l.Draws)-1]
+		}
+	}
+}
+
+func (l *ledger) beginPeriod(period store.Period) {
+	l.Start, l.End, l.Used, l.Over, l.Draws = period.Start, period.End, 0, 0, nil
+}
+
+// beginSpan takes the terms from the given time until the next boundary. credits are in the
+// order of drawing. One that is no longer among them is remembered, in case it comes back.
+func (l *ledger) beginSpan(at int64, credits []store.Credit) {
+	l.At, l.Until = at, l.End
+	known := make(map[string]*account, len(l.Accounts))
+	for _, a := range l.Accounts {
+		known[a.ID] = a
+	}
+	var accounts []*account
+	for _, c := range credits {
+		a := cmp.Or(known[c.ID], &account{ID: c.ID})
+		delete(known, c.ID)
+		switch a.Amount, a.Expires = 0, c.Expires; {
+		case c.HasExpired(at):
+		case c.Starts > at:
+			l.Until = min(l.Until, c.Starts)
+		default:
+			if a.Amount = c.Amount; c.Expires != 0 {
+				l.Until = min(l.Until, c.Expires)
+			}
+		}
+		// An expired one is kept for the period, since its end may be put off or its draw refunded.
+		if a.Amount > 0 || a.Given > 0 && !c.HasExpired(l.Start) {
+			accounts = append(accounts, a)
+		}
+	}
+	for _, a := range l.Accounts {
+		if known[a.ID] != nil && a.Given > 0 && (a.Expires == 0 || a.Expires > l.Start) && len(accounts) < 2*MaxCredits {
+			a.Amount, accounts = 0, append(accounts, a)
+		}
+	}
+	l.Accounts = accounts
+}
+
+// limit returns the Max under which just what is left is available, and the credits' part of it.
+func (l *ledger) limit() (limit, credit int64) {
+	if l.Allowance == store.Unlimited {
+		return store.Unlimited, 0
+	}
+	limit, credit = l.Allowance+l.drawn(), l.drawn()+l.creditRest()
+	if rest := l.allowanceRest() + l.creditRest(); rest > 0 {
+		limit = l.Used + rest
+	}
+	limit = min(limit, store.MaxAmount)
+	return limit, min(credit, limit)
+}

@@ -1,0 +1,175 @@
+package credit
+
+import (
+	"cmp"
+	"encoding/json"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// MaxCredits bounds the unexpired credits of one counter.
+const MaxCredits = 1000
+
+// Recount is what one recount knows of a budget.
+type Recount struct {
+	Now       int64
+	Period    store.Period
+	Allowance int64
+	Credits   []store.Credit
+
+	// Stored is what the store has kept. Counted says that it knew of a period.
+	Stored  store.CreditLog
+	Counted bool
+
+	// Count is what SpentFunc has found in the period, or NoCount.
+	Count int64
+
+	// PeriodAt returns the period that the calendar has at a time.
+	PeriodAt func(at int64) store.Period
+
+	// Spent is SpentFunc, or nil.
+	Spent func(span store.Period) (int64, error)
+}
+
+// Settle enters what was used since the last recount, and sets found's Max and Credits.
+// rebuilt says that the ledger was missing, and that the table shows that credits have given something.
+func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
+	r.Credits = slices.SortedFunc(slices.Values(r.Credits), func(a, b store.Credit) int {
+		never := func(c store.Credit) int64 { return cmp.Or(c.Expires, store.Unlimited) }
+		return cmp.Or(cmp.Compare(never(a), never(b)), cmp.Compare(a.Starts, b.Starts), strings.Compare(a.ID, b.ID))
+	})
+	l, fromTable := r.open()
+	if err := r.catchUp(l); err != nil {
+		return false, err
+	}
+	l.enter(max(r.Stored.Used, r.Count))
+	rebuilt = fromTable && slices.ContainsFunc(l.Accounts, func(a *account) bool { return a.Given > 0 })
+
+	l.Allowance = r.Allowance
+	l.beginSpan(r.Now, r.Credits)
+	terms := &store.CreditTerms{Until: l.Until}
+	found.Max, terms.Credit = l.limit()
+	if len(l.Accounts) > 0 || len(l.Draws) > 0 || l.Until < l.End {
+		text, _ := json.Marshal(l) // It has only numbers and valid text.
+		terms.Ledger, terms.Used = string(text), l.Used
+	}
+	for _, a := range l.Accounts {
+		left := store.Century
+		if a.Expires != 0 {
+			left = time.Duration(min(a.Expires-r.Now, store.Century.Milliseconds())) * time.Millisecond
+		}
+		terms.Keep = max(terms.Keep, left)
+	}
+	found.Credits = terms
+	return rebuilt, nil
+}
+
+// open returns the stored ledger, or else a new one. If the counter was lost, that begins
+// with the first credit that still matters, for the table to fill.
+func (r *Recount) open() (l *ledger, fromTable bool) {
+	l = new(ledger)
+	if json.Unmarshal([]byte(r.Stored.Ledger), l) == nil && !slices.Contains(l.Accounts, nil) && l.Start <= r.Period.Start {
+		if l.Start != r.Period.Start {
+			return l, false
+		}
+		if l.Until == l.End { // A new anchor may have moved it.
+			l.Until = r.Period.End
+		}
+		if l.End = r.Period.End; !r.Counted { // It has been reset, which undoes this period alone.
+			l.enter(0)
+			r.Stored.Closed, r.Stored.Late = false, nil
+			l.beginSpan(l.Start, r.Credits)
+			if r.Spent == nil {
+				l.beginSpan(r.Now, r.Credits)
+			}
+		}
+		return l, false
+	}
+
+	l = &ledger{Allowance: r.Allowance}
+	r.Stored.Closed, r.Stored.Late = false, nil
+	if r.Spent == nil || r.Counted && r.Stored.Ledger == "" { // The last recount knew of no credit.
+		l.beginPeriod(r.Period)
+		l.beginSpan(r.Now, nil)
+		return l, false
+	}
+	from := r.Period.Start
+	for _, c := range slices.Backward(r.Credits) { // What an expired one gave, a live one did not.
+		if !c.HasExpired(from) && c.Starts < from {
+			from = r.periodAt(c.Starts).Start
+		}
+	}
+	l.beginPeriod(r.periodAt(from))
+	l.beginSpan(l.Start, r.Credits)
+	return l, true
+}
+
+func (r *Recount) periodAt(at int64) store.Period {
+	if at >= r.Period.Start {
+		return r.Period
+	}
+	period := r.PeriodAt(at)
+	period.End = min(period.End, r.Period.Start)
+	return period
+}
+
+// catchUp enters the usage at each boundary that has passed.
+func (r *Recount) catchUp(l *ledger) error {
+	used, late := l.Used, r.Stored.Late
+	if r.Stored.Closed {
+		used = r.Stored.UsedThen
+	}
+	late = slices.SortedStableFunc(slices.Values(late), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) })
+	for l.Until <= r.Now {
+		for ; len(late) > 0 && late[0].At < l.Until; late = late[1:] {
+			used += late[0].Amount
+		}
+		// The table matters where a credit could pay for it, or in the period that is running.
+		if r.Spent != nil && (l.creditRest() > 0 || l.Until < l.End || l.Start == r.Period.Start) {
+			spent, err := r.Spent(store.Period{Start: l.Start, End: l.Until})
+			if err != nil {
+				return err
+			}
+			used = max(used, spent)
+		}
+		l.enter(used)
+		at := l.Until
+		if at == l.End {
+			limit := r.Period.Start
+			if len(late) > 0 {
+				limit = min(limit, late[0].At)
+			}
+			var err error
+			if at, err = r.skipQuiet(l, at, limit); err != nil {
+				return err
+			}
+			period := r.periodAt(at)
+			period.Start, used = max(period.Start, at), 0
+			l.beginPeriod(period)
+		}
+		l.beginSpan(at, r.Credits)
+	}
+	return nil
+}
+
+// skipQuiet passes over periods that have used no more than one allowance between them, in ever
+// longer steps. So a quiet tenant's years cost few queries. It returns the start of the next period.
+func (r *Recount) skipQuiet(l *ledger, at, limit int64) (int64, error) {
+	for periods := 2; r.Spent != nil; periods *= 2 {
+		end := at
+		for i := 0; i < periods && r.periodAt(end).End <= limit; i++ {
+			end = r.periodAt(end).End
+		}
+		if end == at {
+			break
+		}
+		if spent, err := r.Spent(store.Period{Start: at, End: end}); err != nil || spent > l.Allowance {
+			return at, err
+		}
+		at = end
+	}
+	return at, nil
+}

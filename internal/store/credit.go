@@ -1,0 +1,50 @@
+package store
+
+import (
+	"time"
+)
+
+// Century is as long as a store keeps anything.
+const Century = 100 * 365 * 24 * time.Hour
+
+// Credit is an amount on top of a budget's Max. Its times are in Unix milliseconds, and Expires is 0 for never.
+type Credit struct {
+	ID                      string
+	Amount, Starts, Expires int64
+}
+
+// HasExpired reports whether the credit has ended by the given time.
+func (c Credit) HasExpired(at int64) bool { return c.Expires != 0 && c.Expires <= at }
+
+// CreditTerms are what a recount stores for a budget that may have credits.
+type CreditTerms struct {
+	// Ledger is for the next recount, and Used the usage that it has. With none, the rest does not apply.
+	Ledger string
+	Used   int64
+
+	// Credit is the part of Max that credits give. That Max is trusted only until the time Until.
+	Credit, Until int64
+
+	// Keep is how long the counter must live even if it is idle.
+	Keep time.Duration
+}
+
+// CreditLog is what a store has kept for the next recount of a budget that may have credits.
+type CreditLog struct {
+	Ledger string
+
+	// Used is the period's likely usage now.
+	Used int64
+
+	// Closed says that the terms' Until has passed. UsedThen is the usage at that moment, and
+	// Late what was charged or refunded after it.
+	Closed   bool
+	UsedThen int64
+	Late     []Charge
+}
+
+// Charge is a change of a budget's usage, at a time in Unix milliseconds.
+type Charge struct{ At, Amount int64 }
+
+// MaxLate bounds a CreditLog's Late. Further charges are added to the last.
+const MaxLate = 64

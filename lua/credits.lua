@@ -1,0 +1,53 @@
+-- What a budget keeps for its credits. Their arithmetic is in internal/credit.
+--
+-- The field credits is that package's ledger. The field credit has the time until which
+-- the last recount's limit holds, and the credits' part of that limit. Once that time has
+-- passed, the field closed has the usage at that moment, and then ";TIME AMOUNT" for each
+-- later change, until the next recount.
+--
+-- include: counter
+
+local MAX_LATE = 64
+
+-- decode_credits needs the usage as it was before any period ended.
+local function decode_credits(counter, terms, closed)
+  local trusted, credit = string.match(terms or '', '^(%d+) (%d+)$')
+  counter.credit = tonumber(credit) or false
+  counter.closed = trusted and closed or false
+  if trusted and not closed and tonumber(trusted) <= wall_time() then
+    counter.closed = digits(counter.settled - counter.overlap)
+    counter.unsaved = true
+  end
+  if counter.closed then
+    counter.age = false
+  end
+end
+
+-- note_late logs a change of usage, if no limit is trusted.
+local function note_late(counter, amount, at)
+  if not counter.closed or amount == 0 then
+    return
+  end
+  local _, entries = string.gsub(counter.closed, ';', ';')
+  if entries >= MAX_LATE then
+    local earlier, last = string.match(counter.closed, '^(.*);%d+ (%-?%d+)$')
+    counter.closed = earlier or '0'
+    amount = math.min(amount + (tonumber(last) or 0), LARGEST)
+  end
+  counter.closed = counter.closed .. string.format(';%d %d', at or wall_time(), amount)
+end
+
+-- store_credits takes a recount's ledger, which is '' if the counter has no credits.
+local function store_credits(counter, found)
+  if counter.closed then
+    redis.call('HDEL', counter.key, 'closed', 'other') -- Another process's limit may rest on the old terms.
+    counter.closed = false
+  end
+  if found.ledger ~= '' then
+    keep_for(counter, found.keep + counter.rule.keep)
+    redis.call('HSET', counter.key, 'credits', found.ledger,
+      'credit', string.format('%d %d', found.trusted, found.credit))
+  elseif counter.credit then
+    redis.call('HDEL', counter.key, 'credits', 'credit')
+  end
+end
