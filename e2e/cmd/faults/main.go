@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rediscaps/rediscaps/e2e/internal/markdown"
+	"github.com/rediscaps/rediscaps/e2e/internal/once"
 	"github.com/rediscaps/rediscaps/e2e/internal/rig"
 	"github.com/rediscaps/rediscaps/e2e/internal/stayup"
 	"github.com/rediscaps/rediscaps/e2e/internal/worker"
@@ -46,10 +47,14 @@ func main() {
 	flag.IntVar(&s.parallel, "parallel", 2, "how many scenarios run at a time")
 	flag.BoolVar(&s.verbose, "v", false, "say on standard error when each trial begins a phase")
 	isWorker := flag.Bool(worker.Flag, false, "internal: serve as a worker")
+	service := flag.String(once.Flag, "", "internal: serve charges with IDs")
 	flag.Parse()
-	if *isWorker {
+	switch {
+	case *isWorker:
 		rig.Main(worker.Serve)
-	} else {
+	case *service != "":
+		rig.Main(func(ctx context.Context) error { return once.Serve(ctx, *service) })
+	default:
 		rig.Main(s.run)
 	}
 }
@@ -68,7 +73,8 @@ func (s *suite) run(ctx context.Context) error {
 	all := slices.Concat(scenarios, seededRounds(s.seed, cmp.Or(s.duration, duration)))
 	chosen := slices.DeleteFunc(all, func(sc scenario) bool { return sc.long && s.short || !s.selected.MatchString(sc.name) })
 	checks := slices.DeleteFunc(stayup.Checks(s.short), func(c stayup.Check) bool { return !s.selected.MatchString(c.Name) })
-	if len(chosen)+len(checks) == 0 {
+	rounds := slices.DeleteFunc(slices.Clone(idRounds), func(r idRound) bool { return r.long && s.short || !s.selected.MatchString(r.name) })
+	if len(chosen)+len(rounds)+len(checks) == 0 {
 		return fmt.Errorf("nothing to run matches %q", s.selected.String())
 	}
 	if err := printSetting(); err != nil {
@@ -78,6 +84,9 @@ func (s *suite) run(ctx context.Context) error {
 		if err := s.runScenarios(ctx, chosen); err != nil {
 			return err
 		}
+	}
+	if len(rounds) > 0 {
+		s.runIDRounds(ctx, rounds)
 	}
 	if len(checks) > 0 {
 		s.runChecks(ctx, checks)

@@ -19,9 +19,22 @@ func (db DB) EndRun(ctx context.Context, row, used int64) error {
 	return db.exec(ctx, `UPDATE runs SET ended = clock_timestamp(), used = $2 WHERE id = $1`, row, used)
 }
 
-// Spent returns what the tenant's runs used that ended from start until before end.
+// Bill records a run that has ended, and reports whether its id is new.
+func (db DB) Bill(ctx context.Context, tenant history.Tenant, id, used int64) (first bool, _ error) {
+	tag, err := db.pool.Exec(ctx, `INSERT INTO runs (id, tenant, ended, used) VALUES ($1, $2, clock_timestamp(), $3) ON CONFLICT DO NOTHING`, id, tenant, used)
+	return tag.RowsAffected() == 1, err
+}
+
+// Billed reports whether a run has the id.
+func (db DB) Billed(ctx context.Context, id int64) (bool, error) {
+	n, err := db.number(ctx, `SELECT count(*) FROM runs WHERE id = $1`, id)
+	return n > 0, err
+}
+
+// Spent returns what the runs of a tenant, or of All, used that ended from start until before end.
 func (db DB) Spent(ctx context.Context, tenant history.Tenant, start, end time.Time) (int64, error) {
-	return db.number(ctx, `SELECT coalesce(sum(used), 0)::bigint FROM runs WHERE tenant = $1 AND ended >= $2 AND ended < $3`, tenant, start, end)
+	return db.number(ctx, `SELECT coalesce(sum(used), 0)::bigint FROM runs WHERE $1::int IN (tenant, $4::int) AND ended >= $2 AND ended < $3`,
+		tenant, start, end, history.All)
 }
 
 // Runs returns all of them, in the order of their beginnings.
