@@ -186,7 +186,8 @@ func (e *Engine) noteFreed(parts []store.Part) {
 
 // rollBack gives back what was taken for work that will never run. No part is a draw.
 func (e *Engine) rollBack(ctx context.Context, req *Request, parts []store.Part) {
-	if h := req.handle; h != nil {
+	own, global := split(parts)
+	if h := req.handle; h != nil && (!req.Spend || len(own) == 0 || len(global) == 0 || !h.void(ctx)) {
 		for _, s := range h.all() {
 			if slices.ContainsFunc(parts, func(p store.Part) bool { return h.sideOf(p.Rule) == s }) {
 				h.undo(ctx, s, true)

@@ -14,9 +14,10 @@ type closing struct {
 	reports []report // this handle's own
 	ended   int64    // the store's time of the work's end, for a retry
 
-	global []recordedPart // what a commit owes the global counters
-	lapsed bool           // nobody has ended it, and it may still be resumed
-	kept   []store.Part   // is set to the parts that linger
+	global  []recordedPart // what a commit owes the global counters
+	attempt string         // whose global step a repeat completes
+	lapsed  bool           // nobody has ended it, and it may still be resumed
+	kept    []store.Part   // is set to the parts that linger
 }
 
 // end is Engine.end for a grant with an ID.
@@ -117,6 +118,9 @@ func (h *handle) endSide(ctx context.Context, s *side, how *closing) ([]store.Pa
 }
 
 func (h *handle) planEnd(s *side, r *record, how *closing) (store.Step, error) {
+	if slices.Contains(r.Void, how.attempt) {
+		return store.Step{}, errVoid
+	}
 	t := r.find(h.try)
 	if t == nil {
 		t = &try{Name: h.try, Holder: h.holder, State: tryOpen}
@@ -249,6 +253,8 @@ func (e *Engine) Refund(ctx context.Context, id ID) (refunded []store.Part, _ er
 				err = nil
 			} else if isDuplicate(err, true) {
 				err = ErrOpen
+			} else if errors.Is(err, errVoid) {
+				return e.Refund(ctx, id)
 			}
 		}
 		if err != nil {

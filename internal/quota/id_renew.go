@@ -23,8 +23,11 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 		err = h.resume(ctx, &req)
 	}
 	if found, ok := errors.AsType[*Duplicate](err); ok {
-		return h.duplicate(ctx, found)
-	} else if err != nil {
+		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
+			return ErrUnknownID
+		}
+	}
+	if err != nil {
 		return err
 	}
 	g.engine, g.id, g.parts, g.lease = e, h, h.parts(), h.lease

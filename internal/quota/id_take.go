@@ -93,6 +93,9 @@ func (h *handle) planTake(r *record, version string, req *Request, parts []store
 	}
 	if req.purpose == toBegin && !parts[0].Rule.Global {
 		r.Global, r.Spent = req.global, req.Spend && !req.Force && len(req.global) > 0
+		if req.Spend && len(req.global) > 0 {
+			r.Attempt = version
+		}
 	}
 	if req.Spend {
 		r.Committed = t.Name
@@ -155,29 +158,34 @@ func (h *handle) undo(ctx context.Context, s *side, now bool) {
 			if t == nil || t.Holder != holder {
 				return step, nil // The new version is all that is needed.
 			}
-			t.Parts = slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
-				if !whole && recorded.Step != taken {
-					return false
-				}
-				if p := h.partOf(&recorded); p.Rule != nil && (p.Ticket.Leased || p.Taken() > 0) {
-					p.Action = store.Rollback
-					step.Parts = append(step.Parts, p)
-				}
-				return true
-			})
-			if whole {
-				r.Tries, r.Global, r.Spent = slices.DeleteFunc(r.Tries, func(other *try) bool { return other == t }), nil, false
-				if r.Committed == name {
-					r.Committed = ""
-				}
-			}
-			return step, nil
+			return h.planUndo(r, t, taken, whole), nil
 		})
 		return err
 	})
 	if now {
 		_ = h.flush(ctx) // What fails stays queued.
 	}
+}
+
+// planUndo rolls back what the step taken has added to a try, or the whole try.
+func (h *handle) planUndo(r *record, t *try, taken string, whole bool) (step store.Step) {
+	t.Parts = slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
+		if !whole && recorded.Step != taken {
+			return false
+		}
+		if p := h.partOf(&recorded); p.Rule != nil && (p.Ticket.Leased || p.Taken() > 0) {
+			p.Action = store.Rollback
+			step.Parts = append(step.Parts, p)
+		}
+		return true
+	})
+	if whole {
+		r.Tries, r.Global, r.Spent = slices.DeleteFunc(r.Tries, func(other *try) bool { return other == t }), nil, false
+		if r.Committed == t.Name {
+			r.Committed, r.Attempt = "", ""
+		}
+	}
+	return step
 }
 
 // noteSkipped keeps what was granted while the store was down, for the grant's end.
@@ -221,7 +229,7 @@ func (h *handle) duplicate(ctx context.Context, found *Duplicate) error {
 	if err != nil || global.Committed != "" {
 		return cmp.Or[error](err, found)
 	}
-	if own.Spent && own.age < h.engine.Lease { // The first call may be between its steps, and still be refused.
+	if own.Spent && !slices.Contains(global.Void, own.Attempt) && own.age < h.engine.Lease { // The first call may be between its steps, and still be refused.
 		return &Duplicate{Running: true}
 	}
 	h.try = own.Committed
@@ -230,8 +238,10 @@ func (h *handle) duplicate(ctx context.Context, found *Duplicate) error {
 	for _, p := range parts {
 		reports = append(reports, report{p.Counter, p.Amount})
 	}
-	ended, err := h.endSide(ctx, h.global(), &closing{reports: reports})
-	if err != nil {
+	ended, err := h.endSide(ctx, h.global(), &closing{reports: reports, attempt: own.Attempt})
+	if errors.Is(err, errVoid) {
+		return cmp.Or(h.undoVoid(ctx, own.Attempt), err)
+	} else if err != nil {
 		return err
 	}
 	_ = h.engine.conclude(ctx, h.engine.Now(), "", nil, h.engine.afterEnding(ctx, h.engine.Now(), ended, nil), nil) // The observer is told.
@@ -246,10 +256,14 @@ func (e *Engine) takeWithID(ctx context.Context, g *Grant, parts []store.Part, r
 	for _, p := range global {
 		req.global = append(req.global, recordPart(p.Counter, p.Amount))
 	}
-	parts, err = e.take(ctx, req, parts)
+	granted, err := e.take(ctx, req, parts)
 	if found, ok := errors.AsType[*Duplicate](err); ok {
-		return h.duplicate(ctx, found)
-	} else if err != nil {
+		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
+			req.global = nil
+			return e.takeWithID(ctx, g, parts, req)
+		}
+	}
+	if parts = granted; err != nil {
 		return err
 	}
 	if h.local = inLedgers(parts); g != nil {

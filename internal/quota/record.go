@@ -24,6 +24,11 @@ type record struct {
 	// Spent says that the global step is a decision, which may still refuse.
 	Spent bool `json:"s,omitempty"`
 
+	// Attempt is the version that charged the tenant's side ahead of a global step. Void, on the
+	// global side, has the last attempts that gave up on theirs.
+	Attempt string   `json:"a,omitempty"`
+	Void    []string `json:"v,omitempty"`
+
 	version string
 	age     time.Duration // since it was written
 	now     time.Duration // on its own clock, when it was read
