@@ -44,12 +44,26 @@ func (e *DuplicateError) Is(target error) bool { return target == ErrDuplicate }
 // The first Commit by any handle counts. The new handle's reports start at 0, and add to what
 // renewals have stored.
 func (l *CountLimiter) Resume(ctx context.Context, req Request) (*Reservation, error) {
+	return l.reopen(ctx, req, "Resume", l.core.engine.Resume)
+}
+
+// Find returns the last reservation that any process made with req's tenant and ID, for work
+// that has already ended: Report, and then Commit or Cancel. Unlike Resume it takes and renews
+// nothing, so no limit refuses it. A Commit after the lease, or after a Cancel, is late as any other.
+//
+// It is a [*DuplicateError] if the ID has been committed, and an [ErrNotFound] if it is unknown,
+// or was cancelled by the handle that made it and cost nothing.
+func (l *CountLimiter) Find(ctx context.Context, req Request) (*Reservation, error) {
+	return l.reopen(ctx, req, "Find", l.core.engine.Find)
+}
+
+func (l *CountLimiter) reopen(ctx context.Context, req Request, method string, open func(context.Context, *quota.Grant, quota.Request) error) (*Reservation, error) {
 	core := l.core
 	r := &Reservation{limiter: l, rules: core.rules.Load()}
 	how := quota.Request{Tenant: req.tenant, Start: core.engine.Now(), Wait: req.wait}
-	ctx, err := core.readID(ctx, r.rules, &req, &how, "Resume")
+	ctx, err := core.readID(ctx, r.rules, &req, &how, method)
 	if err == nil {
-		err = core.engine.Resume(ctx, &r.grant, how)
+		err = open(ctx, &r.grant, how)
 	}
 	if err := core.finish(ctx, how.Start, OpResume, req.tenant, r.grant.Parts(), err); err != nil {
 		return nil, err

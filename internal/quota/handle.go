@@ -57,6 +57,7 @@ type handle struct {
 
 	// try names the handle's try, and holder the handle, if it has taken that over.
 	try, holder string
+	found       bool // it takes the try over only as it ends it
 
 	sides [2]side // the tenant's, and the global one
 

@@ -127,6 +127,9 @@ func (h *handle) planEnd(s *side, r *record, how *closing) (store.Step, error) {
 		r.Tries = append(r.Tries, t)
 		r.compact(h.Rules)
 	}
+	if h.found {
+		t.Holder = h.holder
+	}
 	switch {
 	case how.Failed && (t.State == tryEnded || t.Holder != h.holder), !how.Failed && r.Committed != "" && t.State == tryEnded:
 		return store.Step{}, errNoChange

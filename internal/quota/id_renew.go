@@ -37,6 +37,32 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 	return nil
 }
 
+// Find makes g a handle that can end the ID's last try, whatever has become of that. It takes and writes nothing.
+func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
+	h := e.newHandle(req.ID, 0)
+	if err := h.flush(ctx); err != nil {
+		return err
+	}
+	h.try, h.holder, h.found = "", newVersion(), true
+	for _, s := range h.all() {
+		r, err := h.read(ctx, s)
+		if err != nil {
+			return err
+		} else if h.try == "" && r.Committed != "" {
+			return h.duplicate(ctx, new(Duplicate))
+		}
+		h.try = cmp.Or(h.try, r.last().Name)
+		if t := r.find(h.try); t != nil {
+			s.used = true
+			h.noteBase(t)
+		}
+	}
+	if g.engine, g.id, g.parts = e, h, h.parts(); len(g.parts) == 0 {
+		return ErrUnknownID
+	}
+	return nil
+}
+
 // all returns the sides that may have a record.
 func (h *handle) all() []*side {
 	if h.global().key == "" {

@@ -462,3 +462,42 @@ func TestABadIDLeaseOrTimeIsNamedAndChangesNothing(t *testing.T) {
 	}
 	assert.Empty(t, g.Keys())
 }
+
+func mustFind(t *testing.T, p *rig.Process) *rediscaps.Reservation {
+	t.Helper()
+	r, err := p.Find(t.Context(), job)
+	require.NoError(t, err)
+	return r
+}
+
+func TestFindEndsALapsedJobThatResumeIsRefused(t *testing.T) {
+	eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
+		_, err := p.Find(t.Context(), job)
+		require.ErrorIs(t, err, rediscaps.ErrNotFound)
+		p.MustReserve(jobOf(400).Lease(time.Second))
+		g.Advance(2 * time.Second)
+		require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(601)))
+		_, err = p.Resume(t.Context(), job)
+		require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
+
+		p.MustReport(mustFind(t, p), 50)
+		p.AssertBudget(651, 0)
+		_, err = p.Find(t.Context(), job)
+		assertDuplicate(t, err, false)
+	})
+}
+
+func TestFindTakesOverOnlyByEnding(t *testing.T) {
+	eachLayout(t, func(t *testing.T, _ *rig.Gateway, p *rig.Process) {
+		first := p.MustReserve(jobOf(400))
+		found := mustFind(t, p)
+		require.NoError(t, first.Extend(t.Context()))
+		mustResume(t, p)
+		require.NoError(t, found.Cancel(t.Context()))
+		p.AssertBudget(0, 0)
+
+		require.NoError(t, mustFind(t, p).Cancel(t.Context()))
+		p.MustReport(mustFind(t, p), 50)
+		assert.Equal(t, rig.TokensTaken(50), p.Taken(rig.Acme))
+	})
+}
