@@ -60,6 +60,7 @@ linters:
           deny: *ours
           allow:
             - github.com/rediscaps/rediscaps/internal/store
+            - github.com/rediscaps/rediscaps/internal/keys
         cache:
           files: ["**/internal/cache/*.go", "!$test"]
           list-mode: lax

@@ -89,6 +89,9 @@ type CountConfig struct {
 	// RememberIDs is how long a request's ID is kept after its end or its lease, and so how
 	// late a retry or a Refund may come. The default is 24 h.
 	RememberIDs time.Duration
+
+	// Journal, if set, keeps the state across restarts. It is for [NewLocalCountLimiter] only.
+	Journal Journal
 }
 
 const (

@@ -35,6 +35,9 @@ func NewCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimit
 	if err := checkLimiterClient(client); err != nil {
 		return nil, err
 	}
+	if cfg.Journal != nil {
+		return nil, configErrorf("Journal is for NewLocalCountLimiter, and this limiter keeps its state in Redis")
+	}
 	return newCountLimiter(client, cfg)
 }
 
@@ -44,6 +47,9 @@ func NewCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimit
 // Its counters are in memory, and two limiters share nothing. After a restart the
 // callbacks re-seed caps and budgets, and windows start again. Prefetch and
 // RequireRedis have no effect.
+//
+// With a [Journal] the state outlasts a restart. The first limiter on it loads it, and
+// if that fails the error is an [ErrUnavailable] that gives the cause.
 func NewLocalCountLimiter(cfg CountConfig) (*CountLimiter, error) { return newCountLimiter(nil, cfg) }
 
 func newCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimiter, error) {

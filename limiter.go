@@ -16,6 +16,7 @@ import (
 	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/link"
 	"github.com/rediscaps/rediscaps/internal/memstore"
+	"github.com/rediscaps/rediscaps/internal/purge"
 	"github.com/rediscaps/rediscaps/internal/quota"
 	"github.com/rediscaps/rediscaps/internal/redisstore"
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -35,6 +36,9 @@ type limiter struct {
 	observer observer
 
 	engine *quota.Engine
+
+	// erase deletes the keys that begin with prefix. tenant is that of their hash tag.
+	erase func(ctx context.Context, tenant, prefix string) error
 
 	unknownPlans unknownPlans
 
@@ -57,9 +61,18 @@ func newLimiter(client redis.UniversalClient, kind Store, cfg CountConfig) (*lim
 	if kind == StoreSize {
 		l.keyKind, settings.Lease = keys.Size, 0 // Nothing is reserved.
 	}
-	if client == nil {
-		settings.Store = memstore.New()
-	} else {
+	switch {
+	case cfg.Journal != nil:
+		durable, err := openJournal(cfg.Journal)
+		if err != nil {
+			return nil, err
+		}
+		settings.Store, settings.Durable, l.erase = durable, true, durable.Purge
+	case client == nil:
+		memory := memstore.New()
+		settings.Store, l.erase = memory, memory.Purge
+	default:
+		l.erase = func(ctx context.Context, _, prefix string) error { return purge.Prefix(ctx, client, luaFiles, prefix) }
 		onRedis := redisstore.New(client, limiterScripts(), cfg.Timeout)
 		if kind != StoreSize { // An evicted size limit is only read again.
 			onRedis.OnEviction(func(err error) {

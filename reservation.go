@@ -59,6 +59,8 @@ func (r *Reservation) Counters() (counters []Counter) {
 // The error matches [ErrUnavailable] too if no recount was possible, or if ctx's
 // deadline passed, by at least 50 ms from the call, before a cap was confirmed.
 // To wait for the answer in any case, pass a context with no deadline.
+//
+// With a [Journal], it is an ErrUnavailable if the commit is not durable yet.
 func (r *Reservation) Commit(ctx context.Context) error {
 	if r == nil || r.limiter == nil {
 		return nil
@@ -139,15 +141,18 @@ func (r *Reservation) eachCalled(name string, f func(limit string, reserved int6
 
 // Cancel says that the work has failed, so its amounts come free, except in a
 // window and except for what was reported. If Redis is down it is told later, and
-// Cancel returns nil.
+// Cancel returns nil. Its only error is an [ErrUnavailable] from a [Journal].
 //
 // If ctx has ended, the create's write may still land, so a cap's amount comes free
 // only after a tenth of the Lease.
 func (r *Reservation) Cancel(ctx context.Context) error {
-	if r != nil && r.limiter != nil {
-		_ = r.grant.End(ctx, quota.Ending{Failed: true, Lingers: hasEnded(ctx)}) // The observer is told of an overrun.
+	if r == nil || r.limiter == nil {
+		return nil
 	}
-	return nil
+	if err := r.grant.End(ctx, quota.Ending{Failed: true, Lingers: hasEnded(ctx)}); errors.Is(err, store.ErrUnwritten) {
+		return err
+	}
+	return nil // The observer is told of an overrun.
 }
 
 func checkKept(n, reserved int64) error {

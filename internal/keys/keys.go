@@ -87,6 +87,14 @@ func OfKind(namespace, tenant string, kind Kind) (prefix, infix string) {
 	return TenantPrefix(namespace, tenant) + string(kind) + ":", ""
 }
 
+// Split returns the tenant in a key's hash tag, and the key's kind.
+func Split(key string) (tenant string, kind Kind) {
+	tag, rest, _ := strings.Cut(strings.TrimPrefix(key, Prefix), "}:")
+	_, tenant, _ = strings.Cut(tag, ":")
+	name, _, _ := strings.Cut(rest, ":")
+	return unescape(tenant), Kind(name)
+}
+
 // EncodeValue is one variable's part of a key. The parts go in order of name.
 func EncodeValue(variable, value string) string {
 	return ":" + Escape(variable) + "=" + Escape(value)

@@ -94,3 +94,22 @@ func TestALocalSizeLimiterFollowsItsPlan(t *testing.T) {
 		}
 	})
 }
+
+// listJournal cannot be compared. Its methods are never called.
+type listJournal struct {
+	rediscaps.Journal
+	_ []byte
+}
+
+func TestAJournalThatCannotServeIsAnErrConfig(t *testing.T) {
+	t.Parallel()
+	cfg := rediscaps.CountConfig{Limits: []rediscaps.Limit{{Namespace: "shop", Name: "calls", Window: time.Hour}}}
+	for cause, journal := range map[string]rediscaps.Journal{"pass a pointer": listJournal{}, "is a nil": (*listJournal)(nil)} {
+		cfg.Journal = journal
+		_, err := rediscaps.NewLocalCountLimiter(cfg)
+		require.ErrorIs(t, err, rediscaps.ErrConfig)
+		require.ErrorContains(t, err, cause)
+	}
+	_, err := rediscaps.NewCountLimiter(rig.NewServer(t).Admin, cfg)
+	require.ErrorContains(t, err, "Journal is for NewLocalCountLimiter")
+}

@@ -5,6 +5,8 @@
 // Counters are spread over shards by their tenant, so one lock covers a whole
 // request, and different tenants seldom share it. A shard that has counters keeps
 // a timer, which drops those that have expired. There is no goroutine to stop.
+//
+// [Durable] (durable.go) wraps a store to keep it in a journal, whose format is in format.go.
 package memstore
 
 import (
@@ -35,6 +37,9 @@ type Store struct {
 	seed    maphash.Seed
 	serial  atomic.Int64 // of the last recount to begin
 	shards  [shardCount]shard
+
+	// expiring, if set, is called under a shard's lock before it drops what has expired.
+	expiring atomic.Pointer[func(sh *shard, now time.Duration)]
 }
 
 type shard struct {
@@ -117,6 +122,9 @@ func (s *Store) cleanLater(sh *shard) {
 		sh.mu.Lock()
 		defer sh.mu.Unlock()
 		now := s.elapsed()
+		if expiring := s.expiring.Load(); expiring != nil {
+			(*expiring)(sh, now)
+		}
 		maps.DeleteFunc(sh.counters, func(_ string, c *counter) bool {
 			if c.exists(now) {
 				return false

@@ -54,17 +54,22 @@ func (st step) saveRecord(r *store.Record, stamps []store.Stamp) {
 	saved := record{names: r.Names, ends: st.now + r.Keep, StoredRecord: store.StoredRecord{
 		Version: r.Version, Body: r.Body, Written: st.now, WallTime: st.wallTime(), Stamps: stamps,
 	}}
+	st.putRecord(r.Key, st.own(r), saved)
+}
+
+// putRecord replaces the key's record at a place, or with -1 adds one.
+func (st step) putRecord(key string, place int, saved record) {
 	if st.records.byKey == nil {
 		st.records = records{byKey: make(map[string][]record), due: make(map[time.Duration][]string)}
 		st.startCleaning()
 	}
-	if i := st.own(r); i >= 0 {
-		st.records.byKey[r.Key][i] = saved
+	if place >= 0 {
+		st.records.byKey[key][place] = saved
 	} else {
-		st.records.byKey[r.Key] = append(st.records.byKey[r.Key], saved)
+		st.records.byKey[key] = append(st.records.byKey[key], saved)
 	}
 	minute := saved.ends.Truncate(cleanEvery) + cleanEvery
-	st.records.due[minute] = append(st.records.due[minute], r.Key)
+	st.records.due[minute] = append(st.records.due[minute], key)
 }
 
 // clean drops the records that have expired.

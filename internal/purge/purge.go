@@ -36,20 +36,23 @@ const (
 var errServerChanged = errors.New("the tenant's keys moved to another server during the scan")
 
 // Tenant deletes the keys of a tenant, which must not be empty. lua holds lua/*.lua.
-func Tenant(ctx context.Context, client redis.UniversalClient, lua fs.FS, namespace, tenant string) (err error) {
-	p := purge{link: link.New(client, timeout), script: link.NewScript(script.Source(lua, "scan"))}
+func Tenant(ctx context.Context, client redis.UniversalClient, lua fs.FS, namespace, tenant string) error {
+	if err := Prefix(ctx, client, lua, keys.TenantPrefix(namespace, tenant)); err != nil {
+		return err
+	}
 	// What a tenant's IDs were charged on Global limits is recorded beside those.
-	for _, p.prefix = range []string{keys.TenantPrefix(namespace, tenant), keys.IDPrefix(namespace, tenant, true)} {
-		for range maxScans {
-			if err = p.scanAndDelete(ctx); !errors.Is(err, errServerChanged) {
-				break
-			}
-		}
-		if err != nil {
-			return err
+	return Prefix(ctx, client, lua, keys.IDPrefix(namespace, tenant, true))
+}
+
+// Prefix deletes the keys that begin with prefix, which must include a whole hash tag.
+func Prefix(ctx context.Context, client redis.UniversalClient, lua fs.FS, prefix string) (err error) {
+	p := purge{link: link.New(client, timeout), script: link.NewScript(script.Source(lua, "scan")), prefix: prefix}
+	for range maxScans {
+		if err = p.scanAndDelete(ctx); !errors.Is(err, errServerChanged) {
+			break
 		}
 	}
-	return nil
+	return err
 }
 
 type purge struct {

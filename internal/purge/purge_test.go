@@ -155,3 +155,38 @@ func TestAPurgeFailsWhileItsSlotIsMovingAndThenFollowsIt(t *testing.T) {
 	rig.PurgeAcme(t, unaware)
 	assert.Empty(t, s.Keys())
 }
+
+func TestALimitersPurgeErasesOneTenantsCountersAndIDs(t *testing.T) {
+	t.Parallel()
+	limits := []rediscaps.Limit{
+		{Namespace: "shop", Name: "calls", Max: 10, Window: time.Hour, Variables: []string{"user"}},
+		{Namespace: "shop", Name: "monthly", Max: 10, Period: rediscaps.Month},
+		{Namespace: "shop", Name: "all", Max: 100, Window: time.Hour, Global: true},
+	}
+	rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
+		p, ctx := g.Start(), t.Context()
+		purged, other := rediscaps.For("a:b").With("user", "ann"), rediscaps.For("a:bc").With("user", "ann")
+		require.NoError(t, p.Spend(ctx, purged.ID("job").N(9)))
+		require.NoError(t, p.Spend(ctx, other.ID("job").N(9)))
+		require.ErrorIs(t, p.PurgeTenant(ctx, ""), rediscaps.ErrInvalid)
+		require.NoError(t, p.PurgeTenant(ctx, "a:b"))
+
+		require.NoError(t, p.Spend(ctx, purged.ID("job").N(10)))
+		require.ErrorIs(t, p.Spend(ctx, other.ID("job")), rediscaps.ErrDuplicate)
+		assert.EqualValues(t, 1, p.MustAvailable(other))
+		assert.EqualValues(t, 28, p.CounterOf(other, "all").Used)
+	})
+}
+
+func TestALimitersPurgeLeavesTheCacheAndEndsItsBlocks(t *testing.T) {
+	t.Parallel()
+	s := rig.NewShop(t, rediscaps.Limit{Namespace: "shop", Name: "calls", Max: 100_000, Window: time.Hour})
+	p, req := s.Start(func(cfg *rediscaps.CountConfig) { cfg.Lease, cfg.Prefetch = time.Hour, time.Minute }), rediscaps.For("acme")
+	require.NoError(t, s.Admin.Set(t.Context(), rig.AcmePrefix+"e:users:1", "x", 0).Err())
+	for range 200 {
+		require.NoError(t, p.Spend(t.Context(), req))
+	}
+	require.NoError(t, p.PurgeTenant(t.Context(), "acme"))
+	require.NoError(t, p.Drain(t.Context()))
+	assert.Equal(t, []string{rig.AcmePrefix + "e:users:1"}, s.Keys())
+}

@@ -60,6 +60,9 @@ func needsConfirming(p store.Part) bool {
 
 // finish is [flight.Finish] for work that Drain waits for.
 func (e *Engine) finish(ctx context.Context, late error, work func(context.Context) error) error {
+	if late == nil && e.Durable {
+		late = unwritten(fmt.Errorf("%w in time: %w", store.ErrUnwritten, context.DeadlineExceeded))
+	}
 	e.background.Add(1)
 	return flight.Finish(ctx, late, func(ctx context.Context) error {
 		defer e.background.Add(-1)
@@ -83,7 +86,7 @@ func (e *Engine) settle(caller context.Context, start time.Duration, op Op, part
 	doubted, outage := e.tellStore(ctx, start, parts, confirmed)
 	if len(doubted) == 0 {
 		e.reportEnd(ctx, start, op, &parts[0], outage)
-		return nil
+		return unwritten(outage)
 	}
 	// A check can wait for the database, so any deadline of the caller's counts.
 	first := parts[0]
@@ -98,7 +101,16 @@ func (e *Engine) conclude(ctx context.Context, start time.Duration, op Op, first
 	if overrun == nil {
 		e.reportEnd(ctx, start, op, first, outage)
 	}
-	return overrun
+	return cmp.Or(overrun, unwritten(outage))
+}
+
+// unwritten returns the caller's error for an ending that has failed and will be retried. Only
+// a journal's failure is one, since its users are promised that what has returned is durable.
+func unwritten(failure error) error {
+	if !errors.Is(failure, store.ErrUnwritten) {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", ErrUnavailable, failure)
 }
 
 // tellStore returns the parts to check, and the store's error if any.

@@ -43,6 +43,7 @@ type Config struct {
 	RememberIDs     time.Duration
 	MaxCallbacks    int
 	RequireStore    bool // there is no fallback
+	Durable         bool // an ending that the store has not confirmed is an error
 
 	// IsAnswer reports whether a callback's error is one that trying again would
 	// repeat, such as "no such tenant".

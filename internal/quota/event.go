@@ -116,7 +116,9 @@ func (e *Engine) reportEnd(ctx context.Context, start time.Duration, op Op, firs
 		return
 	}
 	event := Event{Op: op, Start: start, Counter: first.Counter, Amount: first.Amount, Err: outage}
-	if outage != nil {
+	if failure := unwritten(outage); failure != nil {
+		event.Err = failure
+	} else if outage != nil {
 		event.Outcome = outcomeFallback
 	}
 	e.Observer(ctx, event)

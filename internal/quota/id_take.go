@@ -32,6 +32,7 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 		}
 	}
 	switch {
+	case errors.Is(err, store.ErrUnwritten): // It has not run.
 	case err != nil && answered != nil && !req.Spend && req.purpose != toResume: // It may have run. A charge then stands.
 		h.undo(ctx, s, false)
 	case err == nil && answered == nil: // It has run before, and its answer was lost.

@@ -39,6 +39,9 @@ var (
 	// ErrClosed is matched when no later call can succeed.
 	ErrClosed = errors.New("the store is closed")
 
+	// ErrUnwritten is matched when a step was undone because it could not be made durable.
+	ErrUnwritten = errors.New("the journal could not be written")
+
 	// ErrAhead is matched when a step's time is more than MostAhead after the store's.
 	ErrAhead = errors.New("the time is in the future")
 
