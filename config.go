@@ -63,8 +63,8 @@ type CountConfig struct {
 	// [log/slog.Default].
 	Observer func(context.Context, Event)
 
-	// SpentFunc, if set, re-seeds budgets as Counter does caps. Without it a
-	// budget starts again from 0 if Redis loses it.
+	// SpentFunc, if set, re-seeds budgets as Counter does caps. Without it, a budget that
+	// a restart or failover has lost comes back only as far as running processes have seen it.
 	SpentFunc SpentFunc
 
 	// AnchorFunc, if set, gives each budget's counter its own billing dates.

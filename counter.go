@@ -108,7 +108,7 @@ type CounterFunc func(ctx context.Context, key Key) (int64, error)
 
 // SpentFunc returns what the source of truth has recorded for one budget's
 // counter, from start until before end. It runs under the same rules as a
-// [CounterFunc]. The record may be written before the report or some time after.
+// [CounterFunc]. The record may be written during the work, or some time after it.
 type SpentFunc func(ctx context.Context, key Key, start, end time.Time) (int64, error)
 
 // AnchorFunc returns the moment from which a budget's periods are laid out, such
@@ -117,5 +117,5 @@ type SpentFunc func(ctx context.Context, key Key, start, end time.Time) (int64, 
 //
 // It runs with [MaxFunc], under the same rules, and not on every request. If it
 // gives a new anchor, the period under way keeps its usage, and ends at the first
-// new boundary that is not before its old end.
+// new boundary that is at most a tenth of a period before the end that it first had.
 type AnchorFunc func(ctx context.Context, key Key) (time.Time, error)

@@ -68,6 +68,10 @@ func newCountLimiter(client redis.UniversalClient, cfg CountConfig) (*CountLimit
 // result unchanged, so that nobody retries a create that succeeded; an overrun
 // goes to the observer. Otherwise the error is as for [CountLimiter.Reserve].
 //
+// If create fails after ctx has ended, a budget is still charged the report, or else the
+// estimate. After that, a context error or a timeout, a cap keeps its slot for a tenth of
+// the Lease, since the write may still land.
+//
 // Give create's context to [CountLimiter.Report]. That context is cancelled, with
 // the cause [ErrLeaseLost], if a concurrent limit's slot cannot be kept.
 func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.Context) error) (err error) {
@@ -158,7 +162,7 @@ func (l *limiter) take(ctx context.Context, g *quota.Grant, rules *ruleSet, req 
 // Release says that req's amount was deleted. Call it after the delete has
 // landed, with the attributes that the caps need. It takes one round trip, and does
 // its work even when ctx is cancelled. If Redis is down it is told later, and
-// Release returns nil.
+// Release returns nil. On a limiter with no Counter, and so no cap, it is an [ErrConfig].
 //
 // A Release is only a reason to recount. So one that is repeated or mistaken
 // admits nobody, and one that is forgotten is made up for after RecheckAfter.

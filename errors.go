@@ -270,7 +270,7 @@ func unavailable(ctx context.Context, err error) error {
 	case nil, *LimitError, *SizeError, *DuplicateError:
 		return err
 	}
-	if isCancellation(ctx, err) || isPermanent(err) || errors.Is(err, ErrUnavailable) || errors.Is(err, ErrLeaseLost) {
+	if isCancellation(ctx, err) || isPermanent(err) || errors.Is(err, ErrUnavailable) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", ErrUnavailable, err)

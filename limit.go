@@ -41,8 +41,8 @@ const (
 //	budget      Period           what is spent in a calendar or billing period
 //
 // Namespace and Name identify a limit. A change of Max, Plans, Unit, Shadow or
-// FailOpen keeps its counters. A change of anything else gives it new ones, since
-// the old numbers would mean something else.
+// FailOpen keeps its counters, and so does one of a budget's Conditions. A change of anything
+// else gives it new ones, since the old numbers would mean something else.
 type Limit struct {
 	// Namespace is the same for all limits of a limiter.
 	Namespace Namespace

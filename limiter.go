@@ -175,6 +175,8 @@ func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant
 		}
 		e.Outcome, e.Counter, e.Usage, e.Period, e.Amount = quota.Outcome(OutcomeRefused), refusal.Counter, refusal.Usage, refusal.Period(), refusal.Amount
 		e.Credit = refusal.Credit()
+	} else if errors.Is(err, ErrLeaseLost) && !errors.Is(err, ErrUnavailable) {
+		e.Err = err
 	} else if e.Err = unavailable(ctx, idError(l.engine.IDOf(ctx), err)); errors.Is(e.Err, ErrDuplicate) {
 		e.Outcome = quota.Outcome(OutcomeDuplicate)
 	}

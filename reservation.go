@@ -51,10 +51,11 @@ func (r *Reservation) Counters() (counters []Counter) {
 // Commit says that the create has landed. It takes one round trip, or none if
 // only windows apply and nothing was reported.
 //
-// It returns nil or [ErrOverrun], which means that the tenant may be over a cap:
+// It returns nil or [ErrOverrun], which means that the tenant may be over a cap or a budget:
 // Redis no longer held the reservation, because the lease ran out, the counter
 // was lost or Redis is down, and a recount could not confirm that there was room.
-// A caller who needs a hard cap deletes the entity then, and calls Release.
+// A budget is charged all the same. A caller who needs a hard cap deletes the entity then,
+// and calls Release.
 //
 // The error matches [ErrUnavailable] too if no recount was possible, or if ctx's
 // deadline passed, by at least 50 ms from the call, before a cap was confirmed.

@@ -80,10 +80,6 @@ func readEntries(cmd *redis.Cmd, ops []*readOp) error {
 	return nil
 }
 
-// outageReplies begin the errors by which Envoy says that it has lost a key's
-// server, and by which that server says that it cannot be read now.
-var outageReplies = []string{"upstream failure", "no upstream host", "LOADING", "MASTERDOWN", "CLUSTERDOWN", "BUSY"}
-
 // text returns one value of the reply, or "" if it has none. Envoy's proxy sends a
 // GET for each key, and puts each one's error in the place of its value.
 func (op *readOp) text(value any) string {
@@ -94,10 +90,8 @@ func (op *readOp) text(value any) string {
 	failure, _ := value.(error)
 	switch {
 	case failure == nil, redis.HasErrorPrefix(failure, "WRONGTYPE"): // Redis's own MGET takes that for a missing key.
-	case slices.ContainsFunc(outageReplies, func(reply string) bool { return redis.HasErrorPrefix(failure, reply) }):
-		op.err = fmt.Errorf("%w: %w", link.ErrDown, failure)
 	default:
-		op.err = fmt.Errorf("redis refused to read a key: %w", failure)
+		op.err = link.ElementError(failure)
 	}
 	return ""
 }
