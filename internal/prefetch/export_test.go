@@ -35,16 +35,14 @@ func (c *Control) eachShard(f func(*shard)) {
 func (c *Control) FireTimers() {
 	now := c.pool.Now()
 	c.eachShard(func(s *shard) {
-		for key, counter := range s.counters {
+		for _, counter := range s.counters {
 			for _, b := range slices.Clone(counter.open) {
 				if now >= b.ends {
 					b.close()
 				}
 			}
-			if counter.idle(now) {
-				delete(s.counters, key)
-			}
 		}
+		s.dropIdle(now)
 	})
 }
 

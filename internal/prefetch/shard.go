@@ -18,7 +18,12 @@ type shard struct {
 	mu       sync.Mutex
 	counters map[string]*counter // nil while it has no timer
 	largest  int                 // the most that the map has held
-	_        [32]byte            // Shards must not share a cache line.
+
+	// last is the result for lastID. It spares a busy counter the building of its key.
+	last   *counter
+	lastID store.Counter
+
+	_ [48]byte // Shards must not share a cache line.
 }
 
 // lock locks the counter's shard. The caller must unlock it.
@@ -33,7 +38,14 @@ func (l *Pool) lock(c store.Counter) *shard {
 
 // find returns nil if the shard knows nothing of the counter. It needs the lock.
 func (s *shard) find(c store.Counter) *counter {
-	return s.counters[string(c.AppendKey(make([]byte, 0, store.KeySize)))]
+	if s.last != nil && c == s.lastID {
+		return s.last
+	}
+	found := s.counters[string(c.AppendKey(make([]byte, 0, store.KeySize)))]
+	if found != nil {
+		s.last, s.lastID = found, c
+	}
+	return found
 }
 
 // counter is find, but adds the counter if need be.
@@ -51,14 +63,17 @@ func (s *shard) counter(id store.Counter) *counter {
 	return c
 }
 
+func (s *shard) dropIdle(now time.Duration) {
+	s.last, s.lastID = nil, store.Counter{}
+	maps.DeleteFunc(s.counters, func(_ string, c *counter) bool { return c.idle(now) })
+}
+
 // cleanLater drops the counters that have become idle, until there are none.
 func (s *shard) cleanLater() {
 	time.AfterFunc(max(s.pool.life, 10*time.Millisecond), func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		now := s.pool.Now()
-		maps.DeleteFunc(s.counters, func(_ string, c *counter) bool { return c.idle(now) })
-		if len(s.counters) == 0 {
+		if s.dropIdle(s.pool.Now()); len(s.counters) == 0 {
 			s.counters, s.largest = nil, 0
 			return
 		}
