@@ -159,10 +159,17 @@ type observer struct {
 	log    defaultLog                   // if notify is nil
 }
 
-// emit fills in the store, and the outcome if Err decides it.
 func (o *observer) emit(ctx context.Context, e *Event) {
+	if o.complete(ctx, e) {
+		callObserver(ctx, o.notify, e)
+	}
+}
+
+// complete fills in the store, and the outcome if Err decides it. It reports whether there
+// is an Observer to notify, and otherwise logs the event.
+func (o *observer) complete(ctx context.Context, e *Event) bool {
 	if o.notify == nil && (e.Outcome == OutcomeRefused || e.Outcome == OutcomeDuplicate || e.Err == nil && e.Drift == 0) {
-		return
+		return false
 	}
 	if e.Store = o.store; e.Outcome == "" {
 		e.Outcome = OutcomeOK
@@ -172,20 +179,21 @@ func (o *observer) emit(ctx context.Context, e *Event) {
 	}
 	if o.notify == nil {
 		o.log.add(ctx, e)
-		return
 	}
-	callObserver(ctx, o.notify, e)
+	return o.notify != nil
 }
 
-// callObserver contains a panic. On a goroutine of ours it would end the process,
-// and on the caller's it would lose a grant that nobody could then cancel.
 func callObserver(ctx context.Context, observe func(context.Context, Event), e *Event) {
-	defer func() {
-		if cause := recover(); cause != nil {
-			logObserverPanic(ctx, e.Op, cause, debug.Stack())
-		}
-	}()
+	defer containPanic(ctx, e.Op)
 	observe(ctx, *e)
+}
+
+// containPanic is deferred around an observer. On a goroutine of ours a panic would end the
+// process, and on the caller's it would lose a grant that nobody could then cancel.
+func containPanic(ctx context.Context, op Op) {
+	if cause := recover(); cause != nil {
+		logObserverPanic(ctx, op, cause, debug.Stack())
+	}
 }
 
 func logObserverPanic(ctx context.Context, op Op, cause any, stack []byte) {

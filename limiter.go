@@ -186,7 +186,9 @@ func (l *limiter) finish(ctx context.Context, start time.Duration, op Op, tenant
 
 // observe passes an event of package quota on to the observer.
 func (l *limiter) observe(ctx context.Context, e quota.Event) {
-	event := Event{Op: Op(e.Op), Outcome: Outcome(e.Outcome), Amount: e.Amount, Drift: e.Drift, Err: e.Err, rise: e.Rise, ID: l.engine.IDOf(ctx)}
+	var event Event // It is large, and a literal would be built elsewhere and copied.
+	event.Op, event.Outcome, event.Amount, event.Drift, event.Err, event.rise = Op(e.Op), Outcome(e.Outcome), e.Amount, e.Drift, e.Err, e.Rise
+	event.ID = l.engine.IDOf(ctx)
 	if e.Counter.Rule == nil {
 		event.Counter.Key = Key{Namespace: l.rules.Load().namespace, Tenant: e.Counter.Tenant}
 	} else {
@@ -196,7 +198,10 @@ func (l *limiter) observe(ctx context.Context, e quota.Event) {
 	if e.Start != quota.InMemory {
 		event.Duration = l.engine.Now() - e.Start
 	}
-	l.observer.emit(ctx, &event)
+	if l.observer.complete(ctx, &event) {
+		defer containPanic(ctx, event.Op)
+		l.observer.notify(ctx, event)
+	}
 }
 
 func keyOf(c store.Counter) Key {
@@ -225,7 +230,8 @@ func grantedCounters(parts []store.Part) []Counter {
 }
 
 func (c *Counter) set(of store.Counter, u store.Usage, period store.Period, credit int64) {
-	c.Key, c.Max, c.Used, c.Reserved, c.ResetsIn, c.Concurrent = keyOf(of), u.Max, u.Used, u.Reserved, u.ResetsIn, of.Rule.Kind.Slots
+	c.Key.Namespace, c.Key.Limit, c.Key.Tenant, c.Key.values = Namespace(of.Rule.Namespace), of.Rule.Name, of.Tenant, of.Values
+	c.Max, c.Used, c.Reserved, c.ResetsIn, c.Concurrent = u.Max, u.Used, u.Reserved, u.ResetsIn, of.Rule.Kind.Slots
 	switch c.Credit = credit; {
 	case !of.Rule.Kind.Periodic:
 		c.Window = of.Rule.Window
