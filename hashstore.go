@@ -28,7 +28,9 @@ type HashConfig struct {
 	Namespace Namespace
 	Name      string
 
-	// TTL is how long an entry lives, to the millisecond. It is required.
+	// TTL is how long an entry lives, to the millisecond. It is required. An entry
+	// that a loader fills gets up to a tenth less, at random, of this or of NotFoundTTL,
+	// so that entries that are loaded together do not expire together.
 	TTL time.Duration
 
 	// NotFoundTTL is how long a loader's [ErrNotFound] is cached. By default it

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
@@ -109,11 +110,21 @@ func (c *Cache) replacementFor(l *load, it *item) (replacement, error) {
 		if err := c.checkStorable(l.tenant, it.result); err != nil {
 			return replacement{}, err
 		}
-		return replacement{it.result.stored(), c.cfg.TTL}, nil
+		return replacement{it.result.stored(), c.jittered(c.cfg.TTL)}, nil
 	case c.cfg.NotFoundTTL > 0:
-		return replacement{string(kindNotFound), c.cfg.NotFoundTTL}, nil
+		return replacement{string(kindNotFound), c.jittered(c.cfg.NotFoundTTL)}, nil
 	}
 	return replacement{}, nil
+}
+
+// jittered takes up to a tenth off ttl, so that entries that were loaded together do not
+// expire together. A refresh keeps at least half of its time.
+func (c *Cache) jittered(ttl time.Duration) time.Duration {
+	most := ttl / 10
+	if ttl > c.cfg.RefreshAfter {
+		most = min(most, (ttl-c.cfg.RefreshAfter)/2)
+	}
+	return ttl - rand.N(most+1).Truncate(time.Millisecond) //nolint:gosec // it need not be secret
 }
 
 // storeResults puts a finished load's results in place of its leases.

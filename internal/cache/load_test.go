@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -170,4 +171,35 @@ func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
 	assert.Equal(t, "Bob", p.through("bob", "Bob"))
 	s.advance(time.Minute)
 	assert.Equal(t, "Ann", p.through("ann", "Ann"))
+}
+
+func TestEntriesThatAreLoadedTogetherDoNotExpireTogether(t *testing.T) {
+	t.Parallel()
+	ids := numberedIDs(100)
+	for name, c := range map[string]struct {
+		rows         map[string]string
+		refreshAfter time.Duration
+		spread       time.Duration
+	}{
+		"values":                    {rows: rowsOf(ids...), spread: 6 * time.Minute},
+		"not found":                 {spread: 6 * time.Minute},
+		"with time left to refresh": {rows: rowsOf(ids...), refreshAfter: 56 * time.Minute, spread: 2 * time.Minute},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newServer(t)
+			p := startCache(s, cacheNotFoundFor(time.Hour), func(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = c.refreshAfter })
+			began := time.Now()
+			p.page(func(context.Context, []string) (map[string]string, error) { return c.rows, nil }, ids...)
+			var ttls []time.Duration
+			for _, key := range s.keys() {
+				if ttl := s.admin.PTTL(t.Context(), key).Val(); ttl > c.refreshAfter { // Not the markers.
+					ttls = append(ttls, ttl)
+				}
+			}
+			require.Len(t, ttls, len(ids)+1, "the entries and their generation")
+			assert.LessOrEqual(t, slices.Max(ttls), time.Hour)
+			assert.GreaterOrEqual(t, slices.Min(ttls), time.Hour-c.spread-time.Since(began)-time.Millisecond)
+			assert.Greater(t, slices.Max(ttls)-slices.Min(ttls), c.spread/2)
+		})
+	}
 }
