@@ -63,18 +63,18 @@ type Counter struct {
 
 	// Used is what exists, what the current window has admitted, or what a
 	// budget has spent in this period. It can exceed a Max that was lowered, or
-	// after a report of more than was reserved.
+	// after a report of more than was reserved. For a token bucket it is what is missing.
 	Used int64
 
 	// Reserved is held by work in flight. It is not part of Used.
 	Reserved int64
 
-	// Window is the limit's window, fixed or sliding. It is 0 for other kinds.
+	// Window is the limit's Window. It is 0 for the kinds that have none.
 	Window time.Duration
 
 	// ResetsIn is what is left of a fixed window or of a budget's period. For a
 	// sliding limit it is the time until the oldest part of Used comes free. A
-	// window's is 0 until first use.
+	// window's is 0 until first use. A token bucket's is the time until it is full.
 	ResetsIn time.Duration
 
 	// Concurrent is set for a concurrent limit. What is running is Reserved.

@@ -26,6 +26,7 @@ const maxLimitsFile = 4 << 20
 //	  {"namespace": "shop", "name": "seats", "max": "unlimited"},
 //	  {"namespace": "shop", "name": "hooks", "max": 1, "plans": {"pro": 20, "business": "unlimited"}},
 //	  {"namespace": "shop", "name": "calls", "max": 600, "window": "1m", "sliding": true},
+//	  {"namespace": "shop", "name": "searches", "max": 20, "window": "10s", "refill": true},
 //	  {"namespace": "shop", "name": "exports", "max": 2, "concurrent": true},
 //	  {"namespace": "shop", "name": "monthly", "max": 1000000, "period": "month", "unit": "tokens"},
 //	  {
@@ -88,6 +89,7 @@ type limitForm struct {
 	Unit       string              `json:"unit,omitempty" yaml:"unit,omitempty"`
 	Window     strictjson.Duration `json:"window,omitempty" yaml:"window,omitempty"`
 	Sliding    bool                `json:"sliding,omitempty" yaml:"sliding,omitempty"`
+	Refill     bool                `json:"refill,omitempty" yaml:"refill,omitempty"`
 	Concurrent bool                `json:"concurrent,omitempty" yaml:"concurrent,omitempty"`
 	Period     Period              `json:"period,omitempty" yaml:"period,omitempty"`
 	Variables  []string            `json:"variables,omitempty" yaml:"variables,omitempty"`
@@ -100,7 +102,7 @@ type limitForm struct {
 func (l Limit) form() limitForm {
 	return limitForm{
 		Namespace: l.Namespace, Name: l.Name, Max: strictjson.Amount(l.Max), Plans: strictjson.AmountsOf(l.Plans), Unit: l.Unit,
-		Window: strictjson.Duration(l.Window), Sliding: l.Sliding, Concurrent: l.Concurrent, Period: l.Period,
+		Window: strictjson.Duration(l.Window), Sliding: l.Sliding, Refill: l.Refill, Concurrent: l.Concurrent, Period: l.Period,
 		Variables: l.Variables, Conditions: l.Conditions, Global: l.Global, Shadow: l.Shadow, FailOpen: l.FailOpen,
 	}
 }
@@ -145,6 +147,7 @@ func (l *Limit) decode(data []byte) error {
 		strictjson.Optional("unit", (*strictjson.Name)(&l.Unit)),
 		strictjson.Optional("window", &window),
 		strictjson.Optional("sliding", &l.Sliding),
+		strictjson.Optional("refill", &l.Refill),
 		strictjson.Optional("concurrent", &l.Concurrent),
 		strictjson.Optional("period", &period),
 		strictjson.Optional("variables", &variables),

@@ -31,12 +31,13 @@ const (
 // Limit is a definition: plain data that holds no state and round-trips through
 // JSON. See [ParseLimits] for that form, and for YAML and Viper.
 //
-// There are five kinds of limit. Any other mix of these fields is an [ErrConfig].
+// There are six kinds of limit. Any other mix of these fields is an [ErrConfig].
 //
 //	kind        fields           what it limits
 //	cap         none             what exists
 //	window      Window           what a fixed window admits
 //	sliding     Window, Sliding  what any span of that length admits
+//	bucket      Window, Refill   a burst of Max, and then Max for each Window
 //	concurrent  Concurrent       what is running
 //	budget      Period           what is spent in a calendar or billing period
 //
@@ -102,6 +103,12 @@ type Limit struct {
 	// limiter's [PlanFunc] returns. Max itself is for all other tenants. An edit
 	// holds at once, as one of Max does. A Global limit cannot have Plans.
 	Plans map[string]int64
+
+	// Refill makes the limit a token bucket that holds Max, starts full, and refills
+	// evenly in one Window. In any span d it admits at most Max + Max*d/Window. A report
+	// above the estimate leaves a debt, which the refill pays first. One below it gives
+	// back only what the refill has not. Prefetch takes no blocks from it.
+	Refill bool
 }
 
 // Period is the length of a budget's period. Periods follow the UTC calendar,
@@ -221,7 +228,7 @@ func (l Limit) validate(field string) error {
 	return nil
 }
 
-// validateKind checks that the fields describe exactly one of the five kinds.
+// validateKind checks that the fields describe exactly one of the six kinds.
 func (l Limit) validateKind(field string) error {
 	windowed, budget := l.Window != 0, l.Period != ""
 	switch {
@@ -238,6 +245,10 @@ func (l Limit) validateKind(field string) error {
 		return configErrorf("%s has both Concurrent and Period: to have both, write two limits", field)
 	case l.Sliding && !windowed:
 		return configErrorf("%s.Sliding needs a Window: no other kind of limit slides", field)
+	case l.Refill && !windowed:
+		return configErrorf("%s.Refill needs a Window: the time in which an empty bucket fills", field)
+	case l.Refill && l.Sliding:
+		return configErrorf("%s has both Refill and Sliding: to have both, write two limits", field)
 	case l.FailOpen && !windowed && !budget && !l.Concurrent:
 		return configErrorf("%s.FailOpen needs a Window, a Period or Concurrent, and so a CountLimiter: "+
 			"no other limit is skipped while Redis is down", field)

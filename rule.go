@@ -19,6 +19,8 @@ func (l Limit) kind() *store.Kind {
 	switch {
 	case l.Sliding:
 		return store.Sliding
+	case l.Refill:
+		return store.TokenBucket
 	case l.Window != 0:
 		return store.Window
 	case l.Concurrent:

@@ -5,8 +5,8 @@ import "github.com/rediscaps/rediscaps/internal/yamljson"
 var yamlSchema = yamljson.Schema{
 	Numbers:  []string{"max"},
 	Tables:   []string{"plans"},
-	Booleans: []string{"sliding", "concurrent", "global", "shadow", "fail_open"},
-	NotBlank: []string{"window", "period", "sliding", "concurrent", "global", "shadow", "fail_open"},
+	Booleans: []string{"sliding", "refill", "concurrent", "global", "shadow", "fail_open"},
+	NotBlank: []string{"window", "period", "sliding", "refill", "concurrent", "global", "shadow", "fail_open"},
 	Aliases:  map[string]string{"failopen": "fail_open"}, // the name that YAML libraries derive from the Go field
 }
 

@@ -1,6 +1,7 @@
 package capstest_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -68,4 +69,20 @@ func TestALimitThatReturnsAfterAdvanceIsCountedAgain(t *testing.T) {
 	require.NoError(t, create())
 	require.NoError(t, limiter.SetLimits(projects))
 	require.ErrorIs(t, create(), rediscaps.ErrLimitExceeded)
+}
+
+func TestAdvanceRefillsABucketAtItsPlansRate(t *testing.T) {
+	server := capstest.NewRedis(t)
+	limits, err := rediscaps.NewCountLimiter(server.Client, rediscaps.CountConfig{
+		Limits:   []rediscaps.Limit{{Namespace: "shop", Name: "calls", Max: 1, Plans: map[string]int64{"pro": 60}, Window: time.Minute, Refill: true}},
+		PlanFunc: func(context.Context, string) (string, error) { return "pro", nil },
+		Timeout:  time.Minute,
+	})
+	require.NoError(t, err)
+	acme := rediscaps.For("acme")
+	require.NoError(t, limits.Spend(t.Context(), acme.N(60)))
+	server.Advance(1999 * time.Millisecond)
+	require.ErrorIs(t, limits.Spend(t.Context(), acme.N(2)), rediscaps.ErrLimitExceeded)
+	server.Advance(time.Millisecond)
+	require.NoError(t, limits.Spend(t.Context(), acme.N(2)))
 }

@@ -34,4 +34,4 @@
 --   forgives                   true if it keeps its own overlap, which a lock notes
 --   unrecorded                 true if a reservation is all that marks a replay
 --
--- include: cap, window, sliding, concurrent, budget
+-- include: cap, window, sliding, token_bucket, concurrent, budget

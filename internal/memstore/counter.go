@@ -54,12 +54,13 @@ type kind interface {
 }
 
 var newKind = map[*store.Kind]func() kind{
-	store.Cap:        func() kind { return capKind{} },
-	store.Size:       func() kind { return capKind{} },
-	store.Window:     func() kind { return new(window) },
-	store.Sliding:    func() kind { return new(sliding) },
-	store.Concurrent: func() kind { return concurrent{} },
-	store.Budget:     func() kind { return new(budget) },
+	store.Cap:         func() kind { return capKind{} },
+	store.Size:        func() kind { return capKind{} },
+	store.Window:      func() kind { return new(window) },
+	store.Sliding:     func() kind { return new(sliding) },
+	store.TokenBucket: func() kind { return new(tokenBucket) },
+	store.Concurrent:  func() kind { return concurrent{} },
+	store.Budget:      func() kind { return new(budget) },
 }
 
 // exists reports whether a stored counter still does. Work that is running keeps it.

@@ -39,12 +39,13 @@ type Kind struct {
 
 // The kinds. A size limit is a cap that is never counted or charged.
 var (
-	Cap        = &Kind{Name: "cap", Leased: true, Counted: true, Blocks: true}
-	Window     = &Kind{Name: "window", Metered: true, Blocks: true}
-	Sliding    = &Kind{Name: "sliding", Metered: true, Buckets: true, Blocks: true}
-	Concurrent = &Kind{Name: "concurrent", Leased: true, Slots: true}
-	Budget     = &Kind{Name: "budget", Leased: true, Metered: true, Periodic: true}
-	Size       = &Kind{Name: "cap"}
+	Cap         = &Kind{Name: "cap", Leased: true, Counted: true, Blocks: true}
+	Window      = &Kind{Name: "window", Metered: true, Blocks: true}
+	Sliding     = &Kind{Name: "sliding", Metered: true, Buckets: true, Blocks: true}
+	TokenBucket = &Kind{Name: "token_bucket", Metered: true}
+	Concurrent  = &Kind{Name: "concurrent", Leased: true, Slots: true}
+	Budget      = &Kind{Name: "budget", Leased: true, Metered: true, Periodic: true}
+	Size        = &Kind{Name: "cap"}
 )
 
 // Settings are a limiter's, for all of its rules.

@@ -23,7 +23,7 @@ const (
 	period  = 48 * tick
 )
 
-var kinds = []*store.Kind{store.Cap, store.Window, store.Sliding, store.Concurrent, store.Budget}
+var kinds = []*store.Kind{store.Cap, store.Window, store.Sliding, store.Concurrent, store.Budget, store.TokenBucket}
 
 // Clock is the time that a store under test goes by.
 type Clock struct {

@@ -27,6 +27,13 @@ func Run(t *testing.T, open Open) {
 		aRenewalKeepsAReservationAndCannotBringOneBack,
 		aLowerReportNeverFreesALaterWindow,
 		aSlidingLimitFreesEachChargeAWindowAfterItsBucket,
+		aBucketKeepsThePartsOfAToken,
+		aRefundNeverGivesABucketWhatTheRefillHas,
+		aBusyBucketRefundsEachEstimate,
+		aBucketPaysOffAReportButNotALoweredLimit,
+		aShadowBucketRunsUpNoDebt,
+		aBucketAgreesWithExactArithmetic,
+		refundsLetNoSpanPassABucketsBound,
 		aRecountNeverLowersWhatABudgetWasTold,
 		aBudgetsReservationsCarryOverToTheNextPeriod,
 		scanYieldsTheLiveKeysThatMatch,
@@ -151,7 +158,7 @@ func aRenewalKeepsAReservationAndCannotBringOneBack(t *testing.T, r *rig) {
 }
 
 func aLowerReportNeverFreesALaterWindow(t *testing.T, r *rig) {
-	for _, kind := range []*store.Kind{store.Window, store.Sliding} {
+	for _, kind := range []*store.Kind{store.Window, store.Sliding, store.TokenBucket} {
 		c := r.counter(kind, 10)
 		lower, higher, same := r.grant(c, 4), r.grant(c, 1), r.grant(c, 3)
 		r.apply(same, store.Commit, 1)

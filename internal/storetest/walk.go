@@ -29,13 +29,16 @@ func newWalk(r *rig, seed uint64) *walk {
 	// Three counters at a time, so that steps meet often.
 	options := []func(*store.Rule){func(*store.Rule) {}, dynamic, shadow}
 	for i, option := range options {
-		c := r.counter(kinds[(int(seed)+i*int(1+seed/5))%len(kinds)], walkLimit, option)
+		c := r.counter(kinds[(int(seed)+i*(1+int(seed)/len(kinds)))%len(kinds)], walkLimit, option)
 		w.counters = append(w.counters, c)
 		// Redis keeps an idle window's key longer, and starts its clock with the key.
 		r.recount(c, walkLimit, 0)
 	}
 	return w
 }
+
+// inTicks rounds half a tick down, as it is on a real server a moment later.
+func inTicks(d time.Duration) time.Duration { return (d - time.Second).Round(tick) }
 
 // view is a state without what depends on a store's own clock and serials.
 func view(s *store.State) string {
@@ -45,7 +48,7 @@ func view(s *store.State) string {
 	v := *s
 	counted, due := v.LastRecount != 0, v.Due <= v.Now && v.Reserved() > 0
 	v.LastRecount, v.Serial, v.Now, v.Due, v.Found, v.Server = 0, 0, 0, 0, 0, 0
-	v.Age, v.ResetsIn, v.RetryIn = v.Age.Round(tick), v.ResetsIn.Round(tick), v.RetryIn.Round(tick)
+	v.Age, v.ResetsIn, v.RetryIn = v.Age.Round(tick), inTicks(v.ResetsIn), inTicks(v.RetryIn)
 	if !counted {
 		v.Max, v.RetryIn, v.Peak = 0, 0, 0
 	}
@@ -101,7 +104,7 @@ func (w *walk) reserveSome() string {
 			text += view(part.State)
 			continue
 		}
-		part.Usage.ResetsIn = part.Usage.ResetsIn.Round(tick)
+		part.Usage.ResetsIn = inTicks(part.Usage.ResetsIn)
 		text += fmt.Sprintf(" %+v leased %t charged %t", part.Usage, part.Ticket.Leased, part.Ticket.Charged)
 		if part.Ticket.Held() {
 			w.open = append(w.open, part)
@@ -154,7 +157,7 @@ func (w *walk) recountStep(c store.Counter) string {
 
 // Compare has two stores take the same random steps, and checks that they give the same answers.
 func Compare(t *testing.T, want, got Open, steps int) {
-	for seed := range uint64(10) {
+	for seed := range uint64(2 * len(kinds)) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			began := time.Now().Truncate(time.Millisecond)
 			b := newWalk(newRig(t, got, &Clock{Began: began}), seed)

@@ -45,6 +45,7 @@ const (
 	nameDoRefused       = "Do refused"
 	nameSpend           = "Spend"
 	nameSpendSliding    = "Spend sliding"
+	nameSpendBucket     = "Spend token bucket"
 	namePrefetch        = "Do Prefetch"
 	namePrefetchWindow  = "Do Prefetch window"
 	namePrefetchRefused = "Do Prefetch refused"
@@ -71,6 +72,7 @@ var ourContenders = []contender{
 	{name: nameDoRefused, open: flooded(ours{limit: smallWindow}.open)},
 	{name: nameSpend, open: ours{limit: windowLimit, call: (*rediscaps.CountLimiter).Spend}.open},
 	{name: nameSpendSliding, open: ours{limit: slidingLimit, call: (*rediscaps.CountLimiter).Spend}.open},
+	{name: nameSpendBucket, open: ours{limit: bucketLimit, call: (*rediscaps.CountLimiter).Spend}.open},
 	{name: namePrefetch, open: ours{limit: capLimit, build: prefetching}.open, warmUp: prefetchWarmUp},
 	{name: namePrefetchWindow, open: ours{limit: windowLimit, build: prefetching}.open, warmUp: prefetchWarmUp},
 	{name: namePrefetchRefused, open: flooded(ours{limit: smallWindow, build: prefetching}.open), warmUp: prefetchWarmUp},

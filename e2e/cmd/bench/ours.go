@@ -27,6 +27,7 @@ var (
 	capLimit     = rediscaps.Limit{Namespace: "shop", Name: "projects", Max: roomy}
 	windowLimit  = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour}
 	slidingLimit = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour, Sliding: true}
+	bucketLimit  = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: roomy, Window: time.Hour, Refill: true}
 	budgetLimit  = rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: rediscaps.MaxAmount, Period: rediscaps.Month, Unit: "tokens"}
 	smallWindow  = rediscaps.Limit{Namespace: "shop", Name: "calls", Max: smallMax, Window: time.Hour}
 )

@@ -34,6 +34,8 @@ var targets = []target{
 	{"main-lone", loneCaller, nameDo, nameUlule, 0.25, costOnRedis},
 	{"main-block", loneCaller, namePrefetch, nameTimeRate, 0.45, costInMemory},
 	{"main-local", wideLoad, nameLocal, nameTimeRate, 0.35, costInMemory},
+	{"bucket-hot", hotTenant, nameSpendBucket, nameRedisRate, 2, costOnRedis},
+	{"bucket-wide", wideLoad, nameSpendBucket, nameRedisRate, 1.1, costOnRedis},
 	reported("budget", hotTenant, nameDoBudget, nameUlule),
 	reported("budget", wideLoad, nameDoBudget, nameUlule),
 	reported("budget", loneCaller, nameDoBudget, nameUlule),
