@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // tokenBucket gains a token every ten minutes.
@@ -21,52 +22,52 @@ func tokenBucket(limit int64) rediscaps.Limit {
 
 func TestABucketAdmitsABurstAndThenItsRate(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{tokenBucket(6)}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		spend := func(int) error { return p.Spend(t.Context(), acme) }
-		assert.Equal(t, 6, granted(t, together(20, spend)))
+	rig.EachStore(t, []rediscaps.Limit{tokenBucket(6)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		spend := func(int) error { return p.Spend(t.Context(), rig.Acme) }
+		assert.Equal(t, 6, rig.Granted(t, rig.Together(20, spend)))
 
-		g.advance(25 * time.Minute)
-		refusal := p.mustRefuse(acme.N(4))
+		g.Advance(25 * time.Minute)
+		refusal := p.MustRefuse(rig.Acme.N(4))
 		assert.Equal(t, http.StatusTooManyRequests, rediscaps.StatusCode(refusal))
 		assert.Equal(t, []int64{6, 4}, []int64{refusal.Counter.Max, refusal.Counter.Used})
-		assertNearly(t, 15*time.Minute, refusal.RetryAfter)
-		assertNearly(t, 35*time.Minute, refusal.Counter.ResetsIn)
-		assert.Zero(t, p.mustRefuse(acme.N(7)).RetryAfter, "it can never fit")
-		assert.Equal(t, 2, granted(t, together(20, spend)))
+		rig.AssertNearly(t, 15*time.Minute, refusal.RetryAfter)
+		rig.AssertNearly(t, 35*time.Minute, refusal.Counter.ResetsIn)
+		assert.Zero(t, p.MustRefuse(rig.Acme.N(7)).RetryAfter, "it can never fit")
+		assert.Equal(t, 2, rig.Granted(t, rig.Together(20, spend)))
 
-		require.NoError(t, p.Reset(t.Context(), shopKey("bucket", "acme")))
-		assert.Equal(t, 6, granted(t, together(20, spend)))
+		require.NoError(t, p.Reset(t.Context(), rig.ShopKey("bucket", "acme")))
+		assert.Equal(t, 6, rig.Granted(t, rig.Together(20, spend)))
 	})
 }
 
 func TestABucketTakesAReport(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{inTokens(tokenBucket(100))}, func(t *testing.T, g *gateway) {
-		p := g.start()
-		p.mustUseTokens(90, 20)
-		assert.Equal(t, byLimit{"bucket": 20}, p.taken(acme))
-		p.mustUseTokens(10, 130)
-		assertNearly(t, 510*time.Minute, p.mustRefuse(acmeTokens(0)).RetryAfter)
+	rig.EachStore(t, []rediscaps.Limit{rig.InTokens(tokenBucket(100))}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		p.MustUseTokens(90, 20)
+		assert.Equal(t, rig.ByLimit{"bucket": 20}, p.Taken(rig.Acme))
+		p.MustUseTokens(10, 130)
+		rig.AssertNearly(t, 510*time.Minute, p.MustRefuse(rig.AcmeTokens(0)).RetryAfter)
 	})
 }
 
 func TestABucketRefillsAtItsPlansRate(t *testing.T) {
 	t.Parallel()
-	eachStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 60)}, func(t *testing.T, g *gateway) {
-		p := g.start(plansOf("acme", "pro").use)
-		p.mustCreate(acme.N(60), 1)
-		g.advance(10*time.Minute + time.Second)
-		assert.EqualValues(t, 10, p.available(acme))
+	rig.EachStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 60)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(plansOf("acme", "pro").use)
+		p.MustCreate(rig.Acme.N(60), 1)
+		g.Advance(10*time.Minute + time.Second)
+		assert.EqualValues(t, 10, p.MustAvailable(rig.Acme))
 	})
 }
 
 func TestAWaitForABucketEndsWithItsNextToken(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{tokenBucket(2)}, func(t *testing.T, g *gateway) {
-		p, began := g.start(), time.Now()
+	rig.OnLocalStore(t, []rediscaps.Limit{tokenBucket(2)}, func(t *testing.T, g *rig.Gateway) {
+		p, began := g.Start(), time.Now()
 		for range 5 {
-			require.NoError(t, p.Spend(t.Context(), acme.Wait(time.Hour)))
+			require.NoError(t, p.Spend(t.Context(), rig.Acme.Wait(time.Hour)))
 		}
 		assert.InDelta(t, 30, time.Since(began).Minutes(), 1)
 	})
@@ -74,23 +75,23 @@ func TestAWaitForABucketEndsWithItsNextToken(t *testing.T) {
 
 func TestABucketFailsAsAWindowDoesWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
-	p := newShop(t, tokenBucket(1)).start()
-	p.setDown(true)
-	require.ErrorIs(t, p.create(acme), rediscaps.ErrUnavailable)
-	p.mustSetLimits(asFailOpen(tokenBucket(1)))
-	p.mustCreate(acme, 3)
+	p := rig.NewShop(t, tokenBucket(1)).Start()
+	p.SetDown(true)
+	require.ErrorIs(t, p.Create(rig.Acme), rediscaps.ErrUnavailable)
+	p.MustSetLimits(rig.AsFailOpen(tokenBucket(1)))
+	p.MustCreate(rig.Acme, 3)
 }
 
 func TestABucketShowsInTheHeadersAndTheAdminPages(t *testing.T) {
 	t.Parallel()
-	onLocalStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 2)}, func(t *testing.T, g *gateway) {
-		p := g.start(plansOf("acme", "pro").use)
+	rig.OnLocalStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(plansOf("acme", "pro").use)
 		get := func(h http.Handler, path string) *httptest.ResponseRecorder {
 			w := httptest.NewRecorder()
 			h.ServeHTTP(w, httptest.NewRequestWithContext(context.Background(), http.MethodGet, path, nil))
 			return w
 		}
-		limited := p.Middleware(func(*http.Request) (rediscaps.Request, error) { return acme, nil })(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+		limited := p.Middleware(func(*http.Request) (rediscaps.Request, error) { return rig.Acme, nil })(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 		for _, want := range [][]string{{"2", "1", "1800", ""}, {"2", "0", "3600", ""}, {"2", "0", "1800", "1800"}} {
 			h := get(limited, "/").Header()
 			assert.Equal(t, want, []string{h.Get("RateLimit-Limit"), h.Get("RateLimit-Remaining"), h.Get("RateLimit-Reset"), h.Get("Retry-After")})
@@ -103,7 +104,7 @@ func TestABucketShowsInTheHeadersAndTheAdminPages(t *testing.T) {
 		assert.Equal(t, p.Limits(), read.Limits)
 
 		assert.Contains(t, get(p.AdminHandler(), "/nearest").Body.String(), `"max":2,"used":2,"reserved":0,"available":0,"window":"1h","resets_in":"1h"`)
-		g.advance(time.Hour)
+		g.Advance(time.Hour)
 		assert.JSONEq(t, `{"counters": []}`, get(p.AdminHandler(), "/nearest").Body.String(), "a full bucket is not listed")
 	})
 }
@@ -118,5 +119,29 @@ func TestRefillNeedsAWindowThatDoesNotSlide(t *testing.T) {
 		_, err := rediscaps.ParseLimits([]byte("[" + limitWith(`"max": 1, `+fields) + "]"))
 		require.ErrorIs(t, err, rediscaps.ErrConfig)
 		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestABucketTakesARecordAndARefund(t *testing.T) {
+	t.Parallel()
+	rig.EachStore(t, []rediscaps.Limit{tokenBucket(6)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		require.NoError(t, p.Record(t.Context(), rig.Acme.N(8).ID("a").At(g.Now().Add(-time.Minute))))
+		require.NoError(t, p.Record(t.Context(), rig.Acme.N(8).At(g.Now().Add(-2*time.Hour))))
+		assert.Equal(t, rig.ByLimit{"bucket": 8}, p.Taken(rig.Acme), "usage from before the last Window is passed over")
+
+		g.Advance(61 * time.Minute)
+		p.MustCreate(rig.Acme.N(4), 1)
+		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("a")))
+		assert.Equal(t, rig.ByLimit{"bucket": 4}, p.Taken(rig.Acme), "the refill had brought back all but 2")
+	})
+}
+
+func TestARememberedRefusalShortensNoWaitForABucket(t *testing.T) {
+	t.Parallel()
+	p := rig.NewShop(t, tokenBucket(6)).Start(func(cfg *rediscaps.CountConfig) { cfg.Prefetch = 10 * time.Second })
+	p.MustCreate(rig.Acme.N(6), 1)
+	for _, n := range []int64{1, 3, 3, 2} {
+		rig.AssertNearly(t, time.Duration(n)*10*time.Minute, p.MustRefuse(rig.Acme.N(n)).RetryAfter)
 	}
 }

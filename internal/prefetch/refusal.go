@@ -27,6 +27,9 @@ func (l *Pool) Remember(refusal *store.Refusal, asked time.Duration) {
 
 // refusalAnswers reports whether the counter's refusal holds for p too.
 func (c *counter) refusalAnswers(p *store.Part) bool {
+	if p.Rule.Kind.Refills && p.Need() != c.refusal.Need() && p.Need() <= c.refusal.Usage.Max {
+		return false // Its RetryAfter would be too short.
+	}
 	return p.Rule == c.refusal.Rule && p.Need() >= c.refusal.Need()
 }
 

@@ -33,6 +33,9 @@ type Kind struct {
 	// Buckets: each charge belongs to a short span of time, and is refunded from that alone.
 	Buckets bool
 
+	// Refills: room comes back evenly, so each amount has its own time to wait.
+	Refills bool
+
 	// Blocks: a process may prefetch from it.
 	Blocks bool
 }
@@ -42,7 +45,7 @@ var (
 	Cap         = &Kind{Name: "cap", Leased: true, Counted: true, Blocks: true}
 	Window      = &Kind{Name: "window", Metered: true, Blocks: true}
 	Sliding     = &Kind{Name: "sliding", Metered: true, Buckets: true, Blocks: true}
-	TokenBucket = &Kind{Name: "token_bucket", Metered: true}
+	TokenBucket = &Kind{Name: "token_bucket", Metered: true, Refills: true}
 	Concurrent  = &Kind{Name: "concurrent", Leased: true, Slots: true}
 	Budget      = &Kind{Name: "budget", Leased: true, Metered: true, Periodic: true}
 	Size        = &Kind{Name: "cap"}
