@@ -54,8 +54,8 @@ func TestABucketTakesAReport(t *testing.T) {
 
 func TestABucketRefillsAtItsPlansRate(t *testing.T) {
 	t.Parallel()
-	rig.EachStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 60)}, func(t *testing.T, g *rig.Gateway) {
-		p := g.Start(plansOf("acme", "pro").use)
+	rig.EachStore(t, []rediscaps.Limit{rig.ForPro(tokenBucket(6), 60)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(rig.PlansOf("acme", "pro").Use)
 		p.MustCreate(rig.Acme.N(60), 1)
 		g.Advance(10*time.Minute + time.Second)
 		assert.EqualValues(t, 10, p.MustAvailable(rig.Acme))
@@ -84,8 +84,8 @@ func TestABucketFailsAsAWindowDoesWhileRedisIsDown(t *testing.T) {
 
 func TestABucketShowsInTheHeadersAndTheAdminPages(t *testing.T) {
 	t.Parallel()
-	rig.OnLocalStore(t, []rediscaps.Limit{forPro(tokenBucket(6), 2)}, func(t *testing.T, g *rig.Gateway) {
-		p := g.Start(plansOf("acme", "pro").use)
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.ForPro(tokenBucket(6), 2)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(rig.PlansOf("acme", "pro").Use)
 		get := func(h http.Handler, path string) *httptest.ResponseRecorder {
 			w := httptest.NewRecorder()
 			h.ServeHTTP(w, httptest.NewRequestWithContext(context.Background(), http.MethodGet, path, nil))
