@@ -8,12 +8,14 @@ require (
 	github.com/envoyproxy/go-control-plane/envoy v1.40.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/redis/go-redis/v9 v9.18.0
-	github.com/rediscaps/rediscaps v0.0.0-20261229224500-5b052dd244c9
+	github.com/rediscaps/rediscaps v0.0.0-20261229231026-65fa029b3d94
 	github.com/spf13/pflag v1.1.0
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/net v0.60.0
 	google.golang.org/grpc v1.85.0
 )
+
+require go.etcd.io/bbolt v1.5.0 // indirect
 
 require (
 	cel.dev/expr v0.25.3 // indirect
@@ -28,6 +30,7 @@ require (
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
+	github.com/rediscaps/rediscaps/contrib/capsbolt v0.0.0-20261229231026-65fa029b3d94
 	github.com/yuin/gopher-lua v1.1.1 // indirect
 	go.uber.org/atomic v1.12.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect

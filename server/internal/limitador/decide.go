@@ -82,10 +82,10 @@ func (m *match) request(n uint64) (req rediscaps.Request, ok bool) {
 
 // note takes the store's numbers.
 func (m *match) note(stored ...rediscaps.Counter) {
-	for i := range stored {
+	for _, s := range stored {
 		for j := range m.counters {
-			if c := &m.counters[j]; c.limit.Identity == stored[i].Key.Limit {
-				c.used, c.resetsIn = unsigned(stored[i].Used+stored[i].Reserved), stored[i].ResetsIn
+			if c := &m.counters[j]; c.limit.Identity == s.Key.Limit {
+				c.used, c.resetsIn = unsigned(s.Used+s.Reserved), s.ResetsIn
 			}
 		}
 	}

@@ -38,7 +38,7 @@ func (c contents) equal(other contents) bool {
 }
 
 func (f *watchedFile) read() contents {
-	data, err := os.ReadFile(f.path)
+	data, err := os.ReadFile(f.path) //nolint:gosec // the operator names the file
 	return contents{data, err}
 }
 

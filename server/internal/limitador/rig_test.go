@@ -122,7 +122,7 @@ func storageArgs(t testing.TB, kind string) []string {
 // eachStore runs the test on each storage whose numbers are exact at every moment.
 func eachStore(t *testing.T, test func(t *testing.T, storage ...string)) {
 	t.Parallel()
-	for _, kind := range []string{inMemory, onRedis} {
+	for _, kind := range []string{inMemory, onDisk, onRedis} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			test(t, storageArgs(t, kind)...)

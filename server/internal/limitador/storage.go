@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/rediscaps/rediscaps/server/internal/storage"
@@ -97,7 +99,11 @@ func (s storageOptions) open(ctx context.Context) (*storage.Store, error) {
 	case inMemory:
 		return storage.Memory(), nil
 	case onDisk:
-		return nil, errors.New("the storage disk is not supported")
+		// Limitador's path is a directory, and is often a volume's mount point.
+		if err := os.MkdirAll(s.location, 0o700); err != nil {
+			return nil, err
+		}
+		return storage.Disk(filepath.Join(s.location, "limitador.db"))
 	}
 	return storage.Redis(ctx, s.location)
 }

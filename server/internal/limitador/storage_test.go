@@ -87,6 +87,20 @@ func TestThreeReplicasAdmitExactlyTheLimitAndNoMoreIfOneIsKilled(t *testing.T) {
 	}
 }
 
+func TestCountsAndHoldsOnDiskOutlastAKill(t *testing.T) {
+	t.Parallel()
+	file, storage := writeTemp(t, shop), storageArgs(t, onDisk)
+	s := startProcess(t, file, storage...)
+	require.Equal(t, granted, s.ask("shop", 3, annPosts))
+	held := s.kuadrant("Reserve", byAnn(`"amount": 2`))
+	s.stop()
+
+	s = startOn(t, file, storage...)
+	assert.Equal(t, map[string]uint64{"": 97, "posts": 2}, s.remaining())
+	assert.Equal(t, "OVER_LIMIT", s.kuadrant("Reserve", byAnn(`"amount": 1`))["code"])
+	assert.Equal(t, true, s.kuadrant("Commit", byAnn(`"reservation_id": %q`, held["reservationId"]))["reservationReleased"])
+}
+
 func TestAStopGivesUnusedBlocksBack(t *testing.T) {
 	t.Parallel()
 	storage := append(storageArgs(t, onRedisCached), "--flush-period", "60000")

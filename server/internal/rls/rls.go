@@ -4,6 +4,7 @@ package rls
 import (
 	"context"
 	"errors"
+	"slices"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	commonv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
@@ -79,10 +80,9 @@ func Status(err error) error {
 
 // Value returns the value of a descriptor's last entry with the given key.
 func Value(descriptor *Descriptor, key string) (value string, ok bool) {
-	entries := descriptor.GetEntries()
-	for i := len(entries) - 1; i >= 0; i-- {
-		if entries[i].GetKey() == key {
-			return entries[i].GetValue(), true
+	for _, entry := range slices.Backward(descriptor.GetEntries()) {
+		if entry.GetKey() == key {
+			return entry.GetValue(), true
 		}
 	}
 	return "", false

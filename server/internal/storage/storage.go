@@ -16,6 +16,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/contrib/capsbolt"
 )
 
 const (
@@ -25,7 +26,8 @@ const (
 
 // Store is memory, a file or Redis. It is safe for concurrent use.
 type Store struct {
-	client *redis.Client // nil unless it is Redis
+	client  *redis.Client     // nil unless it is Redis
+	journal *capsbolt.Journal // nil unless it is a file
 
 	mu       sync.Mutex
 	limiters map[*rediscaps.CountLimiter]bool
@@ -33,6 +35,15 @@ type Store struct {
 
 // Memory returns a store whose counters end with the process.
 func Memory() *Store { return &Store{limiters: map[*rediscaps.CountLimiter]bool{}} }
+
+// Disk opens or creates a file. It fails if another process has it, or if it is damaged.
+func Disk(path string) (_ *Store, err error) {
+	s := Memory()
+	if s.journal, err = capsbolt.Open(path); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
 
 // Redis connects to a redis://, rediss:// or unix:// URL, and fails if the server does not
 // answer. The fragment #insecure skips the check of its certificate. No error has the password.
@@ -79,9 +90,17 @@ func (l redisLog) Printf(ctx context.Context, format string, args ...any) {
 // Client returns the client of a Redis store, and otherwise nil.
 func (s *Store) Client() *redis.Client { return s.client }
 
+// Journal returns the journal of a store on disk, and otherwise nil.
+func (s *Store) Journal() rediscaps.Journal {
+	if s.journal == nil {
+		return nil
+	}
+	return s.journal
+}
+
 // NewLimiter returns a limiter on the store. Close drains it.
 func (s *Store) NewLimiter(cfg rediscaps.CountConfig) (limiter *rediscaps.CountLimiter, err error) {
-	if s.client != nil {
+	if cfg.Journal = s.Journal(); s.client != nil {
 		limiter, err = rediscaps.NewCountLimiter(s.client, cfg)
 	} else {
 		limiter, err = rediscaps.NewLocalCountLimiter(cfg)
@@ -103,7 +122,7 @@ func (s *Store) Retire(ctx context.Context, limiter *rediscaps.CountLimiter) err
 	return limiter.Drain(ctx)
 }
 
-// Ready returns nil if the store answers, within about a second.
+// Ready returns an error if the store is a Redis that does not answer within about a second.
 func (s *Store) Ready(ctx context.Context) error {
 	if s.client == nil {
 		return nil
@@ -127,6 +146,9 @@ func (s *Store) Close(ctx context.Context) error {
 	}
 	if s.client != nil {
 		errs = append(errs, s.client.Close())
+	}
+	if s.journal != nil {
+		errs = append(errs, s.journal.Close())
 	}
 	return errors.Join(errs...)
 }

@@ -71,7 +71,7 @@ func method[In, Out proto.Message](name string, empty func() In, handle func(con
 	info := &grpc.UnaryServerInfo{FullMethod: "/" + ServiceName + "/" + name}
 	return grpc.MethodDesc{
 		MethodName: name,
-		Handler: func(_ any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC's signature
+		Handler: func(_ any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
 			in := empty()
 			if err := decode(in); err != nil {
 				return nil, err
