@@ -15,7 +15,10 @@ require (
 	google.golang.org/grpc v1.85.0
 )
 
-require go.etcd.io/bbolt v1.5.0 // indirect
+require (
+	github.com/inconshreveable/mousetrap v1.1.0 // indirect
+	go.etcd.io/bbolt v1.5.0 // indirect
+)
 
 require (
 	cel.dev/expr v0.25.3 // indirect
@@ -31,6 +34,8 @@ require (
 	github.com/prometheus/common v0.72.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
 	github.com/rediscaps/rediscaps/contrib/capsbolt v0.0.0-20261229231026-65fa029b3d94
+	github.com/rediscaps/rediscaps/contrib/capsfile v0.0.0-20261229231026-65fa029b3d94
+	github.com/spf13/cobra v1.10.2
 	github.com/yuin/gopher-lua v1.1.1 // indirect
 	go.uber.org/atomic v1.12.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
