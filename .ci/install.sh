@@ -73,6 +73,20 @@ install() (
 	grep "^$module" go.sum >>"$work/sums-$source"
 )
 
+# Installs the server's commands from git, with the modules that server/go.mod pins, and runs them.
+install_commands() (
+	echo "install: the commands, from git"
+	use_git
+	GONOSUMDB=$(extended GONOSUMDB "$module")
+	export GONOSUMDB GOPATH=$work/go-git GOMODCACHE=$work/go-git/mod GOBIN=$work/bin GOFLAGS=-trimpath
+
+	cd "$work"
+	(quietly go install "$module/server/cmd/rediscaps@$head" "$module/server/cmd/limitador-server@$head") ||
+		fail "the commands do not build; if an API is too old, run .ci/install/pin.sh HEAD"
+	quietly bin/rediscaps check "$repo/server/examples/limits.yaml"
+	quietly bin/limitador-server --help
+)
+
 quietly() {
 	"$@" >"$work/log" 2>&1 || {
 		cat "$work/log" >&2
@@ -112,6 +126,9 @@ for path in "$repo"/contrib/*/go.mod; do
 	install git "$name" "$pin" "$contrib@$head"
 	install zips "$name" "$pin" "$contrib@$head_version"
 done
+
+pin_of server >/dev/null
+install_commands
 
 diff <(sort -u "$work/sums-git") <(sort -u "$work/sums-zips") || fail "git and the zips give different checksums"
 echo "install: ok at $head_version"
