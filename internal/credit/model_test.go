@@ -118,7 +118,7 @@ func (d *tenant) withTable(cfg *rediscaps.CountConfig) {
 
 func TestTheBalanceMatchesAModelThatPaysForEachUnit(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(8) {
+	for seed := range rig.Seeds(8) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(0)}, func(t *testing.T, g *rig.Gateway) { walk(t, g, seed) })
 		})

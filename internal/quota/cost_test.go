@@ -119,8 +119,8 @@ func TestACounterInUseIsRecountedBeforeAnyCallerMustWait(t *testing.T) {
 
 func TestRefreshPassesOverFiftyThousandOpenReservations(t *testing.T) {
 	t.Parallel()
-	if rig.RedisBinary() == "" {
-		t.Skip("miniredis is too slow for it")
+	if rig.RedisBinary() == "" || testing.Short() {
+		t.Skip("it is slow, and miniredis is too slow for it")
 	}
 	for _, limit := range []rediscaps.Limit{rig.Projects(1e6), rig.JobsAtOnce(1e6), rig.TokenBudget(1e6)} {
 		g := rig.NewGateway(t, limit)

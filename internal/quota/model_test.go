@@ -44,7 +44,7 @@ type modelCreate struct {
 
 func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(25) {
+	for seed := range rig.Seeds(25) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			m := newModel(rig.NewShop(t, rig.Projects(modelLimit)), seed, modelTimes)
 			steps := []func(){
@@ -64,7 +64,7 @@ func TestRandomHistoriesStayWithinTheLimit(t *testing.T) {
 // A lowered plan can leave a tenant over its limit, so here each grant is judged.
 func TestRandomHistoriesWithFaultsGrantOnlyWithinThePlan(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(15) {
+	for seed := range rig.Seeds(15) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			s := rig.NewShop(t, rig.Projects(modelLimit))
 			m := newModel(s, seed, s.WithPlans, modelTimes, func(cfg *rediscaps.CountConfig) { cfg.RefreshEvery = time.Hour })

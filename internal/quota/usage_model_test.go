@@ -55,7 +55,7 @@ func TestRandomUsageMatchesAListOfTheCharges(t *testing.T) {
 		rig.InTokens(rig.Hourly(usageWindowMax)), rig.InTokens(rig.SlidingHour(usageSlidingMax)), rig.TokenBudget(usageBudgetMax), rig.JobsAtOnce(usageJobsMax),
 	}
 	limits[1].Window, limits[2].Period = usageSpan, rediscaps.Day
-	for seed := range uint64(10) {
+	for seed := range rig.Seeds(10) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
 				m := &usageModel{Gateway: g, random: rand.New(rand.NewPCG(seed, 0)), spent: make(map[string]int64)}

@@ -179,3 +179,12 @@ func HideInfo(t *testing.T) *Server {
 	})
 	return s
 }
+
+// Seeds returns how many of a random test's n seeds to run: few with -short, which is
+// for repeating the tests on further servers.
+func Seeds(n uint64) uint64 {
+	if testing.Short() {
+		return min(n, 2)
+	}
+	return n
+}
