@@ -16,8 +16,8 @@ import (
 //	       Set, and failures other than bad requests, ErrNotFound and cancelled callers
 //	Warn   fallbacks while Redis is down, recounts that found drift, loaded values
 //	       that cannot be cached, and notices
-//	Info   shadow refusals, and real usage that takes a budget past its limit
-//	Debug  discarded recounts and cache fills, and blocks taken for Prefetch
+//	Info   shadow refusals, refunds, and real usage that takes a budget past its limit
+//	Debug  duplicates, discarded recounts and cache fills, and blocks taken for Prefetch
 //
 // During an outage that is a line for each request, so give it a handler that
 // samples if that is too many. A nil logger means [slog.Default].
@@ -126,6 +126,10 @@ func describe(e Event) (slog.Level, string) {
 		return slog.LevelInfo, "a shadow limit would have refused"
 	case e.Op == OpSettle && e.rise.From <= e.Counter.Max && e.Counter.Max < e.rise.To:
 		return slog.LevelInfo, "a budget was overspent"
+	case e.Op == OpRefund && e.Outcome == OutcomeOK:
+		return slog.LevelInfo, "a charge was refunded"
+	case e.Outcome == OutcomeDuplicate:
+		return slog.LevelDebug, "a request was a duplicate"
 	case e.Outcome == OutcomeDiscarded:
 		return slog.LevelDebug, string(e.Op) + " discarded"
 	case e.Op == OpPrefetch:
@@ -150,6 +154,9 @@ func logAttrs(e Event) []slog.Attr {
 		slog.String("namespace", string(key.Namespace)),
 		slog.String("name", key.Limit),
 		slog.String("tenant", clip(key.Tenant)),
+	}
+	if e.ID != "" {
+		attrs = append(attrs, slog.String("id", e.ID))
 	}
 	values := key.Values()
 	var variables []slog.Attr

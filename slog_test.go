@@ -107,6 +107,23 @@ func TestSlogObserverLogsOnlyTheReportThatOverspendsABudget(t *testing.T) {
 		`tenant=acme max=100 used=130 period_end=\S+ amount=30\n$`, slogged(slog.LevelDebug, p.Events.All...))
 }
 
+func TestSlogObserverLogsDuplicatesAndRefundsWithTheirID(t *testing.T) {
+	t.Parallel()
+	ctx, p := t.Context(), rig.NewShop(t, rig.TokenBudget(100)).Start()
+	call := rig.AcmeTokens(10).ID("007 \"é\"\n")
+	_, err := p.Resume(ctx, call)
+	require.ErrorIs(t, err, rediscaps.ErrNotFound)
+	require.NoError(t, p.Record(ctx, call))
+	require.ErrorIs(t, p.Spend(ctx, call), rediscaps.ErrDuplicate)
+	require.NoError(t, p.Refund(ctx, call))
+
+	p.Events.Mu.Lock()
+	defer p.Events.Mu.Unlock()
+	const id = ` tenant=acme id="007 \\"é\\"\\n" `
+	assert.Regexp(t, `^level=DEBUG msg="rediscaps: a request was a duplicate" .*`+id+`.*\n`+
+		`level=INFO msg="rediscaps: a charge was refunded" .*`+id+`amount=10\n$`, slogged(slog.LevelDebug, p.Events.All...))
+}
+
 func TestSlogObserverLogsASetThatIsTooLarge(t *testing.T) {
 	t.Parallel()
 	p := startCache(rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 3 })

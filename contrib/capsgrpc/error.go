@@ -20,6 +20,7 @@ import (
 //
 //	ErrLimitExceeded  ResourceExhausted, with a QuotaFailure, and a RetryInfo if waiting can help
 //	ErrTooLarge       ResourceExhausted, with a QuotaFailure
+//	ErrDuplicate      AlreadyExists, or Aborted while the first request is running
 //	ErrUnavailable    Unavailable, whatever its causes are
 //	ErrInvalid        InvalidArgument
 //	ErrNotFound       NotFound
@@ -80,7 +81,10 @@ func statusOf(err error) *status.Status {
 		return foreignStatus(err, httpStatus)
 	}
 	code, known := codeByHTTPStatus[httpStatus]
+	duplicate, _ := errors.AsType[*rediscaps.DuplicateError](err)
 	switch {
+	case httpStatus == http.StatusConflict && errors.Is(err, rediscaps.ErrDuplicate) && (duplicate == nil || !duplicate.Running):
+		code = codes.AlreadyExists // Aborted would ask for a retry.
 	case known:
 	case httpStatus < http.StatusInternalServerError:
 		code = codes.FailedPrecondition

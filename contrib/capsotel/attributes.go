@@ -43,6 +43,9 @@ func attributesOf(e rediscaps.Event, withTenant bool) []attribute.KeyValue {
 
 func spanAttributesOf(e rediscaps.Event) []attribute.KeyValue {
 	attrs := append(attributesOf(e, true), attribute.Float64("rediscaps.duration", e.Duration.Seconds()))
+	if e.ID != "" {
+		attrs = append(attrs, attribute.String("rediscaps.id", exportable(e.ID)))
+	}
 	if e.Amount != 0 {
 		attrs = append(attrs, attribute.Int64("rediscaps.amount", e.Amount))
 	}

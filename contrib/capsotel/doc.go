@@ -12,6 +12,8 @@
 //	rediscaps.recount.drift       how far recounts were from what Redis expected
 //	rediscaps.cache.lookups       cache entries that were looked up
 //	rediscaps.budget.spent        what budgets were really charged, in each limit's unit
+//	rediscaps.refunded            the charges that Refund took back, in each limit's unit
+//	rediscaps.duplicates          requests whose ID was running or had been charged
 //	rediscaps.prefetch.reserved   what Prefetch reserved in blocks, drawn or not
 //
 // Each has the attributes rediscaps.store, rediscaps.namespace, rediscaps.name
@@ -28,8 +30,12 @@
 // Usage that never reached Redis is a failure with the op "settle". Taking a block
 // for Prefetch is no decision, but each request that draws from it is.
 //
+// A request's ID is in no metric. Record is no decision, and adds to
+// rediscaps.budget.spent, which a refund does not lower. Resume is a decision only
+// if it is refused.
+//
 // A caller that hung up is a failure with the error.type "canceled", and a bad
-// request or an unknown tenant one with "invalid". Leave both out of alerts.
+// request or an unknown tenant or ID one with "invalid". Leave both out of alerts.
 //
 // # The limit of 2,000 series
 //
@@ -49,8 +55,8 @@
 // Each event is added to the span of its context, if that is recording, under a
 // name such as "rediscaps.reserve". Besides the attributes above it has the
 // tenant, the numbers, a budget's rediscaps.period_end, rediscaps.concurrent for a
-// concurrent limit, and any error's text. The span's status is left alone.
+// concurrent limit, any rediscaps.id, and any error's text. The span's status is left alone.
 //
-// A tenant or an error's text that is not UTF-8, or begins with a double quote,
+// A tenant, an ID or an error's text that is not UTF-8, or begins with a double quote,
 // is recorded as a quoted Go string, since exporters accept only UTF-8.
 package capsotel

@@ -17,7 +17,7 @@ var durationBounds = []float64{.00025, .0005, .001, .0025, .005, .01, .025, .05,
 type instruments struct {
 	decisions, failures, fallbacks, overruns, recounts, drift, lookups metric.Int64Counter
 
-	spent, prefetched metric.Int64Counter
+	duplicates, spent, refunded, prefetched metric.Int64Counter
 
 	duration metric.Float64Histogram
 }
@@ -43,6 +43,8 @@ func newInstruments(meter metric.Meter) (*instruments, error) {
 		lookups:   counter("rediscaps.cache.lookups", "{entry}", "Cache entries that were looked up."),
 
 		spent:      counter("rediscaps.budget.spent", "{amount}", "What budgets were really charged, in each limit's own unit."),
+		duplicates: counter("rediscaps.duplicates", "{request}", "Requests whose ID was running or had been charged."),
+		refunded:   counter("rediscaps.refunded", "{amount}", "The charges that Refund took back, in each limit's own unit."),
 		prefetched: counter("rediscaps.prefetch.reserved", "{amount}", "What Prefetch reserved in blocks, drawn or not."),
 	}
 	return all, err
@@ -59,12 +61,22 @@ func (m *instruments) record(ctx context.Context, e rediscaps.Event, attrs []att
 		m.failures.Add(ctx, 1, with)
 	case rediscaps.OutcomeOverrun:
 		m.overruns.Add(ctx, 1, with)
+	case rediscaps.OutcomeDuplicate:
+		m.duplicates.Add(ctx, 1, with)
 	}
 
 	m.duration.Record(ctx, e.Duration.Seconds(), with)
 	switch e.Op {
 	case rediscaps.OpReserve, rediscaps.OpCheck:
 		m.decisions.Add(ctx, 1, with)
+	case rediscaps.OpResume:
+		if e.Outcome == rediscaps.OutcomeRefused { // Its grant was counted when it was reserved.
+			m.decisions.Add(ctx, 1, with)
+		}
+	case rediscaps.OpRefund:
+		if e.Outcome == rediscaps.OutcomeOK {
+			m.refunded.Add(ctx, e.Amount, with)
+		}
 	case rediscaps.OpGet:
 		m.lookups.Add(ctx, e.Amount, with)
 	case rediscaps.OpRecount:

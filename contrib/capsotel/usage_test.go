@@ -3,6 +3,7 @@ package capsotel_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -85,4 +86,39 @@ func TestSpansTellTheKindsApart(t *testing.T) {
 		attribute.Int64("rediscaps.amount", 100), attribute.Int64("rediscaps.used", 100),
 		attribute.String("rediscaps.period_end", counters[0].PeriodEnd.Format(time.RFC3339)),
 	})
+}
+
+func TestDuplicatesAndRefundsAreCountedWithNoIDInALabel(t *testing.T) {
+	s := newShop(t, capsotel.Config{TenantAttribute: true}, monthly)
+	recorder := tracetest.NewSpanRecorder()
+	ctx, span := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder)).Tracer("test").Start(t.Context(), "bill")
+	call, event, job := tokens(30).ID("id-call"), tokens(200).ID("id-event"), tokens(4).ID("id-job")
+	require.NoError(t, s.Spend(ctx, call))
+	require.ErrorIs(t, s.Spend(ctx, call), rediscaps.ErrDuplicate)
+	for range 2 {
+		require.NoError(t, s.Record(ctx, event))
+		require.NoError(t, s.Refund(ctx, call))
+	}
+	_, err := s.Reserve(ctx, job)
+	require.NoError(t, err)
+	held, err := s.Resume(ctx, job)
+	require.NoError(t, err)
+	require.NoError(t, held.Commit(ctx))
+	_, err = s.Resume(ctx, job)
+	require.ErrorIs(t, err, rediscaps.ErrDuplicate)
+	span.End()
+
+	assert.Equal(t, sums{"reserve": 1, "record": 1, "resume": 1}, s.scrape("rediscaps_duplicates_total", op))
+	assert.Equal(t, sums{"monthly": 30}, s.scrape("rediscaps_refunded_total", name))
+	assert.Equal(t, sums{"monthly": 234}, s.scrape(spent, name))
+	assert.Equal(t, sums{"reserve granted": 2, "reserve duplicate": 1}, s.scrape(decisions, op, outcome))
+	assert.Empty(t, s.scrape("rediscaps_failures_total"))
+	families, err := s.registry.Gather()
+	require.NoError(t, err)
+	assert.NotRegexp(t, "id-(call|event|job)", fmt.Sprint(families))
+	var attrs []attribute.KeyValue
+	for _, e := range recorder.Ended()[0].Events() {
+		attrs = append(attrs, e.Attributes...)
+	}
+	assert.Contains(t, attrs, attribute.String("rediscaps.id", "id-call"))
 }
