@@ -86,3 +86,32 @@ func TestAdvanceRefillsABucketAtItsPlansRate(t *testing.T) {
 	server.Advance(time.Millisecond)
 	require.NoError(t, limits.Spend(t.Context(), acme.N(2)))
 }
+
+func TestIDsLeasesAndTimesGoByTheClock(t *testing.T) {
+	ctx, rdb := t.Context(), capstest.NewRedis(t)
+	rdb.SetTime(time.Date(2031, time.February, 1, 12, 0, 0, 0, time.UTC))
+	ai, err := rediscaps.NewCountLimiter(rdb.Client, rediscaps.CountConfig{Limits: []rediscaps.Limit{monthly}, Timeout: time.Minute})
+	require.NoError(t, err)
+	call := func(id string, tokens int64) rediscaps.Request { return acme.ID(id).NFor("tokens", tokens) }
+
+	_, err = ai.Reserve(ctx, call("job", 900).Lease(6*time.Hour))
+	require.NoError(t, err)
+	rdb.Advance(6*time.Hour - time.Second)
+	require.Equal(t, &rediscaps.DuplicateError{ID: "job", Running: true}, ai.Spend(ctx, call("job", 200)))
+	require.ErrorIs(t, ai.Spend(ctx, call("other", 200)), rediscaps.ErrLimitExceeded)
+	rdb.Advance(2 * time.Second)
+	require.NoError(t, ai.Spend(ctx, call("job", 200)))
+
+	rdb.Advance(24*time.Hour - time.Second)
+	require.Equal(t, &rediscaps.DuplicateError{ID: "job"}, ai.Spend(ctx, call("job", 30)))
+	rdb.Advance(2 * time.Second)
+	require.NoError(t, ai.Spend(ctx, call("job", 30)))
+
+	require.NoError(t, ai.Record(ctx, call("now", 4).At(rdb.Now())))
+	require.NoError(t, ai.Record(ctx, call("january", 500).At(rdb.Now().AddDate(0, 0, -3))))
+	require.ErrorIs(t, ai.Record(ctx, call("ahead", 500).At(rdb.Now().Add(time.Hour))), rediscaps.ErrInvalid)
+	counters, err := ai.Counters(ctx, acme)
+	require.NoError(t, err)
+	assert.EqualValues(t, 234, counters[0].Used)
+	assert.Zero(t, counters[0].Reserved)
+}
