@@ -29,14 +29,17 @@ type completion struct {
 // promptTokens takes each word for a token.
 func (c completion) promptTokens() int64 { return int64(len(strings.Fields(c.Prompt))) }
 
-// postCompletion reserves the most that the call can cost, and then streams the answer.
+// postCompletion reserves the prompt and a first token, and then streams the answer.
 func (g *gateway) postCompletion(w http.ResponseWriter, r *http.Request) {
 	c, err := readCompletion(http.MaxBytesReader(w, r.Body, maxBodyBytes))
 	if err != nil {
 		writeBadRequest(w, err)
 		return
 	}
-	req := rediscaps.For(r.PathValue("tenant")).NFor(unitTokens, c.promptTokens()+c.MaxTokens).Wait(maxWait)
+	req := rediscaps.For(r.PathValue("tenant")).NFor(unitTokens, c.promptTokens()+1).Wait(maxWait)
+	if keys := r.Header.Values("Idempotency-Key"); len(keys) > 0 {
+		req = req.ID(keys[0]) // A repeat is a 409, and does not run the model.
+	}
 
 	// The middleware goes on here, since the estimate needs the body. Do would
 	// serve too, but it sets no RateLimit headers.
@@ -44,29 +47,44 @@ func (g *gateway) postCompletion(w http.ResponseWriter, r *http.Request) {
 	limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { g.stream(w, r, c) })).ServeHTTP(w, r)
 }
 
-// stream sends the answer as server-sent events, and charges for the prompt and
-// for each token that was sent, however the stream ends.
+// stream sends the answer as server-sent events. It asks for each token before it sends
+// it, so the stream stops at a limit, and what it has used is charged however it ends.
 func (g *gateway) stream(w http.ResponseWriter, r *http.Request, c completion) {
-	ctx, used := r.Context(), c.promptTokens()
-	defer func() {
-		// The record is what the budget goes on from if Redis loses its data.
-		g.db.recordUsage(r.PathValue("tenant"), used)
-		if err := g.limiter.Report(ctx, unitTokens, used); err != nil {
-			g.log.ErrorContext(ctx, "reporting usage", "error", err)
+	ctx, used := r.Context(), int64(0)
+	// The record is what the budget goes on from if Redis loses its data.
+	defer func() { g.db.recordUsage(r.PathValue("tenant"), used) }()
+	use := func(tokens int64) error {
+		err := g.limiter.Use(ctx, unitTokens, tokens)
+		if err == nil {
+			used += tokens
 		}
-	}()
+		return err
+	}
+	stop := func(err error) {
+		text := "The answer was cut short."
+		if errors.Is(err, rediscaps.ErrLimitExceeded) {
+			text = rediscaps.Explain(err)
+		}
+		_ = sendEvent(w, event{Error: text, Used: used}) // The client may have gone.
+	}
 
 	w.Header().Set("Content-Type", "text/event-stream")
+	if err := use(c.promptTokens()); err != nil {
+		stop(err)
+		return
+	}
 	// The model stops when ctx ends: the client has hung up, or the stream's slot is lost.
 	for token, err := range g.model(ctx, c) {
+		if err == nil {
+			err = use(1)
+		}
 		if err != nil {
-			_ = sendEvent(w, event{Error: "The answer was cut short.", Used: used}) // The client may have gone.
+			stop(err)
 			return
 		}
 		if sendEvent(w, event{Token: token}) != nil {
 			return
 		}
-		used++
 	}
 	_ = sendEvent(w, event{Done: true, Used: used})
 }

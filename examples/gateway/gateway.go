@@ -18,7 +18,7 @@ const (
 	limitStreams  = "streams"
 	limitBudget   = "tokens_per_month"
 
-	// unitTokens names both limits on tokens, so that one NFor or Report serves them.
+	// unitTokens names both limits on tokens, so that one NFor or Use serves them.
 	unitTokens = "tokens"
 )
 

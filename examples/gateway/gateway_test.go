@@ -87,20 +87,54 @@ func assertRefused(t *testing.T, response *httptest.ResponseRecorder, status int
 	assert.Contains(t, response.Body.String(), `"`+limit+`"`)
 }
 
-func TestACallIsChargedWhatItUsedAndNotItsEstimate(t *testing.T) {
+func TestACallIsChargedWhatItUsed(t *testing.T) {
 	onFakeClock(t, func(t *testing.T, f *fixture) {
 		response := f.complete("acme", 4000)
 		assert.Equal(t, 60, strings.Count(response.Body.String(), `data: {"token":"hi"}`+"\n\n"))
 		assert.Contains(t, response.Body.String(), `{"done":true,"tokens_used":61}`)
 		assert.Equal(t, "59", response.Header().Get("RateLimit-Remaining"))
 
-		f.mustComplete("acme", 4000) // The first estimate would have left no room in this minute.
+		f.mustComplete("acme", 4000)
 		assert.Equal(t, usagePage{Limits: map[string]usage{
 			limitRequests: {Used: 2, Max: 60},
 			limitTokens:   {Used: 122, Max: 5000},
 			limitStreams:  {Max: 3},
 			limitBudget:   {Used: 122, Max: 1_000_000, RenewsAt: at("2027-02-28T08:30:00Z")},
 		}}, f.usage("acme"))
+	})
+}
+
+func TestAStreamStopsAtTheBudget(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, f *fixture) {
+		f.mustComplete("trial", 60)
+		f.mustComplete("trial", 60)
+		answer := f.complete("trial", 60).Body.String()
+		assert.Equal(t, 27, strings.Count(answer, `{"token":"hi"}`))
+		assert.Regexp(t, `"error":".*`+limitBudget+`.*","tokens_used":28}\n\n$`, answer)
+		assert.EqualValues(t, 150, f.usage("trial").Limits[limitBudget].Used)
+	})
+}
+
+func TestARetryWithItsIdempotencyKeyIsChargedOnce(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, f *fixture) {
+		send := func(key string) *httptest.ResponseRecorder {
+			request := httptest.NewRequest(http.MethodPost, "/acme/completions", strings.NewReader(`{"prompt": "hi"}`))
+			request.Header.Set("Idempotency-Key", key)
+			response := httptest.NewRecorder()
+			f.routes().ServeHTTP(response, request)
+			return response
+		}
+		var first sync.WaitGroup
+		first.Go(func() { assert.Equal(t, http.StatusOK, send("a").Code) })
+		synctest.Wait()
+		assert.Contains(t, send("a").Body.String(), `"running":true`)
+		first.Wait()
+		repeat := send("a")
+		assert.Equal(t, http.StatusConflict, repeat.Code)
+		assert.Contains(t, repeat.Body.String(), `"running":false`)
+		assert.Equal(t, http.StatusBadRequest, send("").Code)
+		assert.Equal(t, http.StatusOK, send("b").Code)
+		assert.EqualValues(t, 2*61, f.usage("acme").Limits[limitBudget].Used)
 	})
 }
 
@@ -139,7 +173,7 @@ func TestAFourthStreamWaitsForItsTurn(t *testing.T) {
 		synctest.Wait()
 		page := f.usage("acme")
 		assert.EqualValues(t, 3, page.Limits[limitStreams].Used)
-		assert.EqualValues(t, 303, page.Limits[limitBudget].Reserved)
+		assert.EqualValues(t, 6, page.Limits[limitBudget].Reserved)
 
 		// The streams take 3 s, so one wait of 2 s is too short and the next is enough.
 		assertRefused(t, f.complete("acme", 1), http.StatusTooManyRequests, limitStreams)
@@ -153,6 +187,7 @@ func TestTheBudgetRenewsOnTheSubscriptionsDate(t *testing.T) {
 	onFakeClock(t, func(t *testing.T, f *fixture) {
 		f.mustComplete("trial", 60)
 		f.mustComplete("trial", 60)
+		f.mustComplete("trial", 27)
 		refusal := f.complete("trial", 60)
 		assertRefused(t, refusal, http.StatusPaymentRequired, limitBudget)
 		assert.Contains(t, refusal.Body.String(), "2027-02-12T00:00:00Z")
@@ -171,7 +206,7 @@ func TestTheBudgetRenewsOnTheSubscriptionsDate(t *testing.T) {
 func TestTheWarningGoesByRealUsageOnceAMonth(t *testing.T) {
 	onFakeClock(t, func(t *testing.T, f *fixture) {
 		for month := 1; month <= 2; month++ {
-			f.mustComplete("trial", 149) // The estimate is the whole budget.
+			f.mustComplete("trial", 149)
 			assert.Empty(t, f.usage("trial").Warning)
 			f.mustComplete("trial", 60)
 			f.mustComplete("trial", 5)
@@ -237,7 +272,7 @@ func TestTheBudgetOutlivesALossOfRedisData(t *testing.T) {
 	require.Equal(t, http.StatusOK, f.send(http.MethodPost, "/trial/completions", body).Code)
 
 	server.Flush()
-	assertRefused(t, f.complete("trial", 25), http.StatusPaymentRequired, limitBudget)
+	assertRefused(t, f.send(http.MethodPost, "/trial/completions", body), http.StatusPaymentRequired, limitBudget)
 	f.mustComplete("trial", 24)
 	assert.EqualValues(t, 131, f.usage("trial").Limits[limitBudget].Used)
 	assert.Equal(t, 1, strings.Count(f.logs.String(), "near its budget"))
