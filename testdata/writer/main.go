@@ -38,6 +38,7 @@ func main() {
 	client := redis.NewClient(&redis.Options{Addr: server.Addr})
 	writeCounters(client)
 	writeBlocks(client)
+	writeIDs(client)
 	writeSizes(client)
 	writeCache(client)
 	dump(client)
@@ -127,6 +128,20 @@ func writeBlocks(client *redis.Client) {
 		check(limiter.Do(ctx, acme, work))
 		time.Sleep(200 * time.Millisecond) // Blocks are fetched in the background.
 	}
+}
+
+func writeIDs(client *redis.Client) {
+	named := must(rediscaps.NewCountLimiter(client, config(
+		rediscaps.Limit{Namespace: "named", Name: "tokens", Max: 1000, Period: rediscaps.Month},
+		rediscaps.Limit{Namespace: "named", Name: "everyone", Max: 9000, Window: day, Global: true},
+	)))
+	check(named.Spend(ctx, acme.ID("spent:1").N(300)))
+	check(named.Record(ctx, acme.ID("recorded").N(7)))
+	check(named.Do(ctx, acme.ID("refunded").N(100), work))
+	check(named.Refund(ctx, acme.ID("refunded")))
+	open := must(named.Reserve(ctx, acme.ID("open").N(50).Lease(day)))
+	check(open.Report("tokens", 20))
+	check(open.Extend(ctx))
 }
 
 func writeSizes(client *redis.Client) {
