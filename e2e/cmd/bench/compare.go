@@ -105,6 +105,11 @@ func compare(ctx context.Context, server *redisproc.Server, opts options) error 
 		printResults(c.load, c.contenders, all[c.load])
 	}
 	printTargets(all, opts.targets)
+	if opts.targets != nil && opts.targets.MatchString(storedIDsTarget) {
+		if err := printStoredIDs(ctx, server, opts); err != nil {
+			return err
+		}
+	}
 	if opts.targets != nil && opts.targets.MatchString(idleTarget) {
 		return printIdleMemory(ctx, server)
 	}

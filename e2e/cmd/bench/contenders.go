@@ -40,6 +40,9 @@ type contender struct {
 const (
 	nameDo              = "Do"
 	nameDoBudget        = "Do budget with Report"
+	nameDoBudgetID      = "Do budget with Report and ID"
+	nameSpendBudget     = "Spend budget"
+	nameSpendBudgetID   = "Spend budget with ID"
 	nameDoWindow        = "Do window"
 	nameDoSliding       = "Do sliding"
 	nameDoRefused       = "Do refused"
@@ -67,6 +70,9 @@ var contenders = slices.Concat(withAndWithoutObserver(ourContenders), rivals)
 var ourContenders = []contender{
 	{name: nameDo, open: ours{limit: capLimit}.open},
 	{name: nameDoBudget, open: ours{limit: budgetLimit, call: doAndReport}.open},
+	{name: nameDoBudgetID, open: ours{limit: budgetLimit, call: withID(doAndReport)}.open},
+	{name: nameSpendBudget, open: ours{limit: budgetLimit, call: spendTokens}.open},
+	{name: nameSpendBudgetID, open: ours{limit: budgetLimit, call: withID(spendTokens)}.open},
 	{name: nameDoWindow, open: ours{limit: windowLimit}.open},
 	{name: nameDoSliding, open: ours{limit: slidingLimit}.open},
 	{name: nameDoRefused, open: flooded(ours{limit: smallWindow}.open)},

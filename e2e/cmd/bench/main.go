@@ -30,6 +30,7 @@ type options struct {
 	callers, tenants []int
 	links            []link
 	rounds, pool     int
+	storedIDs        int
 	duration         time.Duration
 	cpuProfile       string
 }
@@ -51,6 +52,7 @@ func main() {
 	listVar(&opts.links, "links", "links to the servers, each loopback or a delay", parseLink)
 	flag.IntVar(&opts.rounds, "rounds", 3, "runs of each contender under each load; the median counts")
 	flag.IntVar(&opts.pool, "pool", 64, "size of every connection pool")
+	flag.IntVar(&opts.storedIDs, "ids", 1_000_000, "how many IDs the tenant of "+storedIDsTarget+" has")
 	flag.DurationVar(&opts.duration, "duration", time.Second, "length of one run")
 	flag.StringVar(&opts.cpuProfile, "cpuprofile", "", "write the CPU profile of the first contender's last timed run to this `file`")
 	figures := flag.Bool("figures", false, "measure cost at scale, the longest script call and memory instead")
@@ -70,8 +72,8 @@ func main() {
 		case *proxyTo != "":
 			return opts.links[0].serveProxy(ctx, *proxyTo)
 		}
-		if opts.rounds < 1 || opts.pool < 1 || opts.duration <= 0 {
-			return errors.New("-rounds, -pool and -duration must be positive")
+		if opts.rounds < 1 || opts.pool < 1 || opts.storedIDs < 1 || opts.duration <= 0 {
+			return errors.New("-rounds, -pool, -ids and -duration must be positive")
 		}
 		server, err := redisproc.Start(rig.RedisBinary())
 		if err != nil {

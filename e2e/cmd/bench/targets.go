@@ -39,6 +39,10 @@ var targets = []target{
 	reported("budget", hotTenant, nameDoBudget, nameUlule),
 	reported("budget", wideLoad, nameDoBudget, nameUlule),
 	reported("budget", loneCaller, nameDoBudget, nameUlule),
+	{"ids-speed", hotTenant, nameDoBudgetID, nameDoBudget, 0.6, costOnRedis},
+	{"ids-speed", wideLoad, nameDoBudgetID, nameDoBudget, 0.6, costOnRedis},
+	{"ids-speed", hotTenant, nameSpendBudgetID, nameSpendBudget, 0.6, costOnRedis},
+	{"ids-speed", wideLoad, nameSpendBudgetID, nameSpendBudget, 0.6, costOnRedis},
 
 	reported("do-hot", hotTenant, nameDo, nameRueidis),
 	reported("do-window", loneCaller, nameDoWindow, nameUlule),
@@ -87,7 +91,7 @@ func planTargets(wanted, wantedContenders *regexp.Regexp) (plan []contest, err e
 			}
 		}
 	}
-	if len(plan) == 0 && !wanted.MatchString(idleTarget) {
+	if len(plan) == 0 && !wanted.MatchString(idleTarget) && !wanted.MatchString(storedIDsTarget) {
 		return nil, fmt.Errorf("no target matches %q with a contender that matches %q: see -list", wanted, wantedContenders)
 	}
 	return plan, nil
@@ -136,6 +140,7 @@ func printNames() {
 		markdown.Row(t.name, t.ours, t.load.String(), t.against)
 	}
 	markdown.Row(idleTarget, "the memory of an idle tenant", "", "")
+	markdown.Row(storedIDsTarget, "the bytes of an ID, and a tenant that has many", "", "")
 	markdown.Heading("For -contenders", "name")
 	for _, c := range contenders {
 		markdown.Row(c.name)
