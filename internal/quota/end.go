@@ -202,7 +202,7 @@ func (e *Engine) rollBack(ctx context.Context, req *Request, parts []store.Part)
 	if h := req.handle; h != nil && (!req.Spend || len(own) == 0 || len(global) == 0 || !h.void(ctx)) {
 		for _, s := range h.all() {
 			if slices.ContainsFunc(parts, func(p store.Part) bool { return h.sideOf(p.Rule) == s }) {
-				h.undo(ctx, s, true)
+				h.undo(ctx, req, s, true)
 			}
 		}
 	}

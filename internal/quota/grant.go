@@ -110,7 +110,7 @@ func (g *Grant) Reported(rule *store.Rule) (own, earlier int64) {
 func (g *Grant) Grow(ctx context.Context, parts []store.Part, req Request) error {
 	// Not under the lock, which a renewal needs while this waits for a recount.
 	ctx, req.Lease, req.handle, req.purpose = g.tag(ctx), g.lease, g.id, toGrow
-	parts, err := g.engine.take(ctx, &req, parts)
+	parts, err := g.takeMore(ctx, &req, parts)
 	if err != nil {
 		return err
 	}
@@ -124,6 +124,16 @@ func (g *Grant) Grow(ctx context.Context, parts []store.Part, req Request) error
 		g.engine.keepalive.add(g)
 	}
 	return nil
+}
+
+func (g *Grant) takeMore(ctx context.Context, req *Request, parts []store.Part) ([]store.Part, error) {
+	if h := g.id; h != nil {
+		h.growing.Add(1)
+		defer h.growing.Add(-1)
+		// The handle could not end a part on a limit that has been added since it began.
+		parts = slices.DeleteFunc(parts, func(p store.Part) bool { return !h.knows(p.Rule) })
+	}
+	return g.engine.take(ctx, req, parts)
 }
 
 func (g *Grant) tag(ctx context.Context) context.Context {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/keys"
@@ -61,7 +62,11 @@ type handle struct {
 
 	sides [2]side // the tenant's, and the global one
 
-	// base is what earlier handles have reported, and local has the parts that a ledger has granted.
+	// growing counts the growths that are under way. Any of them may yet be rolled back.
+	growing atomic.Int32
+
+	// base is what earlier handles have reported, and is fixed once Resume has returned.
+	// local has the parts that a ledger has granted.
 	base  []report
 	local []store.Part
 }
@@ -73,10 +78,16 @@ type side struct {
 	mu        sync.Mutex     // also across a step
 	record    *record        // as it was last seen
 	used      bool           // the try has parts here
-	begun     bool           // it had those before the last Take
 	duplicate bool           // the ID is one, but only shadows apply, so the work runs and is not charged
-	taken     string         // the version of the last Take that may have run
 	skipped   []recordedPart // what was granted while the store was down
+	vanished  []recordedPart // the try's amounts, if the store's record no longer has it
+}
+
+// seen returns the record as it was last seen. Nothing changes that copy.
+func (s *side) seen() *record {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record
 }
 
 func (e *Engine) newHandle(id *ID, lease time.Duration) *handle {
@@ -142,7 +153,6 @@ func (h *handle) update(ctx context.Context, s *side, take bool, plan plan) (par
 		}
 		step.Record = h.guard(s, next, version)
 		if ran = true; take {
-			s.taken = version
 			ran, err = h.engine.Store.Take(ctx, step)
 		} else {
 			err = h.engine.Store.Apply(ctx, step)
@@ -199,8 +209,10 @@ func (s *side) see(stored *store.StoredRecord, own string) error {
 	if err != nil {
 		return err
 	}
-	if t := s.record.find(own); t != nil && t.State == tryOpen && r.version == store.NoRecord {
-		r.Tries, r.Global = append(r.Tries, t), s.record.Global
+	if t := s.record.find(own); t != nil && t.State == tryOpen && r.find(own) == nil {
+		if s.vanished = totals(t.Parts); r.version == store.NoRecord {
+			r.Tries, r.Global = append(r.Tries, t), s.record.Global
+		}
 	}
 	s.record = r
 	return nil
@@ -216,6 +228,12 @@ func (h *handle) read(ctx context.Context, s *side) (*record, error) {
 	}
 	err := s.see(guard.Found, h.try)
 	return s.record, err
+}
+
+// knows reports whether the handle's limits have one with the rule's counters.
+func (h *handle) knows(r *store.Rule) bool {
+	known := h.Rules.Named(r.Name)
+	return known != nil && known.Keys == r.Keys && known.Global == r.Global
 }
 
 // partOf returns a recorded part as the engine needs it. It has no Rule if the limit is

@@ -14,10 +14,14 @@ type closing struct {
 	reports []report // this handle's own
 	ended   int64    // the store's time of the work's end, for a retry
 
-	global  []recordedPart // what a commit owes the global counters
-	attempt string         // whose global step a repeat completes
-	lapsed  bool           // nobody has ended it, and it may still be resumed
-	kept    []store.Part   // is set to the parts that linger
+	global    []recordedPart // what a commit owes the global counters
+	attempt   string         // whose global step a repeat completes
+	lapsed    bool           // nobody has ended it, and it may still be resumed
+	abandoned bool           // it has lapsed because its lease ran out
+
+	// A plan sets these.
+	kept    []store.Part // the parts that linger
+	counted bool         // it is the ID's first commit on the side
 }
 
 // end is Engine.end for a grant with an ID.
@@ -42,6 +46,7 @@ func (h *handle) end(caller context.Context, op Op, granted []store.Part, how *c
 	if len(granted) == 0 && len(h.inUse()) == 0 {
 		return nil
 	}
+	caps := slices.DeleteFunc(slices.Clone(granted), func(p store.Part) bool { return !p.Rule.Kind.Counted })
 	first, ended := append(granted, store.Part{Counter: store.Counter{Tenant: h.Tenant}})[0], e.budgets.now()
 	return e.finish(caller, late, func(ctx context.Context) error {
 		var doubted []*store.Part
@@ -49,10 +54,16 @@ func (h *handle) end(caller context.Context, op Op, granted []store.Part, how *c
 		how.global = h.owedGlobally(how)
 		for _, s := range h.inUse() {
 			var parts []store.Part
+			if e.blocks != nil {
+				defer e.blocks.ChargeReports(h.preview(s, how))()
+			}
 			if outage == nil {
 				parts, outage = h.endSide(ctx, s, how)
 			}
 			if outage == nil {
+				if !how.Failed && !how.counted {
+					h.recountCaps(ctx, s, caps)
+				}
 				doubted = e.afterEnding(ctx, start, parts, doubted)
 				continue
 			}
@@ -70,6 +81,22 @@ func (h *handle) end(caller context.Context, op Op, granted []store.Part, how *c
 	})
 }
 
+// recountCaps follows a commit that was not the ID's first. It is charged nothing, but
+// its work may have created something all the same.
+func (h *handle) recountCaps(ctx context.Context, s *side, caps []store.Part) {
+	for _, p := range caps {
+		if h.sideOf(p.Rule) == s {
+			_ = h.engine.outbox.markStaleNow(ctx, p.Counter) // What fails stays queued.
+		}
+	}
+}
+
+// reportEnded tells the observer of parts that have ended with no caller waiting.
+func (e *Engine) reportEnded(ctx context.Context, parts []store.Part) {
+	start := e.Now()
+	_ = e.conclude(ctx, start, "", nil, e.afterEnding(ctx, start, parts, nil), nil) // The observer is told of an overrun.
+}
+
 func (h *handle) endLater(s *side, how closing, ended int64) {
 	e := h.engine
 	how.ended, how.Lingers = ended, false // Its write has had the time of the outage to land.
@@ -77,10 +104,7 @@ func (h *handle) endLater(s *side, how closing, ended int64) {
 		ctx = e.Tag(ctx, h.ID.ID)
 		parts, err := h.endSide(ctx, s, &how)
 		if err == nil { // The observer may call the limiter, which would wait for this step.
-			e.outbox.byID.AfterSend(h.own().key, func() {
-				start := e.Now()
-				_ = e.conclude(ctx, start, "", nil, e.afterEnding(ctx, start, parts, nil), nil)
-			})
+			e.outbox.byID.AfterSend(h.own().key, func() { e.reportEnded(ctx, parts) })
 		}
 		return err
 	})
@@ -109,9 +133,10 @@ func (h *handle) endSide(ctx context.Context, s *side, how *closing) ([]store.Pa
 	var plan closing
 	parts, ran, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
 		plan = *how
+		plan.counted = false
 		return h.planEnd(s, r, &plan)
 	})
-	if ran {
+	if how.counted = ran && plan.counted; ran {
 		how.kept = plan.kept
 	}
 	return parts, err
@@ -123,8 +148,8 @@ func (h *handle) planEnd(s *side, r *record, how *closing) (store.Step, error) {
 	}
 	t := r.find(h.try)
 	if t == nil {
-		t = &try{Name: h.try, Holder: h.holder, State: tryOpen}
-		r.Tries = append(r.Tries, t)
+		t = &try{Name: h.try, Holder: h.holder, State: tryOpen, Parts: slices.Clone(s.vanished)}
+		r.addPast(t)
 		r.compact(h.Rules)
 	}
 	if h.found {
@@ -137,7 +162,8 @@ func (h *handle) planEnd(s *side, r *record, how *closing) (store.Step, error) {
 	case r.Committed != "": // Another try has counted, so this one only gives up what it holds.
 		return h.settle(s, t, &closing{Ending: Ending{Failed: true}}, nil), nil
 	default:
-		if r.Committed, r.Spent = t.Name, false; s == h.own() {
+		r.Committed, r.Spent, how.counted = t.Name, false, true
+		if s == h.own() {
 			r.Global = how.global
 		}
 	}
@@ -169,7 +195,7 @@ func (h *handle) amountOf(t *try, rule *store.Rule, how *closing) (sum int64) {
 func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.Step {
 	for _, r := range reports {
 		wanted := recordPart(r.Counter, 0)
-		if r.Rule.Kind.Metered && h.sideOf(r.Rule) == s && !slices.ContainsFunc(t.Parts, func(p recordedPart) bool { return p.sameCounter(&wanted) }) {
+		if r.Rule.Kind.Metered && h.sideOf(r.Rule) == s && !t.hasCounterOf(&wanted) {
 			t.Parts = append(t.Parts, wanted) // Nothing was reserved, but it is still charged.
 		}
 	}
@@ -179,12 +205,17 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 	// A handle that has not seen this end may still commit, and then needs the amounts.
 	mayCommit := how.Failed && (how.lapsed || t.Holder != "")
 	stamps := 0
-	t.Parts, t.State, t.Lease, t.Ends = others, tryEnded, 0, 0
+	t.Parts, t.State, t.Ends = others, tryLapsed, 0
+	if !how.lapsed {
+		t.State, t.Lease = tryEnded, 0
+	}
 	for i := range parts {
 		p, was, kind := &parts[i], recorded[i], parts[i].Rule.Kind
 		switch {
 		case how.lapsed && !kind.Leased, p.Ticket.Charged && how.Failed && reportFor(reports, p.Rule) == nil:
 			p.Action, p.Used = store.None, p.Amount // Only a report corrects a charge.
+		case how.abandoned && kind.Counted:
+			p.Action = store.None // Its create may have landed, so only a sweep and a recount free its room.
 		case how.Lingers && lingers(*p):
 			how.kept, p.Action = append(how.kept, *p), store.None
 		case kind.Leased && !p.Ticket.Held():
@@ -217,9 +248,6 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 			t.Parts = append(t.Parts, recordPart(p.Counter, max(0, rest)))
 		}
 	}
-	if how.lapsed {
-		t.State = tryLapsed
-	}
 	return store.Step{Parts: parts}
 }
 
@@ -231,13 +259,13 @@ func (h *handle) giveUp(ctx context.Context, s *side, always bool) error {
 		if !r.overdue(t) && (!always || t.State != tryOpen || t.Holder != h.holder) {
 			return store.Step{}, errNoChange
 		}
-		return h.settle(s, t, &closing{Ending: Ending{Failed: true}, lapsed: true, ended: t.Renewed}, h.reportsIn(t.Parts)), nil
+		how := &closing{Ending: Ending{Failed: true}, lapsed: true, abandoned: r.overdue(t), ended: t.Renewed}
+		return h.settle(s, t, how, h.reportsIn(t.Parts)), nil
 	})
 	if err != nil {
 		return err
 	}
-	e, start := h.engine, h.engine.Now()
-	_ = e.conclude(ctx, start, "", nil, e.afterEnding(ctx, start, parts, nil), nil) // The observer is told.
+	h.engine.reportEnded(ctx, parts)
 	_, err = h.read(ctx, s)
 	return err
 }

@@ -11,6 +11,9 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
+// errOvertaken says that another handle has changed the try since this one read it.
+var errOvertaken = fmt.Errorf("%w: it has ended, lapsed or been resumed elsewhere", ErrLeaseLost)
+
 // Resume makes g the grant that any process has made under the ID, and takes that over. If
 // its lease has run out, it takes the amounts again. A lease of 0 keeps the one that it had.
 func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
@@ -18,8 +21,8 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 	if err := h.flush(ctx); err != nil {
 		return err
 	}
-	err := errOverdue
-	for round := 0; errors.Is(err, errOverdue) && round < maxPlans; round++ {
+	err := errOvertaken
+	for round := 0; errors.Is(err, errOvertaken) && round < maxPlans; round++ {
 		err = h.resume(ctx, &req)
 	}
 	if found, ok := errors.AsType[*Duplicate](err); ok {
@@ -49,7 +52,10 @@ func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
 		if err != nil {
 			return err
 		} else if h.try == "" && r.Committed != "" {
-			return h.duplicate(ctx, new(Duplicate))
+			if err = h.duplicate(ctx, new(Duplicate)); errors.Is(err, errVoid) {
+				return ErrUnknownID
+			}
+			return err
 		}
 		h.try = cmp.Or(h.try, r.last().Name)
 		if t := r.find(h.try); t != nil {
@@ -75,9 +81,7 @@ func (h *handle) resume(ctx context.Context, req *Request) error {
 	h.try, h.holder, h.base = "", newVersion(), nil
 	var wanted []recordedPart // on the global side, if the try's first step there is missing
 	for _, s := range h.all() {
-		if s.used = false; h.try != "" && len(wanted) == 0 {
-			break
-		}
+		s.used = false
 		r, err := h.read(ctx, s)
 		if err != nil {
 			return err
@@ -92,7 +96,7 @@ func (h *handle) resume(ctx context.Context, req *Request) error {
 		case h.try == "" && len(r.Tries) > 0:
 			h.try, wanted = last.Name, r.Global
 			h.lease = cmp.Or(h.lease, time.Duration(last.Lease)*time.Millisecond)
-		case h.try == "":
+		case r.find(h.try) == nil && len(wanted) == 0:
 			continue
 		}
 		if err := h.resumeSide(ctx, s, req, wanted); err != nil {
@@ -118,17 +122,29 @@ func (h *handle) resumeSide(ctx context.Context, s *side, req *Request, wanted [
 	if err := h.giveUp(ctx, s, s.used); err != nil {
 		return err
 	}
-	s.used = false
-	if t := s.record.find(h.try); t != nil && t.State == tryOpen {
-		return errOverdue // Another handle has come first.
-	} else if t != nil {
-		wanted = slices.DeleteFunc(slices.Clone(t.Parts), func(p recordedPart) bool { return p.Charged })
+	if t := s.record.find(h.try); t != nil {
 		h.noteBase(t)
 	}
+	err := h.takeAgain(ctx, s, req, wanted)
+	s.used = err == nil && s.record.find(h.try) != nil
+	return err
+}
+
+// takeAgain takes what a lapsed try has given up, or wanted if the side does not have the try.
+func (h *handle) takeAgain(ctx context.Context, s *side, req *Request, wanted []recordedPart) error {
+	t := s.seen().find(h.try)
+	if t != nil && t.State == tryOpen {
+		return errOvertaken
+	} else if t != nil {
+		wanted = slices.DeleteFunc(slices.Clone(t.Parts), func(p recordedPart) bool { return p.Charged })
+	}
 	parts, _, _ := h.load(s, totals(wanted))
-	if parts = slices.DeleteFunc(parts, func(p store.Part) bool { return !p.Rule.Kind.Leased && s.record.find(h.try) != nil }); len(parts) == 0 {
+	parts = slices.DeleteFunc(parts, func(p store.Part) bool { return t != nil && !p.Rule.Kind.Leased }) // A window gave nothing up.
+	switch {
+	case len(parts) == 0 && t == nil:
+		return nil
+	case len(parts) == 0:
 		_, err := h.renewSide(ctx, s, nil, true)
-		s.used = err == nil
 		return err
 	}
 	again := *req
@@ -173,17 +189,8 @@ func (h *handle) renew(ctx context.Context, granted []store.Part, reports []repo
 		sent := time.Now()
 		parts, failure := h.renewSide(ctx, s, reports, false)
 		lost := errors.Is(failure, ErrLeaseLost)
-		for i := 0; failure == nil && i < len(parts); i++ {
-			if p := &parts[i]; p.Lost && binding(p.Rule) {
-				failure, lost = fmt.Errorf("%w: %v", ErrLeaseLost, p.Counter), p.Rule.Kind.Slots
-			}
-		}
-		if lost && parts != nil { // A concurrent limit's slots are taken again, if there is room.
-			base := h.base
-			if again := h.resumeSide(ctx, s, new(Request), nil); store.AsRefusal(again) == nil {
-				failure, lost = again, false
-			}
-			h.base, s.used = base, true
+		if failure == nil {
+			lost, failure = h.mendLost(ctx, s, parts)
 		}
 		for i := range granted {
 			if p := &granted[i]; h.sideOf(p.Rule) == s && !p.Extras().Renewed.IsZero() {
@@ -197,6 +204,28 @@ func (h *handle) renew(ctx context.Context, granted []store.Part, reports []repo
 	return err
 }
 
+// mendLost follows a renewal. If that has lost a concurrent limit's slots, it takes the
+// side's amounts again. slotsLost says that there was no room for them.
+func (h *handle) mendLost(ctx context.Context, s *side, renewed []store.Part) (slotsLost bool, err error) {
+	for _, p := range renewed {
+		if p.Lost && binding(p.Rule) {
+			err = cmp.Or(err, fmt.Errorf("%w: %v", ErrLeaseLost, p.Counter))
+			slotsLost = slotsLost || p.Rule.Kind.Slots
+		}
+	}
+	if !slotsLost {
+		return false, err
+	}
+	again := h.giveUp(ctx, s, true)
+	if again == nil {
+		again = h.takeAgain(ctx, s, new(Request), nil)
+	}
+	if store.AsRefusal(again) != nil {
+		return true, err
+	}
+	return false, again
+}
+
 // renewSide restarts the try's lease, stores the reports and folds what has grown. With
 // takeOver it first makes this handle the holder.
 func (h *handle) renewSide(ctx context.Context, s *side, reports []report, takeOver bool) ([]store.Part, error) {
@@ -206,12 +235,12 @@ func (h *handle) renewSide(ctx context.Context, s *side, reports []report, takeO
 		case t == nil && !takeOver: // It was granted while the store was down.
 			return step, errNoChange
 		case takeOver && (t == nil || t.State == tryEnded || r.Committed != ""):
-			return step, errOverdue
+			return step, errOvertaken
 		case takeOver:
 			t.Holder = h.holder
 			h.noteBase(t)
 		case t.State != tryOpen || t.Holder != h.holder:
-			return step, fmt.Errorf("%w: it has ended, lapsed or been resumed elsewhere", ErrLeaseLost)
+			return step, errOvertaken
 		}
 		h.renewed(t)
 		return store.Step{Parts: h.planRenewal(s, t, h.withBase(reports)), Lease: h.lease}, nil
@@ -222,10 +251,11 @@ func (h *handle) renewSide(ctx context.Context, s *side, reports []report, takeO
 func (h *handle) planRenewal(s *side, t *try, reports []report) (parts []store.Part) {
 	all, recorded, others := h.load(s, t.Parts)
 	t.Parts = nil
+	mayFold := h.growing.Load() == 0 // A rollback must still find its growth's parts.
 	for i := range all {
 		p := &all[i]
 		if into := slices.IndexFunc(parts, func(earlier store.Part) bool {
-			return canFold(&earlier, p) && (earlier.Extra == nil || !p.Ticket.Leased)
+			return mayFold && canFold(&earlier, p) && (earlier.Extra == nil || !p.Ticket.Leased)
 		}); into >= 0 {
 			if t.Parts[into].Amount += p.Amount; p.Ticket.Leased {
 				parts[into].Extra = &store.Extra{Later: p}

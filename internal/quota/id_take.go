@@ -13,38 +13,47 @@ import (
 // errOverdue from a plan says that the record's last try must be given up first.
 var errOverdue = errors.New("the last try's lease has run out")
 
+// lastTake is a request's last Take on one side, if that may have run.
+type lastTake struct {
+	version string
+	first   bool // the try had no parts there before
+}
+
 // take is Store.Take for a request with an ID.
 func (h *handle) take(ctx context.Context, req *Request, step store.Step) (granted bool, err error) {
 	s, parts := h.sideOf(step.Parts[0].Rule), step.Parts
 	if err := h.flush(ctx); err != nil {
 		return false, err
 	}
-	s.mu.Lock()
-	s.begun = req.purpose != toBegin && s.record.find(h.try) != nil
-	s.mu.Unlock()
-	var answered []store.Part
+	taken := lastTake{first: req.purpose == toBegin || s.seen().find(h.try) == nil}
+	var sent []store.Part
 	for err = errOverdue; errors.Is(err, errOverdue); {
-		answered, granted, err = h.update(ctx, s, true, func(r *record, version string) (store.Step, error) {
+		sent, granted, err = h.update(ctx, s, true, func(r *record, version string) (store.Step, error) {
+			taken.version = version
 			return step, h.planTake(r, version, req, parts)
 		})
 		if errors.Is(err, errOverdue) {
 			err = cmp.Or(h.giveUp(ctx, s, false), err)
 		}
 	}
-	switch {
-	case errors.Is(err, store.ErrUnwritten): // It has not run.
-	case err != nil && answered != nil && !req.Spend && req.purpose != toResume: // It may have run. A charge then stands.
-		h.undo(ctx, s, false)
-	case err == nil && answered == nil: // It has run before, and its answer was lost.
+	if err == nil && sent == nil { // It has run before, and its answer was lost.
 		granted = true
 		h.adopt(s, parts)
+	}
+	unanswered := err != nil && sent != nil && !errors.Is(err, store.ErrUnwritten) // It may have run.
+	if granted || unanswered {
+		if req.taken == nil {
+			req.taken = make(map[*side]lastTake)
+		}
+		req.taken[s] = taken
+	}
+	if unanswered && !req.Spend && req.purpose != toResume { // A charge stands, and a job can be resumed again.
+		h.undo(ctx, req, s, false)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	_, s.duplicate = errors.AsType[*Duplicate](err)
-	if s.used = s.used || granted; !granted && (err == nil || answered == nil) {
-		s.taken = ""
-	}
+	s.used = s.used || granted
 	return granted, err
 }
 
@@ -60,10 +69,12 @@ const (
 func (h *handle) planTake(r *record, version string, req *Request, parts []store.Part) error {
 	t, last, step := r.find(h.try), r.last(), version
 	switch {
+	case slices.Contains(r.Void, req.attempt):
+		return errVoid
 	case req.purpose == toBegin && t != nil:
 		return errNoChange
 	case req.purpose == toGrow && t != nil && (t.State != tryOpen || t.Holder != h.holder):
-		return fmt.Errorf("%w: it has ended, lapsed or been resumed elsewhere", ErrLeaseLost)
+		return errOvertaken
 	case r.Committed != "":
 		return cmp.Or(h.checkAmounts(req, r.find(r.Committed), parts), error(&Duplicate{}))
 	case r.overdue(last) && last != t:
@@ -76,6 +87,8 @@ func (h *handle) planTake(r *record, version string, req *Request, parts []store
 		r.compact(h.Rules)
 	case req.purpose == toResume && t.State == tryEnded:
 		return ErrUnknownID
+	case req.purpose == toResume && t.State == tryOpen && t.Holder != h.holder:
+		return errOvertaken
 	}
 	if req.purpose == toResume {
 		t.Holder, t.Parts = h.holder, slices.DeleteFunc(t.Parts, func(p recordedPart) bool {
@@ -85,17 +98,16 @@ func (h *handle) planTake(r *record, version string, req *Request, parts []store
 	}
 	for i := range parts {
 		p := recordPart(store.Counter{Rule: parts[i].Rule.Origin, Values: parts[i].Values}, parts[i].Amount)
-		if p.Step, p.Stamp = step, i+1; req.purpose == toResume && !slices.ContainsFunc(t.Parts, func(other recordedPart) bool { return other.sameCounter(&p) }) {
-			if earlier := reportFor(h.base, parts[i].Rule); earlier != nil {
-				p.Report = new(earlier.used)
-			}
+		p.Step, p.Stamp = step, i+1
+		if earlier := reportFor(h.base, parts[i].Rule); earlier != nil && req.purpose == toResume && !t.hasCounterOf(&p) {
+			p.Report = new(earlier.used)
 		}
 		t.Parts = append(t.Parts, p)
 	}
 	if req.purpose == toBegin && !parts[0].Rule.Global {
-		r.Global, r.Spent = req.global, req.Spend && !req.Force && len(req.global) > 0
+		r.Global, r.At, r.Spent = req.global, 0, req.Spend && !req.Force && len(req.global) > 0
 		if req.Spend && len(req.global) > 0 {
-			r.Attempt = version
+			r.Attempt, r.At = version, req.At
 		}
 	}
 	if req.Spend {
@@ -142,24 +154,22 @@ func (h *handle) adopt(s *side, parts []store.Part) {
 	}
 }
 
-// undo rolls back the side's last Take, if that has run, and keeps it from running later.
+// undo rolls back the request's last Take on the side, if that has run, and keeps it from running later.
 // Unless now is set, or if that fails, it does so in the background.
-func (h *handle) undo(ctx context.Context, s *side, now bool) {
-	s.mu.Lock()
-	taken, name, holder := s.taken, h.try, h.holder
-	whole := !s.begun // It was the try's first step here.
-	s.taken = ""
-	s.mu.Unlock()
-	if taken == "" {
+func (h *handle) undo(ctx context.Context, req *Request, s *side, now bool) {
+	taken, ok := req.taken[s]
+	if !ok {
 		return
 	}
+	delete(req.taken, s)
+	name, holder := h.try, h.holder
 	h.later(func(ctx context.Context) error {
 		_, _, err := h.update(ctx, s, false, func(r *record, _ string) (step store.Step, _ error) {
 			t := r.find(name)
 			if t == nil || t.Holder != holder {
 				return step, nil // The new version is all that is needed.
 			}
-			return h.planUndo(r, t, taken, whole), nil
+			return h.planUndo(r, t, taken.version, taken.first), nil
 		})
 		return err
 	})
@@ -183,7 +193,7 @@ func (h *handle) planUndo(r *record, t *try, taken string, whole bool) (step sto
 	if whole {
 		r.Tries, r.Global, r.Spent = slices.DeleteFunc(r.Tries, func(other *try) bool { return other == t }), nil, false
 		if r.Committed == t.Name {
-			r.Committed, r.Attempt = "", ""
+			r.Committed, r.Attempt, r.At = "", "", 0
 		}
 	}
 	return step
@@ -217,36 +227,6 @@ func (h *handle) checkOutage(req *Request, parts []store.Part, outage error) err
 			fmt.Errorf("%w: %d requests with an ID already wait to be charged: %w", ErrUnavailable, maxMissedIDs, outage))
 	}
 	return errNoChange
-}
-
-// duplicate completes the global step of an ID that has been committed, if that is
-// missing, and returns the error for a repeat.
-func (h *handle) duplicate(ctx context.Context, found *Duplicate) error {
-	own := h.own().record
-	if found.Running || own.Committed == "" || len(own.Global) == 0 || h.global().key == "" {
-		return found
-	}
-	global, err := h.read(ctx, h.global())
-	if err != nil || global.Committed != "" {
-		return cmp.Or[error](err, found)
-	}
-	if own.Spent && !slices.Contains(global.Void, own.Attempt) && own.age < h.engine.Lease { // The first call may be between its steps, and still be refused.
-		return &Duplicate{Running: true}
-	}
-	h.try = own.Committed
-	parts, _, _ := h.load(h.global(), own.Global)
-	var reports []report
-	for _, p := range parts {
-		reports = append(reports, report{p.Counter, p.Amount})
-	}
-	ended, err := h.endSide(ctx, h.global(), &closing{reports: reports, attempt: own.Attempt})
-	if errors.Is(err, errVoid) {
-		return cmp.Or(h.undoVoid(ctx, own.Attempt), err)
-	} else if err != nil {
-		return err
-	}
-	_ = h.engine.conclude(ctx, h.engine.Now(), "", nil, h.engine.afterEnding(ctx, h.engine.Now(), ended, nil), nil) // The observer is told.
-	return found
 }
 
 // takeWithID is Take for a request with an ID, which draws from no block.

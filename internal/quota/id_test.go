@@ -391,6 +391,7 @@ func TestARepeatCompletesTheGlobalStepOfAProcessThatDied(t *testing.T) {
 	t.Parallel()
 	g := rig.NewGateway(t, rig.InTokens(rig.Hourly(1000)), rig.AsGlobal(rig.TokenBudget(1000)))
 	dies, p := g.Start(), g.Start()
+	dies.MustUseTokens(1, 0) // It loads the scripts, so that the next step is the first to be sent.
 	r := dies.MustReserve(jobOf(100))
 	require.NoError(t, r.Report("tokens", 40))
 	dies.Once("apply", func(send func() error) error {

@@ -29,6 +29,9 @@ type record struct {
 	Attempt string   `json:"a,omitempty"`
 	Void    []string `json:"v,omitempty"`
 
+	// At is the time that Record was given for the global step, in Unix milliseconds.
+	At int64 `json:"w,omitempty"`
+
 	version string
 	age     time.Duration // since it was written
 	now     time.Duration // on its own clock, when it was read
@@ -43,8 +46,8 @@ type try struct {
 	// Holder is the handle that has taken it over, if any has.
 	Holder string `json:"h,omitempty"`
 
-	// Lease is an open try's, in milliseconds. It runs out at Ends on the record's clock, and was
-	// last renewed at the store's time Renewed. Both are 0 if that was the step that wrote the record.
+	// Lease is an open or lapsed try's, in milliseconds. It runs out at Ends on the record's clock, and
+	// was last renewed at the store's time Renewed. Both are 0 if that was the step that wrote the record.
 	Lease   int64 `json:"l,omitempty"`
 	Ends    int64 `json:"e,omitempty"`
 	Renewed int64 `json:"r,omitempty"`
@@ -154,6 +157,16 @@ func (r *record) last() *try {
 	return r.Tries[len(r.Tries)-1]
 }
 
+// addPast adds a try that the store has missed or lost. A try that is open or may be
+// resumed stays the last, since that is the one that other calls look at.
+func (r *record) addPast(t *try) {
+	at := len(r.Tries)
+	if r.last().State != tryEnded {
+		at--
+	}
+	r.Tries = slices.Insert(r.Tries, at, t)
+}
+
 // overdue reports whether the try is open, and its lease has run out.
 func (r *record) overdue(t *try) bool {
 	return t.State == tryOpen && t.Ends != 0 && t.Ends <= r.now.Milliseconds()
@@ -198,6 +211,10 @@ func (r *record) compact(rules Rules) {
 			}
 		}
 	}
+}
+
+func (t *try) hasCounterOf(p *recordedPart) bool {
+	return slices.ContainsFunc(t.Parts, func(other recordedPart) bool { return other.sameCounter(p) })
 }
 
 func (t *try) addCharge(p recordedPart, rule *store.Rule) {

@@ -38,6 +38,8 @@ type Request struct {
 	handle  *handle
 	purpose purpose
 	global  []recordedPart
+	taken   map[*side]lastTake
+	attempt string // whose global step a repeat completes
 }
 
 // Take gets the amounts of all the parts or of none, and makes g their grant. A
