@@ -145,6 +145,7 @@ func meaning(l rediscaps.Limit) string {
 	}
 	add(l.Unit != "", shown(l.Unit))
 	add(l.Window > 0 && !l.Sliding, "per "+span(l.Window))
+	add(l.Refill, "(token bucket)")
 	add(l.Sliding, "in any "+span(l.Window))
 	add(l.Period != "" && l.Period != rediscaps.Lifetime, "per "+string(l.Period))
 	add(l.Period == rediscaps.Lifetime, "in all")
@@ -250,6 +251,8 @@ func verdict(l rediscaps.Limit, c rediscaps.Counter) string {
 		return text + "its max is 0."
 	case c.Used < c.Max:
 		return text + taken(c) + ", until work in flight ends."
+	case l.Refill:
+		return text + "its bucket is empty, and refills evenly in " + span(l.Window) + "."
 	case c.ResetsIn > 0:
 		return text + taken(c) + " used, for another " + span(c.ResetsIn) + "."
 	}
