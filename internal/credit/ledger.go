@@ -110,6 +110,14 @@ func (l *ledger) beginPeriod(period store.Period) {
 	l.Start, l.End, l.Used, l.Over, l.Draws = period.Start, period.End, 0, 0, nil
 }
 
+// moveEnd follows a new anchor.
+func (l *ledger) moveEnd(end int64) {
+	if l.Until == l.End || l.Until > end {
+		l.Until = end
+	}
+	l.End = end
+}
+
 // beginSpan takes the terms from the given time until the next boundary. credits are in the
 // order of drawing. One that is no longer among them is remembered, in case it comes back.
 func (l *ledger) beginSpan(at int64, credits []store.Credit) {

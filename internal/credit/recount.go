@@ -41,10 +41,14 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 		never := func(c store.Credit) int64 { return cmp.Or(c.Expires, store.Unlimited) }
 		return cmp.Or(cmp.Compare(never(a), never(b)), cmp.Compare(a.Starts, b.Starts), strings.Compare(a.ID, b.ID))
 	})
-	l, fromTable := r.open()
-	if err := r.catchUp(l); err != nil {
+	l, fromTable, err := r.open()
+	if err == nil {
+		err = r.catchUp(l)
+	}
+	if err != nil {
 		return false, err
 	}
+	l.Start = r.Period.Start // After a Reset, it may have begun before the ledger's last period ended.
 	l.enter(max(r.Stored.Used, r.Count))
 	rebuilt = fromTable && slices.ContainsFunc(l.Accounts, func(a *account) bool { return a.Given > 0 })
 
@@ -69,24 +73,16 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 
 // open returns the stored ledger, or else a new one. If the counter was lost, that begins
 // with the first credit that still matters, for the table to fill.
-func (r *Recount) open() (l *ledger, fromTable bool) {
+func (r *Recount) open() (l *ledger, fromTable bool, err error) {
 	l = new(ledger)
-	if json.Unmarshal([]byte(r.Stored.Ledger), l) == nil && !slices.Contains(l.Accounts, nil) && l.Start <= r.Period.Start {
-		if l.Start != r.Period.Start {
-			return l, false
+	if json.Unmarshal([]byte(r.Stored.Ledger), l) == nil && !slices.Contains(l.Accounts, nil) {
+		switch {
+		case !r.Counted && r.Period.Start < l.End: // The store forgets a running period only in a Reset.
+			err = r.reset(l)
+		case l.Start >= r.Period.Start:
+			l.moveEnd(r.Period.End)
 		}
-		if l.Until == l.End { // A new anchor may have moved it.
-			l.Until = r.Period.End
-		}
-		if l.End = r.Period.End; !r.Counted { // It has been reset, which undoes this period alone.
-			l.enter(0)
-			r.Stored.Closed, r.Stored.Late = false, nil
-			l.beginSpan(l.Start, r.Credits)
-			if r.Spent == nil {
-				l.beginSpan(r.Now, r.Credits)
-			}
-		}
-		return l, false
+		return l, false, err
 	}
 
 	l = &ledger{Allowance: r.Allowance}
@@ -94,7 +90,7 @@ func (r *Recount) open() (l *ledger, fromTable bool) {
 	if r.Spent == nil || r.Counted && r.Stored.Ledger == "" { // The last recount knew of no credit.
 		l.beginPeriod(r.Period)
 		l.beginSpan(r.Now, nil)
-		return l, false
+		return l, false, nil
 	}
 	from := r.Period.Start
 	for _, c := range slices.Backward(r.Credits) { // What an expired one gave, a live one did not.
@@ -104,7 +100,39 @@ func (r *Recount) open() (l *ledger, fromTable bool) {
 	}
 	l.beginPeriod(r.periodAt(from))
 	l.beginSpan(l.Start, r.Credits)
-	return l, true
+	return l, true, nil
+}
+
+// reset fits the ledger to a counter that starts afresh. A new anchor then holds at once,
+// so the period may have another start.
+func (r *Recount) reset(l *ledger) error {
+	if r.Spent == nil {
+		if l.End > r.Now { // What credits gave in a period that is over stands.
+			r.Stored.Closed, r.Stored.Late = false, nil
+			l.enter(0)
+			l.beginPeriod(r.Period)
+			l.beginSpan(r.Now, r.Credits)
+		}
+		return nil
+	}
+
+	// What the table still has stays with whatever paid for it. The rest is given back, as in a refund.
+	r.Stored.Closed, r.Stored.Late = false, nil
+	start := r.Period.Start
+	if start > l.Start {
+		l.moveEnd(start) // Later usage belongs to the new period.
+	} else {
+		l.moveEnd(r.Period.End)
+	}
+	spent, err := r.Spent(store.Period{Start: l.Start, End: l.Until})
+	if err != nil {
+		return err
+	}
+	if l.enter(spent); start < l.Start { // The period takes in usage that an earlier one has paid for.
+		spent, err = r.Spent(store.Period{Start: start, End: l.Start})
+		l.Start, l.Used = start, min(l.Used+spent, store.MaxAmount)
+	}
+	return err
 }
 
 func (r *Recount) periodAt(at int64) store.Period {
