@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -21,8 +23,9 @@ import (
 // tenant acme on the free plan.
 type fixture struct {
 	client
-	db    database
-	redis *redistest.Redis
+	db     database
+	redis  *redistest.Redis
+	limits string // a copy of limits.yaml
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -30,7 +33,10 @@ func newFixture(t *testing.T) *fixture {
 	db, err := openDatabase(t.Context(), dbtest.NewSource(t))
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, db.Close()) })
-	f := &fixture{db: db, redis: redistest.New(t)}
+	f := &fixture{db: db, redis: redistest.New(t), limits: filepath.Join(t.TempDir(), "limits.yaml")}
+	text, err := os.ReadFile("limits.yaml")
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(f.limits, text, 0o600))
 	f.client = f.startInstance(t)
 	f.setPlan("free")
 	return f
@@ -39,16 +45,24 @@ func newFixture(t *testing.T) *fixture {
 // startInstance starts a server with limiters of its own, as another process has.
 func (f *fixture) startInstance(t *testing.T) client {
 	t.Helper()
-	handler, err := newService(f.db, f.redis.Client, slog.New(slog.DiscardHandler))
+	handler, err := newService(t.Context(), f.limits, f.db, f.redis.Client, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
 	server := httptest.NewServer(handler)
 	t.Cleanup(server.Close)
 	return client{t: t, url: server.URL}
 }
 
-func (f *fixture) exec(statement string) {
+func (f *fixture) editLimits(from, to string) {
 	f.t.Helper()
-	_, err := f.db.ExecContext(f.t.Context(), statement)
+	text, err := os.ReadFile(f.limits)
+	require.NoError(f.t, err)
+	require.Contains(f.t, string(text), from)
+	require.NoError(f.t, os.WriteFile(f.limits, []byte(strings.Replace(string(text), from, to, 1)), 0o600))
+}
+
+func (f *fixture) exec(statement string, args ...any) {
+	f.t.Helper()
+	_, err := f.db.ExecContext(f.t.Context(), statement, args...)
 	require.NoError(f.t, err)
 }
 

@@ -7,8 +7,9 @@ require (
 	github.com/jackc/pgx/v5 v5.13.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/rediscaps/rediscaps v0.0.0-20261229052343-dd7d49460ac7
-	github.com/rediscaps/rediscaps/contrib/capsotel v0.0.0-20261229052343-dd7d49460ac7
+	github.com/rediscaps/rediscaps v0.0.0-20261229230400-e335624d5959
+	github.com/rediscaps/rediscaps/contrib/capsfile v0.0.0-20261229230400-e335624d5959
+	github.com/rediscaps/rediscaps/contrib/capsotel v0.0.0-20261229230400-e335624d5959
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel/exporters/prometheus v0.70.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
@@ -43,6 +44,7 @@ require (
 	go.opentelemetry.io/otel/trace v1.48.0 // indirect
 	go.uber.org/atomic v1.12.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.6 // indirect
+	go.yaml.in/yaml/v4 v4.0.0 // indirect
 	golang.org/x/sync v0.24.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.43.0 // indirect
@@ -54,5 +56,7 @@ require (
 
 // In a copy outside the checkout, drop what follows: see docs/operating.md.
 replace github.com/rediscaps/rediscaps => ../..
+
+replace github.com/rediscaps/rediscaps/contrib/capsfile => ../../contrib/capsfile
 
 replace github.com/rediscaps/rediscaps/contrib/capsotel => ../../contrib/capsotel

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"time"
 
@@ -13,12 +12,13 @@ import (
 
 const namespace rediscaps.Namespace = "saas"
 
-// The limits. Each is named for its column in the table of plans.
+// The limits that limits.yaml must define.
 const (
 	limitProjects = "projects"
 	limitKeys     = "keys_per_user"
 	limitFiles    = "files"
 	limitStorage  = "storage_bytes"
+	limitExports  = "exports"
 	limitUpload   = "upload_bytes"
 )
 
@@ -27,38 +27,36 @@ const attrUser = "user"
 
 // stores are what the service keeps in Redis.
 type stores struct {
-	projects, keys, files *rediscaps.CountLimiter
-	uploads               *rediscaps.SizeLimiter
-	projectCache          *rediscaps.HashStore[project]
+	projects, keys, files, exports *rediscaps.CountLimiter
+	uploads                        *rediscaps.SizeLimiter
+	projectCache                   *rediscaps.HashStore[project]
 }
 
 func newStores(
-	db database, rdb redis.UniversalClient,
+	limits limitSets, db database, rdb redis.UniversalClient,
 	observer func(context.Context, rediscaps.Event), onError errorHandler,
 ) (stores, error) {
 	var errs []error
-	counted := func(limits ...rediscaps.Limit) *rediscaps.CountLimiter {
+	counted := func(set []rediscaps.Limit) *rediscaps.CountLimiter {
 		limiter, err := rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
-			Limits: limits, Counter: db.count, MaxFunc: db.planLimit, Observer: observer, ErrorHandler: onError,
+			Limits: set, PlanFunc: db.plan, Observer: observer, ErrorHandler: onError,
+			Counter:   db.count,                               // for the caps
+			SpentFunc: db.countExports, CreditFunc: db.topUps, // for the budget
 		})
 		errs = append(errs, err)
 		return limiter
 	}
-	// No Limit has a Max, since planLimit always gives one.
 	uploads, uploadsErr := rediscaps.NewSizeLimiter(rdb, rediscaps.SizeConfig{
-		Limits:  []rediscaps.Limit{{Namespace: namespace, Name: limitUpload}},
-		MaxFunc: db.planLimit, Observer: observer, ErrorHandler: onError,
+		Limits: limits.uploads, PlanFunc: db.plan, Observer: observer, ErrorHandler: onError,
 	})
 	cache, cacheErr := rediscaps.NewHashStore[project](rdb, rediscaps.HashConfig{
 		Namespace: namespace, Name: "projects", TTL: time.Minute, Observer: observer,
 	})
 	all := stores{
-		projects: counted(rediscaps.Limit{Namespace: namespace, Name: limitProjects}),
-		keys:     counted(rediscaps.Limit{Namespace: namespace, Name: limitKeys, Variables: []string{attrUser}}),
-		// One limiter, so that a file is charged to both or to neither.
-		files: counted(
-			rediscaps.Limit{Namespace: namespace, Name: limitFiles},
-			rediscaps.Limit{Namespace: namespace, Name: limitStorage}),
+		projects:     counted(limits.projects),
+		keys:         counted(limits.keys),
+		files:        counted(limits.files),
+		exports:      counted(limits.exports),
 		uploads:      uploads,
 		projectCache: cache,
 	}
@@ -80,19 +78,4 @@ func (db database) count(ctx context.Context, key rediscaps.Key) (n int64, err e
 	}
 	err = db.QueryRowContext(ctx, countQueries[key.Limit], args...).Scan(&n)
 	return n, err
-}
-
-// planLimit is the limiters' MaxFunc. Its 404 for an unknown tenant reaches the
-// client as it is.
-func (db database) planLimit(ctx context.Context, key rediscaps.Key, limit rediscaps.Limit) (int64, error) {
-	// The column is one of the constants above, and never a client's text.
-	query := `SELECT p.` + limit.Name + ` FROM tenants t JOIN plans p ON p.name = t.plan WHERE t.name = $1`
-	var most sql.NullInt64
-	if err := db.QueryRowContext(ctx, query, key.Tenant).Scan(&most); err != nil {
-		return 0, orNotFound(err, "tenant", key.Tenant)
-	}
-	if !most.Valid {
-		return rediscaps.Unlimited, nil
-	}
-	return most.Int64, nil
 }

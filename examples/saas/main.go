@@ -17,13 +17,14 @@ import (
 	"time"
 )
 
-type options struct{ addr, database, redis string }
+type options struct{ addr, database, redis, limits string }
 
 func main() {
 	var opts options
 	flag.StringVar(&opts.addr, "addr", "127.0.0.1:8080", "the `address` to listen on")
 	flag.StringVar(&opts.database, "db", "", "a postgres:// URL or an SQLite `file` (default: a temporary one)")
 	flag.StringVar(&opts.redis, "redis", "", "a redis:// `URL` (default: an embedded Redis)")
+	flag.StringVar(&opts.limits, "limits", "limits.yaml", "the `file` of limits and plans, which is watched")
 	flag.Parse()
 	if flag.NArg() > 0 {
 		fmt.Fprintf(os.Stderr, "saas: unexpected argument %q\n", flag.Arg(0))
@@ -61,7 +62,7 @@ func run(ctx context.Context, opts options, listening func(net.Addr)) error {
 	}
 	defer closeRedis()
 
-	handler, err := newService(db, rdb, slog.Default())
+	handler, err := newService(ctx, opts.limits, db, rdb, slog.Default())
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,7 @@ import (
 // whileRunning runs the program for as long as use takes.
 func whileRunning(t *testing.T, opts options, use func(client)) {
 	t.Helper()
-	opts.addr = "127.0.0.1:0"
+	opts.addr, opts.limits = "127.0.0.1:0", "limits.yaml"
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	listening, ended := make(chan net.Addr), make(chan error, 1)

@@ -59,7 +59,8 @@ func TestPutIsIdempotentAtTheLimit(t *testing.T) {
 
 func TestRacingPutsOfOneProjectTakeOneSlot(t *testing.T) {
 	f := newFixture(t)
-	f.exec(`UPDATE plans SET projects = 20 WHERE name = 'pro'`)
+	f.editLimits("pro: 100,", "pro: 20,")
+	f.client = f.startInstance(t)
 	f.setPlan("pro")
 	assert.Equal(t, map[int]int{http.StatusCreated: 1, http.StatusOK: 19}, race("PUT "+projects+"/a", named, f.client))
 	f.fill(projects, named, 19)

@@ -1,24 +1,9 @@
 -- This is valid in both SQLite and PostgreSQL. Each primary key begins with what
 -- a Counter selects by, so that a recount reads one tenant's rows only.
 
-CREATE TABLE IF NOT EXISTS plans (
-    name          TEXT PRIMARY KEY,
-    projects      BIGINT, -- NULL is unlimited
-    keys_per_user BIGINT,
-    files         BIGINT,
-    storage_bytes BIGINT,
-    upload_bytes  BIGINT NOT NULL -- an upload is held in memory
-);
-
-INSERT INTO plans VALUES
-    ('free',       3,    2,    10,   2097152,    1048576),
-    ('pro',        100,  10,   1000, 1073741824, 16777216),
-    ('enterprise', NULL, NULL, NULL, NULL,       67108864)
-ON CONFLICT DO NOTHING;
-
 CREATE TABLE IF NOT EXISTS tenants (
     name TEXT PRIMARY KEY,
-    plan TEXT NOT NULL REFERENCES plans
+    plan TEXT NOT NULL -- "free", or one in limits.yaml
 );
 
 CREATE TABLE IF NOT EXISTS projects (
@@ -47,5 +32,22 @@ CREATE TABLE IF NOT EXISTS files (
     id      TEXT NOT NULL,
     size    BIGINT NOT NULL,
     content BYTEA NOT NULL,
+    PRIMARY KEY (tenant, id)
+);
+
+-- Times are in Unix milliseconds.
+CREATE TABLE IF NOT EXISTS exports (
+    tenant  TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
+    ordered BIGINT NOT NULL,
+    id      TEXT NOT NULL,
+    PRIMARY KEY (tenant, ordered, id)
+);
+
+CREATE TABLE IF NOT EXISTS top_ups (
+    tenant  TEXT NOT NULL REFERENCES tenants ON DELETE CASCADE,
+    id      TEXT NOT NULL,
+    amount  BIGINT NOT NULL,
+    starts  BIGINT NOT NULL,
+    expires BIGINT NOT NULL,
     PRIMARY KEY (tenant, id)
 );

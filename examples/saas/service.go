@@ -1,12 +1,14 @@
 package main
 
 import (
+	"context"
 	"log/slog"
 	"net/http"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/contrib/capsfile"
 )
 
 // service has the handlers.
@@ -20,14 +22,26 @@ type service struct {
 	log *slog.Logger
 }
 
-func newService(db database, rdb redis.UniversalClient, log *slog.Logger) (http.Handler, error) {
+// newService follows the file of limits until ctx ends.
+func newService(ctx context.Context, limitsFile string, db database, rdb redis.UniversalClient, log *slog.Logger) (http.Handler, error) {
+	limits, err := capsfile.Load(limitsFile)
+	if err != nil {
+		return nil, err
+	}
+	sets, err := splitLimits(limits)
+	if err != nil {
+		return nil, err
+	}
 	measure, metrics, err := newMetrics()
 	if err != nil {
 		return nil, err
 	}
 	s := &service{db: db, rdb: rdb, log: log}
-	s.stores, err = newStores(db, rdb, rediscaps.Observers(measure, rediscaps.SlogObserver(log)), s.writeError)
+	s.stores, err = newStores(sets, db, rdb, rediscaps.Observers(measure, rediscaps.SlogObserver(log)), s.writeError)
 	if err != nil {
+		return nil, err
+	}
+	if err := capsfile.Watch(ctx, limitsFile, s.setLimits); err != nil {
 		return nil, err
 	}
 
@@ -56,6 +70,9 @@ func newService(db database, rdb redis.UniversalClient, log *slog.Logger) (http.
 	route("POST /tenants/{tenant}/files", s.postFile, s.uploads.Middleware(requestOf))
 	route("GET /tenants/{tenant}/files/{id}", s.getFile)
 	route("DELETE /tenants/{tenant}/files/{id}", s.deleteFile)
+
+	route("POST /tenants/{tenant}/exports", s.postExport)
+	route("PUT /tenants/{tenant}/top-ups/{id}", s.putTopUp)
 
 	mux.Handle("GET /metrics", metrics)
 	return mux, nil

@@ -104,7 +104,8 @@ func TestUsageShowsWhatExists(t *testing.T) {
 	f.create(annsKeys, "")
 	f.create(files, "12345")
 	assert.JSONEq(t, `{
-		"projects": {"used": 1, "max": 3}, "files": {"used": 1, "max": 10}, "storage_bytes": {"used": 5, "max": 2097152}
+		"projects": {"used": 1, "max": 3}, "files": {"used": 1, "max": 10}, "storage_bytes": {"used": 5, "max": 2097152},
+		"exports": {"used": 0, "max": 5}
 	}`, f.expect(http.StatusOK, "GET /tenants/acme/usage", ""))
 
 	f.setPlan("enterprise")

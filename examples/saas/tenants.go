@@ -15,12 +15,12 @@ func (s *service) putTenant(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	req := caller(r)
-	err = s.db.change(r.Context(), `INSERT INTO tenants SELECT $1, name FROM plans WHERE name = $2
-		ON CONFLICT (name) DO UPDATE SET plan = excluded.plan`, req.Tenant(), plan)
-	if errors.Is(err, sql.ErrNoRows) {
+	if !s.hasPlan(plan) {
 		return problemf(http.StatusBadRequest, "There is no plan %q.", plan)
 	}
+	req := caller(r)
+	err = s.db.change(r.Context(), `INSERT INTO tenants VALUES ($1, $2)
+		ON CONFLICT (name) DO UPDATE SET plan = excluded.plan`, req.Tenant(), plan)
 	if err != nil {
 		return err
 	}
@@ -35,6 +35,7 @@ func (s *service) putTenant(w http.ResponseWriter, r *http.Request) error {
 func (s *service) refreshLimits(ctx context.Context, req rediscaps.Request) {
 	_ = s.projects.Refresh(ctx, req)
 	_ = s.files.Refresh(ctx, req)
+	_ = s.exports.Refresh(ctx, req)
 	_ = s.uploads.Refresh(ctx, req)
 
 	// Each user has a counter, and with it a copy of the limit. Finding them takes a
@@ -61,21 +62,22 @@ func (s *service) deleteTenant(w http.ResponseWriter, r *http.Request) error {
 
 // usage is one limit's line on a billing page.
 type usage struct {
-	Used int64  `json:"used"`
-	Max  *int64 `json:"max"` // null is unlimited
+	Used   int64  `json:"used"`
+	Max    *int64 `json:"max"`              // null is unlimited
+	Credit int64  `json:"credit,omitempty"` // the part of Max that top-ups give
 }
 
 // getUsage reports on the tenant's limits. Counters passes over the limit on
 // keys unless the request has a user.
 func (s *service) getUsage(w http.ResponseWriter, r *http.Request) error {
 	report := map[string]usage{}
-	for _, limiter := range []*rediscaps.CountLimiter{s.projects, s.keys, s.files} {
+	for _, limiter := range []*rediscaps.CountLimiter{s.projects, s.keys, s.files, s.exports} {
 		counters, err := limiter.Counters(r.Context(), caller(r))
 		if err != nil {
 			return err
 		}
 		for _, c := range counters {
-			line := usage{Used: c.Used}
+			line := usage{Used: c.Used, Credit: c.Credit}
 			if c.Max != rediscaps.Unlimited {
 				line.Max = &c.Max
 			}
