@@ -12,6 +12,7 @@ import (
 
 // CreditFunc returns all that was ever bought or given on top of one budget's Max, also what
 // has expired. It runs with MaxFunc and under its rules, so call [CountLimiter.Refresh] after a purchase.
+// It is called for each of the limiter's budgets: key.Limit says which.
 //
 // Usage takes the period's allowance first, and then the live credit that expires soonest.
 // What a credit has left carries into later periods. Usage is never moved: a downgrade does
@@ -19,8 +20,10 @@ import (
 // one that is no longer returned just gives no more. A Refund restores the credit drawn last.
 //
 // The counter remembers what each credit has given. After a loss of data that is worked out
-// again from SpentFunc, under today's allowance, and the observer is told. With no SpentFunc
-// the store is the only record. More than 1,000 unexpired credits is an [ErrConfig].
+// again from SpentFunc, and the observer is told. That uses today's allowance and anchor for
+// all periods, so it is exact only if they have not changed. With no SpentFunc the store is the
+// only record. A credit is forgotten after the period in which it expires: give a new one rather
+// than put off its end. More than 1,000 unexpired credits is an [ErrConfig].
 type CreditFunc func(ctx context.Context, key Key) ([]Credit, error)
 
 // Credit is an amount on top of a budget's Max, such as a top-up.

@@ -22,20 +22,14 @@ func Example_capByPlan() {
 	countProjects := func(ctx context.Context, tenant string) (int64, error) {
 		return table.Counter(ctx, rediscaps.Key{Tenant: tenant})
 	}
-	planOf := func(context.Context, string) (string, error) { return "free", nil }
+	planOf := func(context.Context, string) (string, error) { return "", nil }
 
 	projects, err := rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
-		Limits: []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: 3}},
+		Limits: []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: 3, Plans: map[string]int64{"pro": 100}}},
 		Counter: func(ctx context.Context, key rediscaps.Key) (int64, error) {
 			return countProjects(ctx, key.Tenant) // SELECT count(*) FROM projects WHERE tenant = $1
 		},
-		MaxFunc: func(ctx context.Context, key rediscaps.Key, limit rediscaps.Limit) (int64, error) {
-			plan, err := planOf(ctx, key.Tenant)
-			if plan == "pro" {
-				return 100, err
-			}
-			return limit.Max, err
-		},
+		PlanFunc: planOf, // SELECT plan FROM tenants WHERE name = $1
 	})
 	if err != nil {
 		log.Fatal(err)
