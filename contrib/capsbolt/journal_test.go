@@ -2,6 +2,7 @@ package capsbolt_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"flag"
 	"fmt"
@@ -170,13 +171,25 @@ func TestTheSampleOfVersion1IsReadWhole(t *testing.T) {
 	acme := rediscaps.For("acme")
 	limits := []rediscaps.Limit{
 		hourly, monthly,
+		{Namespace: "shop", Name: "bucket", Max: 60, Window: time.Hour, Refill: true},
+		{Namespace: "shop", Name: "daily", Max: 5, Period: rediscaps.Day},
 		{Namespace: "shop", Name: "sliding", Max: 1000, Window: time.Hour, Sliding: true},
 		{Namespace: "shop", Name: "running", Max: 1000, Concurrent: true},
+	}
+	start := func(t *testing.T, path string) *rediscaps.CountLimiter {
+		limiter, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{
+			Limits: limits, Journal: open(t, path),
+			CreditFunc: func(context.Context, rediscaps.Key) ([]rediscaps.Credit, error) {
+				return []rediscaps.Credit{{ID: "top-up", Amount: 50, Starts: time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)}}, nil
+			},
+		})
+		require.NoError(t, err)
+		return limiter
 	}
 	if *writeSample {
 		require.NoFileExists(t, sample)
 		synctest.Test(t, func(t *testing.T) {
-			limiter := limiterOn(t, open(t, sample), limits...)
+			limiter := start(t, sample)
 			require.NoError(t, limiter.Record(t.Context(), acme.ID("paid").N(7)))
 			_, err := limiter.Reserve(t.Context(), acme.ID("open").N(20).Lease(time.Hour))
 			require.NoError(t, err)
@@ -186,7 +199,7 @@ func TestTheSampleOfVersion1IsReadWhole(t *testing.T) {
 		path := newPath(t)
 		require.NoError(t, os.WriteFile(path, readFile(t, sample), 0o600))
 		time.Sleep(10 * time.Minute)
-		limiter := limiterOn(t, open(t, path), limits...)
+		limiter := start(t, path)
 		counters := func() (shown []string) {
 			counters, err := limiter.Counters(t.Context(), acme)
 			require.NoError(t, err)
@@ -195,12 +208,21 @@ func TestTheSampleOfVersion1IsReadWhole(t *testing.T) {
 			}
 			return shown
 		}
-		assert.Equal(t, []string{"hourly 27+0 50m0s", "monthly 7+20 743h50m0s", "sliding 27+0 52m0s", "running 0+20 0s"}, counters())
+		assert.Equal(t, []string{
+			"hourly 27+0 50m0s", "monthly 7+20 743h50m0s", "bucket 17+0 17m0s", "daily 7+20 23h50m0s", "sliding 27+0 52m0s", "running 0+20 0s",
+		}, counters())
 
 		require.NoError(t, limiter.Refund(t.Context(), acme.ID("paid")))
 		held, err := limiter.Resume(t.Context(), acme.ID("open"))
 		require.NoError(t, err)
 		require.NoError(t, held.Commit(t.Context()))
-		assert.Equal(t, []string{"hourly 20+0 50m0s", "monthly 20+0 743h50m0s", "sliding 20+0 52m0s", "running 0+0 0s"}, counters())
+		assert.Equal(t, []string{
+			"hourly 20+0 50m0s", "monthly 20+0 743h50m0s", "bucket 10+0 10m0s", "daily 20+0 23h50m0s", "sliding 20+0 52m0s", "running 0+0 0s",
+		}, counters())
+
+		time.Sleep(24 * time.Hour)
+		left, err := limiter.Available(t.Context(), acme)
+		require.NoError(t, err)
+		assert.EqualValues(t, 5+50-15, left, "the credit has given 15")
 	})
 }

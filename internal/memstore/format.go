@@ -80,9 +80,23 @@ func (c *coder) kind(k kind) {
 			number(c, &b.leaves)
 			number(c, &b.amount)
 		})
+	case *tokenBucket:
+		c.tokenBucket(k)
 	case *budget:
 		c.budget(k)
 	}
+}
+
+func (c *coder) tokenBucket(b *tokenBucket) {
+	number(c, &b.saved.at)
+	number(c, &b.saved.missing)
+	number(c, &b.saved.part)
+	number(c, &b.saved.rate)
+	number(c, &b.epoch)
+	list(c, &b.lows, func(l *low) {
+		number(c, &l.at)
+		number(c, &l.missing)
+	})
 }
 
 func (c *coder) budget(b *budget) {

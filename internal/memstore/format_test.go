@@ -21,6 +21,7 @@ var notInJournal = map[string]string{
 	"reservation.next":     "restore links it",
 	"budget.peakBefore":    "each step sets it first",
 	"CreditLog.Used":       "each Lock sets it",
+	"tokenBucket.current":  "each step sets it first",
 	"StoredRecord.Now":     "each read sets it",
 	"Ticket.Seat":          "only Redis has groups of reservations",
 	"Ticket.Alone":         "only Redis has groups of reservations",
