@@ -14,10 +14,9 @@ type closing struct {
 	reports []report // this handle's own
 	ended   int64    // the store's time of the work's end, for a retry
 
-	global    []recordedPart // what a commit owes the global counters
-	attempt   string         // whose global step a repeat completes
-	lapsed    bool           // nobody has ended it, and it may still be resumed
-	abandoned bool           // it has lapsed because its lease ran out
+	global  []recordedPart // what a commit owes the global counters
+	attempt string         // whose global step a repeat completes
+	lapsed  bool           // nobody has ended it, and it may still be resumed
 
 	// A plan sets these.
 	kept    []store.Part // the parts that linger
@@ -214,8 +213,6 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 		switch {
 		case how.lapsed && !kind.Leased, p.Ticket.Charged && how.Failed && reportFor(reports, p.Rule) == nil:
 			p.Action, p.Used = store.None, p.Amount // Only a report corrects a charge.
-		case how.abandoned && kind.Counted:
-			p.Action = store.None // Its create may have landed, so only a sweep and a recount free its room.
 		case how.Lingers && lingers(*p):
 			how.kept, p.Action = append(how.kept, *p), store.None
 		case kind.Leased && !p.Ticket.Held():
@@ -259,7 +256,7 @@ func (h *handle) giveUp(ctx context.Context, s *side, always bool) error {
 		if !r.overdue(t) && (!always || t.State != tryOpen || t.Holder != h.holder) {
 			return store.Step{}, errNoChange
 		}
-		how := &closing{Ending: Ending{Failed: true}, lapsed: true, abandoned: r.overdue(t), ended: t.Renewed}
+		how := &closing{Ending: Ending{Failed: true}, lapsed: true, ended: t.Renewed}
 		return h.settle(s, t, how, h.reportsIn(t.Parts)), nil
 	})
 	if err != nil {
