@@ -1,6 +1,10 @@
 package memstore
 
-import "github.com/rediscaps/rediscaps/internal/keys"
+import (
+	"slices"
+
+	"github.com/rediscaps/rediscaps/internal/keys"
+)
 
 // image returns the value of a key, or nil if the shard has none.
 func (sh *shard) image(key string) []byte {
@@ -36,8 +40,8 @@ func (st step) restore(key string, kind keys.Kind, image []byte) (live bool, err
 	if st.stored == nil && reservations != nil {
 		st.stored = make(map[uint64]*reservation)
 	}
-	for i := len(reservations) - 1; i >= 0; i-- {
-		r := new(reservations[i])
+	for _, stored := range slices.Backward(reservations) {
+		r := new(stored)
 		if r.shard, r.counter, r.next = st.shard, v, v.reservations; r.next != nil {
 			r.next.prev = r
 		}
