@@ -46,8 +46,9 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 	t.Parallel()
 	link, heading, notInAnchor := regexp.MustCompile(`\]\(([^):#\s]*)(#[^)]*)?\)`), regexp.MustCompile(`(?m)^#+ (.*)$`), regexp.MustCompile(`[^\w -]`)
 	pages := textsOf(t, "*.md", "docs/*.md", "e2e/*.md", "examples/*/*.md")
+	code := regexp.MustCompile("(?s)```.*?```")
 	for page, text := range pages {
-		for _, to := range link.FindAllStringSubmatch(text, -1) {
+		for _, to := range link.FindAllStringSubmatch(code.ReplaceAllString(text, ""), -1) {
 			target := page
 			if to[1] != "" {
 				target = filepath.Join(filepath.Dir(page), to[1])

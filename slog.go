@@ -106,6 +106,8 @@ func (l *defaultLog) write(ctx context.Context, kind logKind, events unlogged) {
 // describe returns no message for an event that is routine.
 func describe(e Event) (slog.Level, string) {
 	switch {
+	case e.Op == OpNotice && e.Counter.Key.Limit != "":
+		return slog.LevelWarn, "check a tenant's plan or credits"
 	case e.Op == OpNotice:
 		return slog.LevelWarn, "a protection is off"
 	case e.Outcome == OutcomeOverrun:
