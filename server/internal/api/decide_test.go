@@ -99,6 +99,18 @@ func TestACommitFindsTheCountersWithoutAttributes(t *testing.T) {
 	})
 }
 
+func TestACommitRefusesAnAmountThatNothingWouldBeCharged(t *testing.T) {
+	t.Parallel()
+	r, id := start(t, Config{}), `"id": "job"`
+	r.want(200, "POST /v1/reserve", acme("ai", id, `"amount": 2`, tokens("10")))
+	for _, line := range []string{"POST /v1/commit", "POST /v1/cancel"} {
+		assert.Contains(t, bodyOf[Problem](t, r.want(400, line, acme("ai", id, `"amount": 90`))).Detail, `"amounts": {"tokens": n}`)
+	}
+	assert.Equal(t, [2]int64{0, 10}, r.tokens())
+	r.want(200, "POST /v1/commit", acme("ai", id, `"amount": 2`, tokens("90")))
+	assert.Equal(t, [2]int64{90, 0}, r.tokens())
+}
+
 func TestAReservationThatHoldsNothingCanBeEnded(t *testing.T) {
 	onBothStores(t, func(_ *testing.T, a, b *replica) {
 		a.want(200, "POST /v1/reserve", acme("shop", `"id": "free"`, `"amount": 0`))

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -27,7 +28,7 @@ func (s *Service) cancel(w http.ResponseWriter, r *http.Request, c *call) error 
 }
 
 func (s *Service) end(w http.ResponseWriter, r *http.Request, c *call, how func(*rediscaps.Reservation, context.Context) error) error {
-	if err := c.needID(); err != nil {
+	if err := cmp.Or(c.needID(), c.checkUsed()); err != nil {
 		return err
 	}
 	ctx := context.WithoutCancel(r.Context()) // The work has ended, even if its client does not wait to hear so.
@@ -64,10 +65,18 @@ func (c *call) report(held *rediscaps.Reservation) error {
 			names = append(names, held.Report(l.Name, int64(*c.amount)))
 		}
 	}
-	if c.amount != nil && !slices.ContainsFunc(c.limits, func(l rediscaps.Limit) bool { return l.Unit == "" }) {
-		return invalidf(`every limit in %q has a unit, so give "amounts" in place of "amount"`, c.name)
-	}
 	return errors.Join(append(units, names...)...)
+}
+
+// checkUsed refuses an "amount" that can only be meant for a limit with a unit, which would be charged its
+// estimate instead. A concurrent limit is charged nothing, but its slots may be repeated beside "amounts".
+func (c *call) checkUsed() error {
+	unit := slices.IndexFunc(c.limits, func(l rediscaps.Limit) bool { return l.Unit != "" })
+	takesAmount := func(l rediscaps.Limit) bool { return l.Unit == "" && (!l.Concurrent || len(c.amounts) > 0) }
+	if c.amount == nil || unit < 0 || slices.ContainsFunc(c.limits, takesAmount) {
+		return nil
+	}
+	return invalidf(`no limit in %q is charged the "amount", so give "amounts": {%q: n} in its place`, c.name, c.limits[unit].Unit)
 }
 
 func (s *Service) extend(w http.ResponseWriter, r *http.Request, c *call) error {
