@@ -209,6 +209,9 @@ func (s *Service) refund(w http.ResponseWriter, r *http.Request, c *call) error 
 	if err := c.needID(); err != nil {
 		return err
 	}
+	if c.amount != nil || len(c.amounts) > 0 {
+		return invalidf(`a refund gives back all that the id was charged, so it takes no "amount" or "amounts"`)
+	}
 	return c.answer(w, r, c.explainID(c.limiter.Refund(r.Context(), c.request())))
 }
 

@@ -111,6 +111,16 @@ func TestACommitRefusesAnAmountThatNothingWouldBeCharged(t *testing.T) {
 	assert.Equal(t, [2]int64{90, 0}, r.tokens())
 }
 
+func TestARefundOfAPartGivesNothingBack(t *testing.T) {
+	t.Parallel()
+	r, id := start(t, Config{}), `"id": "row"`
+	r.want(200, "POST /v1/record", acme("ai", id, tokens("40")))
+	for _, part := range []string{`"amount": 5`, tokens("5")} {
+		assert.Contains(t, bodyOf[Problem](t, r.want(400, "POST /v1/refund", acme("ai", id, part))).Detail, "gives back all")
+	}
+	assert.Equal(t, [2]int64{40, 0}, r.tokens())
+}
+
 func TestAReservationThatHoldsNothingCanBeEnded(t *testing.T) {
 	onBothStores(t, func(_ *testing.T, a, b *replica) {
 		a.want(200, "POST /v1/reserve", acme("shop", `"id": "free"`, `"amount": 0`))
