@@ -106,3 +106,12 @@ func TestNoClientsTextReachesTheMetrics(t *testing.T) {
 	assert.Contains(t, metrics, `rediscaps_requests_total{route="/v1/spend",status="404"} 1`)
 	assert.Contains(t, metrics, `rediscaps_events_total{limit="logins",namespace="shop",op="reserve",outcome="granted"} 1`)
 }
+
+func TestNoPathIsRedirectedToAnotherRecord(t *testing.T) {
+	t.Parallel()
+	r := start(t, Config{})
+	for _, path := range []string{"shop/acme/credits/..", "shop/../ai/acme", "shop/./usage", "shop//usage"} {
+		r.want(404, "DELETE /v1/tenants/"+path, "")
+	}
+	r.want(200, "DELETE /v1/tenants/shop/%2E%2E/credits/%2F%2F", "")
+}

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"path"
 	"slices"
 	"strings"
 
@@ -74,13 +75,19 @@ func (s *Service) Handler() http.Handler {
 	for path, route := range s.routes() {
 		mux.Handle(path, s.serve(path, route))
 	}
-	mux.Handle("/", s.serve("other", route{forAnybody, map[string]handler{anyMethod: func(_ http.ResponseWriter, r *http.Request) error {
+	noRoute := s.serve("other", route{forAnybody, map[string]handler{anyMethod: func(_ http.ResponseWriter, r *http.Request) error {
 		return problemf(http.StatusNotFound, "There is no route %s: /openapi.json lists them.", quote(r.URL.Path))
-	}}}))
+	}}})
+	mux.Handle("/", noRoute)
 	// A wildcard would not match the tenant "/", so the mux is given the path with its escapes.
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		escaped := *r
 		escaped.URL = &url.URL{Path: r.URL.EscapedPath(), RawQuery: r.URL.RawQuery}
+		if path.Clean(escaped.URL.Path) != escaped.URL.Path {
+			// The mux would redirect it, and so make the deletion of a credit ".." that of its tenant.
+			noRoute.ServeHTTP(w, &escaped)
+			return
+		}
 		mux.ServeHTTP(w, &escaped)
 	})
 }
