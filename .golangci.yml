@@ -37,6 +37,7 @@ linters:
             - github.com/rediscaps/rediscaps/internal/pending
             - github.com/rediscaps/rediscaps/internal/prefetch
             - github.com/rediscaps/rediscaps/internal/credit
+            - github.com/rediscaps/rediscaps/internal/keys
         prefetch:
           files: ["**/internal/prefetch/*.go", "!$test"]
           list-mode: lax
@@ -176,7 +177,7 @@ linters:
         source: ^\s*defer .*\.Cancel\(
       - linters: [errcheck]
         path: _test\.go
-        text: MustRefuse
+        text: "[Mm]ustRefuse"
       - linters: [gocritic]
         path: example.*_test\.go
         text: exitAfterDefer

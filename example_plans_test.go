@@ -88,7 +88,7 @@ func Example_trial() {
 func Example_rollover() {
 	const allowance = 100
 	signedUp := time.Now().AddDate(-1, 0, 0)
-	sumExports := func(_ context.Context, _ rediscaps.Key, _, end time.Time) (int64, error) {
+	sumExports := func(_ context.Context, _ rediscaps.Key, _, end time.Time) (int64, error) { //nolint:unparam // it is a SpentFunc
 		if end.After(time.Now()) {
 			return 0, nil
 		}

@@ -56,25 +56,10 @@ func startCache(s *rig.Server, options ...func(*rediscaps.HashConfig)) *cachePro
 	return p
 }
 
-func (p *cacheProcess) mustSet(id, value string) {
+// through calls GetOrLoad, with a loader that would return inDatabase.
+func (p *cacheProcess) through(id, inDatabase string) {
 	p.t.Helper()
-	require.NoError(p.t, p.Set(p.t.Context(), "acme", id, value))
-}
-
-// cached returns an entry's value, or "" after a miss.
-func (p *cacheProcess) cached(id string) string {
-	p.t.Helper()
-	value, err := p.Get(p.t.Context(), "acme", id)
-	if err != nil {
-		require.Equal(p.t, rediscaps.ErrMiss, err)
-	}
-	return value
-}
-
-// through returns GetOrLoad's value, given a loader that would return inDatabase.
-func (p *cacheProcess) through(id, inDatabase string) string {
-	p.t.Helper()
-	return p.ask(p.t.Context(), id, cacheLoads(inDatabase)).value()
+	p.ask(p.t.Context(), id, cacheLoads(inDatabase)).value()
 }
 
 func cacheLoads(value string) cacheLoader {

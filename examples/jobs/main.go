@@ -89,7 +89,7 @@ func run(ctx context.Context, url string, out io.Writer) error {
 		if err := accept(ctx, limiter, queue(dir), j); err != nil {
 			return err
 		}
-		fmt.Fprintf(out, "accepted %s, of %d pages\n", j.ID, j.Pages)
+		_, _ = fmt.Fprintf(out, "accepted %s, of %d pages\n", j.ID, j.Pages)
 	}
 	for _, dieAt := range []string{"b: page 2", "b: committed", ""} {
 		if err := errors.Join(printBalance(ctx, limiter, tenant, out), startWorker(ctx, url, dir, dieAt, out)); err != nil {
@@ -107,11 +107,11 @@ func startWorker(ctx context.Context, url, dir, dieAt string, out io.Writer) err
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, self)
+	cmd := exec.CommandContext(ctx, self) //nolint:gosec // it is this very program
 	cmd.Env = append(os.Environ(), envRedis+"="+url, envQueue+"="+dir, envDieAt+"="+dieAt)
 	cmd.Stdout, cmd.Stderr = out, os.Stderr
 	if err = cmd.Run(); dieAt != "" && cmd.ProcessState != nil && !cmd.ProcessState.Success() {
-		fmt.Fprintln(out, "the worker was killed")
+		_, _ = fmt.Fprintln(out, "the worker was killed")
 		return nil
 	}
 	return err
@@ -120,7 +120,7 @@ func startWorker(ctx context.Context, url, dir, dieAt string, out io.Writer) err
 func printBalance(ctx context.Context, limiter *rediscaps.CountLimiter, tenant string, out io.Writer) error {
 	counters, err := limiter.Counters(ctx, rediscaps.For(tenant))
 	for _, c := range counters {
-		fmt.Fprintf(out, "balance: %d used and %d reserved, of %d\n", c.Used, c.Reserved, c.Max)
+		_, _ = fmt.Fprintf(out, "balance: %d used and %d reserved, of %d\n", c.Used, c.Reserved, c.Max)
 	}
 	return err
 }

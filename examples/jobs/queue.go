@@ -45,11 +45,11 @@ func (q queue) next() (j job, found bool, _ error) {
 	if err != nil || len(files) == 0 {
 		return j, false, err
 	}
-	data, err := os.ReadFile(filepath.Join(string(q), files[0].Name()))
+	data, err := os.ReadFile(filepath.Join(string(q), files[0].Name())) //nolint:gosec // the directory is the program's own
 	if err == nil {
 		err = json.Unmarshal(data, &j)
 	}
 	return j, err == nil, err
 }
 
-func (q queue) acknowledge(j job) error { return os.Remove(q.path(j)) }
+func (q queue) acknowledge(j job) error { return os.Remove(q.path(j)) } //nolint:gosec // as above

@@ -321,7 +321,8 @@ func TestCountersAreStillListedUnderANewDefaultMax(t *testing.T) {
 			assert.Len(t, nearest, 10)
 			counters, _ := rig.AdminPage(t, p, "/counters?tenant=acme")
 			assert.Len(t, counters, 5)
-			for c := range p.ListTenant(t.Context(), "acme") {
+			for c, err := range p.ListTenant(t.Context(), "acme") {
+				require.NoError(t, err)
 				assert.EqualValues(t, 50, c.Max, c.Key.Limit)
 			}
 		}

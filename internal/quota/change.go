@@ -33,7 +33,7 @@ func (e *Engine) Change(ctx context.Context, change Change, parts []store.Part) 
 	if e.blocks != nil {
 		// Before, so that a recount sees what was drawn, and after, since blocks may have come meanwhile.
 		e.blocks.Forget(parts)(ctx)
-		defer e.blocks.Forget(parts)
+		defer func() { e.blocks.Forget(parts) }()
 	}
 	err := change(e, ctx, parts)
 	for i := range parts {

@@ -151,7 +151,7 @@ func (g *Grant) Renew(ctx context.Context) error {
 	if first == nil || errors.Is(err, context.Canceled) && g.Ended() {
 		return nil
 	}
-	if err != nil && !errors.Is(err, ErrLeaseLost) && !(errors.Is(err, context.Canceled) && ctx.Err() != nil) {
+	if cancelled := errors.Is(err, context.Canceled) && ctx.Err() != nil; err != nil && !cancelled && !errors.Is(err, ErrLeaseLost) {
 		err = fmt.Errorf("%w: %w", ErrUnavailable, err)
 	}
 	g.engine.Emit(ctx, Event{Op: OpExtend, Start: start, Counter: first.Counter, Amount: first.Amount, Err: err})
@@ -207,7 +207,7 @@ func (g *Grant) End(ctx context.Context, how Ending) error {
 	if stopRenewal != nil {
 		stopRenewal() // If the store is silent, it would keep the caller past its deadline.
 		g.renewing.Lock()
-		g.renewing.Unlock() //nolint:gocritic,staticcheck // it only waits: no renewal begins any more
+		g.renewing.Unlock() //nolint:staticcheck // it only waits: no renewal begins any more
 	}
 	g.alive.stop()
 

@@ -193,7 +193,7 @@ func (r *record) written(version string, parts []store.Part, take bool) *record 
 		for i := range t.Parts {
 			switch p := &t.Parts[i]; {
 			case p.Stamp == 0:
-			case take && !(parts[p.Stamp-1].Ticket.Charged && parts[p.Stamp-1].Rule.Kind.Periodic):
+			case take && (!parts[p.Stamp-1].Ticket.Charged || !parts[p.Stamp-1].Rule.Kind.Periodic): // A budget's charge has a Reset too.
 				p.setTicket(parts[p.Stamp-1].Ticket)
 			default:
 				r.version = store.OnlyRead

@@ -67,7 +67,7 @@ func (e *Engine) outwaitLingering(ctx context.Context, parts []store.Part, q Que
 		if limited == nil {
 			var cancel context.CancelFunc
 			limited, cancel = flight.Briefly(ctx, longest)
-			defer cancel() //nolint:gocritic // it runs once
+			defer cancel() // It runs once.
 		}
 		if poll.Wait(limited) != nil {
 			return attempts, nil

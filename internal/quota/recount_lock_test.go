@@ -284,7 +284,7 @@ func TestRefreshOutlastsARecountThatReadTheOldPlan(t *testing.T) {
 
 	finish := startHeldRecount(recounter, rig.RecheckAfter) // It has read the limit 2.
 	s.SetPlan("acme", 1)
-	refreshed := startRefresh(billing, t.Context())
+	refreshed := startRefresh(t.Context(), billing)
 	finish()
 	require.NoError(t, refreshed())
 

@@ -85,7 +85,7 @@ func TestRefreshHoldsThoughAnOlderRecountWasRunning(t *testing.T) {
 
 				s.Table.Insert(rig.Acme)
 				s.SetPlan("acme", 2)
-				refreshed := startRefresh(billing, t.Context())
+				refreshed := startRefresh(t.Context(), billing)
 				finish()
 				require.NoError(t, refreshed())
 
@@ -99,7 +99,7 @@ func TestRefreshHoldsThoughAnOlderRecountWasRunning(t *testing.T) {
 }
 
 // startRefresh returns once a Refresh of acme has gone to Redis.
-func startRefresh(p *rig.Process, ctx context.Context) (wait func() error) {
+func startRefresh(ctx context.Context, p *rig.Process) (wait func() error) {
 	trips := func() int {
 		p.Mu.Lock()
 		defer p.Mu.Unlock()
@@ -121,7 +121,7 @@ func TestRefreshGoesOnAfterItsCallerHasLeft(t *testing.T) {
 
 	s.SetPlan("acme", 2)
 	ctx, leave := context.WithCancel(t.Context())
-	refreshed := startRefresh(billing, ctx)
+	refreshed := startRefresh(ctx, billing)
 	leave()
 	require.ErrorIs(t, refreshed(), context.Canceled)
 	finish()

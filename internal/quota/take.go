@@ -83,9 +83,9 @@ func (e *Engine) take(ctx context.Context, req *Request, parts []store.Part) (_ 
 }
 
 func dropSkipped(parts []store.Part) []store.Part {
-	for i := len(parts) - 1; i >= 0; i-- {
+	for i := range parts { // DeleteFunc alone would copy each part.
 		if parts[i].Skipped {
-			parts = slices.Delete(parts, i, i+1)
+			return slices.DeleteFunc(parts, func(p store.Part) bool { return p.Skipped })
 		}
 	}
 	return parts

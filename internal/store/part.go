@@ -181,9 +181,10 @@ const (
 	Return
 
 	// Linger says that a cap's create has failed, but may still land. It shortens
-	// the lease to Rule.LingerFor, and has others wait for Amount. EndLinger
-	// follows the create's real ending. Both take the zero Ticket too.
+	// the lease to Rule.LingerFor, and has others wait for Amount. It takes the zero Ticket too.
 	Linger
+
+	// EndLinger follows the real ending of such a create.
 	EndLinger
 
 	// Restore raises a budget to Used, which it had in Period at the time Ended,

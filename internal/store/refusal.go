@@ -24,7 +24,7 @@ type Refusal struct {
 	Cause error
 }
 
-func (r *Refusal) Error() string { return r.Counter.String() + " has no room" }
+func (r *Refusal) Error() string { return r.String() + " has no room" }
 
 // AsRefusal returns nil for any other error.
 func AsRefusal(err error) *Refusal {
