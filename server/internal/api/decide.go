@@ -191,7 +191,11 @@ func (s *Service) reserve(w http.ResponseWriter, r *http.Request, c *call) error
 	}
 	counters := held.Counters()
 	if len(counters) == 0 {
-		s.unlimited.add(r.Context(), c)
+		// In an outage, fail_open grants it with no record. Nobody could commit that, so its usage would be lost.
+		if err := s.unlimited.add(r.Context(), c); err != nil {
+			_ = held.Cancel(r.Context()) // It has used nothing.
+			return err
+		}
 	}
 	c.describe(w.Header(), counters)
 	return writeDecision(w, *c.id, counters)

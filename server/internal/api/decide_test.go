@@ -225,6 +225,7 @@ func TestTheServerFollowsAnOutageAndRecovers(t *testing.T) {
 	r.want(200, "GET /healthz", "")
 	assert.NotContains(t, r.want(503, "POST /v1/spend", acme("shop")).Body.String(), redis.Port())
 	r.want(200, "POST /v1/spend", acme("open"))
+	r.want(503, "POST /v1/reserve", acme("open")) // Nobody could commit it.
 	r.want(503, "POST /v1/commit", acme("ai", `"id": "job"`))
 	r.want(503, "PUT /v1/tenants/shop/acme", `{}`)
 

@@ -131,8 +131,11 @@ func (unlimitedIDs) request(c *call) rediscaps.Request {
 	return rediscaps.For("all").ID(fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q%q%q", c.name, c.tenant, *c.id))))
 }
 
-func (u unlimitedIDs) add(ctx context.Context, c *call) {
-	_ = u.limiter.Spend(ctx, u.request(c)) // An outage must not refuse what no limit would.
+func (u unlimitedIDs) add(ctx context.Context, c *call) error {
+	if err := u.limiter.Spend(ctx, u.request(c)); !errors.Is(err, rediscaps.ErrDuplicate) {
+		return err
+	}
+	return nil
 }
 
 func (u unlimitedIDs) has(ctx context.Context, c *call) bool {
