@@ -42,7 +42,7 @@ func TestALimitIsExactlyOneKind(t *testing.T) {
 		"weekly budget":      {limit: limit{Period: rediscaps.Week}},
 		"monthly budget":     {limit: limit{Period: rediscaps.Month, Unit: "tokens"}},
 		"yearly budget":      {limit: limit{Period: rediscaps.Year}},
-		"unknown period":     {limit{Period: "hour"}, `Period is "hour", and must be "day", "week", "month" or "year"`},
+		"unknown period":     {limit{Period: "hour"}, `Period is "hour", and must be "day", "week", "month", "year" or "lifetime"`},
 		"window and period":  {limit{Window: time.Hour, Period: rediscaps.Day}, "both Window and Period"},
 		"concurrent window":  {limit{Window: time.Hour, Concurrent: true}, "both Concurrent and Window"},
 		"concurrent budget":  {limit{Period: rediscaps.Day, Concurrent: true}, "both Concurrent and Period"},
