@@ -101,11 +101,14 @@ end
 -- gone to someone else.
 function actions.renew(counter, entry)
   local key, rule, field = counter.key, counter.rule, own_field(entry.id, entry.seat)
-  local amount = exists(counter) and remove(key, entry.id, entry.seat)
-  if not amount then
+  local first = exists(counter) and remove(key, entry.id, entry.seat)
+  -- A record lists only the first from now on, so the later one takes its place if that is lost.
+  local later = exists(counter) and (first or entry.guarded) and entry.later_id
+    and remove(key, entry.later_id, entry.later_seat)
+  if not first and not later then
     return LOST
   end
-  amount = amount + (entry.later_id and remove(key, entry.later_id, entry.later_seat) or 0)
+  local amount = (first or 0) + (later or 0)
   if entry.used > amount then -- It will cost at least that, so others must not have it.
     local bound = counter.bound
     rule.kind.hold(counter, entry.used - amount)
@@ -117,7 +120,7 @@ function actions.renew(counter, entry)
   end
   -- It leaves its group, so that it keeps no abandoned neighbour alive.
   redis.call('HSET', key, field, format_reservations(amount, lease_for(counter, entry.lease), entry.seat))
-  return DONE
+  return first and DONE or LOST
 end
 
 -- A budget was seen with more, on another server or under another key, in the period
@@ -254,6 +257,7 @@ local function apply(index, stamped)
   end
   local counter = load(key, rules[entry.rule], entry.sender)
   counter.at = counter.now
+  entry.guarded = stamped
   reply[size] = actions[entry.action](counter, entry)
   if reply[size] >= WITH_STATE then
     size = append_state(reply, size, counter, 0)

@@ -12,7 +12,10 @@ local function progress_field(reservation_field)
 end
 
 local function store_progress(counter, field, used, found)
-  redis.call('HSET', counter.key, progress_field(field), string.format('%d %d %d', used, wall_time(), found))
+  field = progress_field(field)
+  if not string.find(redis.call('HGET', counter.key, field) or '', 'charged', 1, true) then
+    redis.call('HSET', counter.key, field, string.format('%d %d %d', used, wall_time(), found))
+  end
 end
 
 -- charge_progress follows the drop of the reservation in field.

@@ -43,7 +43,7 @@ func (st step) apply(c *counter, p *store.Part, how *store.Step) (charge store.T
 			c.kind.refund(c, p.Rule, p.Amount, p.Ticket)
 		}
 	case store.Renew:
-		st.renew(c, p, how.LeaseOf(p))
+		st.renew(c, p, how)
 	case store.Linger:
 		c.linger(st, p, p.Amount)
 	case store.EndLinger:

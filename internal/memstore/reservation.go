@@ -112,20 +112,26 @@ func (st step) endReservation(c *counter, p *store.Part) (charge store.Ticket) {
 	return charge
 }
 
-func (st step) renew(c *counter, p *store.Part, lease time.Duration) {
-	r := st.find(c, p)
-	if r == nil {
-		p.Lost = true
-		return
+func (st step) renew(c *counter, p *store.Part, how *store.Step) {
+	var later *reservation
+	if part := p.Extras().Later; part != nil {
+		later = st.find(c, part)
 	}
-	if later := p.Extras().Later; later != nil {
-		r.amount += st.remove(st.find(c, later))
+	r := st.find(c, p)
+	switch p.Lost = p.Lost || r == nil; {
+	case r != nil:
+		r.amount += st.remove(later)
+	case later == nil || how.Record == nil:
+		return
+	default: // The record lists only the first from now on, so the later one takes its place.
+		delete(st.stored, later.id)
+		r, later.id, st.stored[p.Ticket.ID] = later, p.Ticket.ID, later
 	}
 	// It will cost at least its report, so others must not have that.
 	if r.amount += c.raise(max(0, p.Used-r.amount)); p.Used != store.NoCount {
 		r.progress = &progress{used: p.Used, at: st.wallTime(), found: p.Ticket.Found}
 	}
-	st.lease(r, p, lease)
+	st.lease(r, p, how.LeaseOf(p))
 }
 
 // sweep drops the reservations whose leases have run out.

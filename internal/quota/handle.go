@@ -79,6 +79,7 @@ type side struct {
 	record    *record        // as it was last seen
 	used      bool           // the try has parts here
 	duplicate bool           // the ID is one, but only shadows apply, so the work runs and is not charged
+	lost      bool           // a renewal has found a reservation missing
 	skipped   []recordedPart // what was granted while the store was down
 	vanished  []recordedPart // the try's amounts, if the store's record no longer has it
 }

@@ -215,8 +215,8 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 			p.Action, p.Used = store.None, p.Amount // Only a report corrects a charge.
 		case how.Lingers && lingers(*p):
 			how.kept, p.Action = append(how.kept, *p), store.None
-		case kind.Leased && !p.Ticket.Held():
-			p.Lost = p.Used > 0 // Nothing holds its room any more.
+		case kind.Leased && (!p.Ticket.Held() || s.lost):
+			p.Lost = p.Used > 0 // Its room has not been held all along.
 		}
 		if p.Action != store.None {
 			if stamps++; how.ended != 0 {

@@ -245,6 +245,9 @@ func (h *handle) renewSide(ctx context.Context, s *side, reports []report, takeO
 		h.renewed(t)
 		return store.Step{Parts: h.planRenewal(s, t, h.withBase(reports)), Lease: h.lease}, nil
 	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lost = s.lost || slices.ContainsFunc(parts, func(p store.Part) bool { return p.Lost })
 	return parts, err
 }
 

@@ -502,3 +502,20 @@ func TestFindTakesOverOnlyByEnding(t *testing.T) {
 		assert.Equal(t, rig.TokensTaken(50), p.Taken(rig.Acme))
 	})
 }
+
+func TestWhatGrowsAfterItsReservationWasDroppedIsFreedAndChargedOnce(t *testing.T) {
+	t.Parallel()
+	rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(1000)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		r := p.MustReserve(jobOf(100))
+		require.NoError(t, r.Report("tokens", 30))
+		require.NoError(t, r.Extend(t.Context()))
+		g.Advance(rig.GatewayLease + time.Minute)
+		p.RecountAcme()
+		require.NoError(t, r.GrowFor(t.Context(), "tokens", 64))
+		require.NoError(t, r.Extend(t.Context()))
+		p.AssertBudget(30, 64)
+		p.MustReport(r, 50)
+		p.AssertBudget(50, 0)
+	})
+}
