@@ -120,8 +120,18 @@ func TestAFileThatIsHeldIsLeftAsItIs(t *testing.T) {
 	assertRefused(t, path, "in use by another process")
 }
 
-// The limit on the size of files stands for a full disk. It is the whole process's, so no test runs in parallel.
+// The limit on the size of files stands for a full disk. It is the whole process's, and would also
+// hit go test's own log, so the test runs in a process of its own.
 func TestAFullDiskAdmitsNobodyUnrecordedAndLosesNothing(t *testing.T) {
+	const alone = "CAPSBOLT_TEST_ALONE"
+	if os.Getenv(alone) == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), alone+"=1")
+		output, err := child.CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		require.Contains(t, string(output), "--- PASS: "+t.Name())
+		return
+	}
 	path := newPath(t)
 	journal := open(t, path)
 	limiter := limiterOn(t, journal, hourly)
