@@ -251,9 +251,14 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 // giveUp settles the side's last try if its lease has run out, or with always if it is open
 // at all. It is charged what it has reported, as if no ID had kept track of it.
 func (h *handle) giveUp(ctx context.Context, s *side, always bool) error {
+	return h.giveUpIf(ctx, s, func(t *try) bool { return always && t.Holder == h.holder })
+}
+
+// giveUpIf settles the side's last try if its lease has run out, or if it is open and abandoned.
+func (h *handle) giveUpIf(ctx context.Context, s *side, abandoned func(*try) bool) error {
 	parts, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
 		t := r.last()
-		if !r.overdue(t) && (!always || t.State != tryOpen || t.Holder != h.holder) {
+		if !r.overdue(t) && (t.State != tryOpen || !abandoned(t)) {
 			return store.Step{}, errNoChange
 		}
 		how := &closing{Ending: Ending{Failed: true}, lapsed: true, ended: t.Renewed}

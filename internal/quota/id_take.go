@@ -34,6 +34,8 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 		})
 		if errors.Is(err, errOverdue) {
 			err = cmp.Or(h.giveUp(ctx, s, false), err)
+		} else if isDuplicate(err, true) && s != h.own() && req.purpose != toGrow {
+			err = h.giveUpOrphan(ctx, s, err)
 		}
 	}
 	if err == nil && sent == nil { // It has run before, and its answer was lost.
@@ -55,6 +57,17 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 	_, s.duplicate = errors.AsType[*Duplicate](err)
 	s.used = s.used || granted
 	return granted, err
+}
+
+// giveUpOrphan settles the Global side's open try if the tenant's side has moved on to ours: its
+// process died between the two steps of its end. It returns errOverdue if so, else duplicate.
+func (h *handle) giveUpOrphan(ctx context.Context, global *side, duplicate error) error {
+	orphan := global.seen().last().Name
+	own, err := h.read(ctx, h.own()) // Afresh: ours may be the try that was left behind.
+	if err != nil || own.last().Name != h.try {
+		return cmp.Or(err, duplicate)
+	}
+	return cmp.Or(h.giveUpIf(ctx, global, func(t *try) bool { return t.Name == orphan }), errOverdue)
 }
 
 // purpose is what a Take is for.

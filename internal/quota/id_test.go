@@ -407,6 +407,28 @@ func TestARepeatCompletesTheGlobalStepOfAProcessThatDied(t *testing.T) {
 	p.AssertBudget(40, 0)
 }
 
+func TestANewTryFreesTheGlobalHoldOfAProcessThatDiedCancelling(t *testing.T) {
+	t.Parallel()
+	g := rig.NewGateway(t, rig.InTokens(rig.Hourly(1000)), rig.AsGlobal(rig.TokenBudget(1000)))
+	dies, p := g.Start(), g.Start()
+	dies.MustUseTokens(1, 0) // It loads the scripts, so that the next step is the first to be sent.
+	r := dies.MustReserve(jobOf(100).Lease(time.Hour))
+	dies.Once("apply", func(send func() error) error {
+		defer dies.SetDown(true)
+		return send()
+	})
+	require.NoError(t, r.Cancel(t.Context()))
+	p.AssertBudget(0, 100)
+
+	again := p.MustReserve(jobOf(200))
+	p.AssertBudget(0, 200)
+	dies.SetDown(false)
+	dies.DeliverPending()
+	p.AssertBudget(0, 200)
+	p.MustReport(again, 30)
+	p.AssertBudget(30, 0)
+}
+
 func TestLimitersShareIDsOnlyIfTheyShareALimit(t *testing.T) {
 	t.Parallel()
 	g := rig.NewGateway(t, rig.TokenLimits(1000)...)
