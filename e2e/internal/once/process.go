@@ -23,23 +23,9 @@ func startProcess(ctx context.Context, cfg Config) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	cmd, err := rig.Self(ctx, "-"+Flag, string(config))
+	proc, input, output, err := rig.StartSelf(ctx, "-"+Flag, string(config))
 	if err != nil {
 		return nil, err
-	}
-	input, err := cmd.StdinPipe()
-	if err != nil {
-		return nil, err
-	}
-	// StdoutPipe would be closed when the process ends, with its last answers unread.
-	output, childOutput, err := os.Pipe()
-	if err != nil {
-		return nil, err
-	}
-	cmd.Stdout = childOutput
-	proc, err := child.Start(cmd)
-	if err := errors.Join(err, childOutput.Close()); err != nil {
-		return nil, errors.Join(err, output.Close())
 	}
 	return &process{child: proc, client: rpc.NewClient(pipes{output, input}), output: output}, nil
 }

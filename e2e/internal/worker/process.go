@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
-	"os"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -112,23 +111,9 @@ type Process struct {
 
 // Start starts a worker and waits until it is ready. It calls record with each report, in order.
 func Start(ctx context.Context, cfg Config, record func(Report)) (*Process, error) {
-	cmd, err := rig.Self(ctx, "-"+Flag)
+	proc, input, output, err := rig.StartSelf(ctx, "-"+Flag)
 	if err != nil {
 		return nil, err
-	}
-	input, err := cmd.StdinPipe()
-	if err != nil {
-		return nil, err
-	}
-	// StdoutPipe would be closed when the worker ends, with its last reports unread.
-	output, childOutput, err := os.Pipe()
-	if err != nil {
-		return nil, err
-	}
-	cmd.Stdout = childOutput
-	proc, err := child.Start(cmd)
-	if err := errors.Join(err, childOutput.Close()); err != nil {
-		return nil, errors.Join(err, output.Close())
 	}
 
 	p := &Process{Process: proc, ID: cfg.ID, input: input, orders: json.NewEncoder(input), drained: make(chan struct{})}
