@@ -98,3 +98,15 @@ func TestPlansThatCannotWorkAreConfigErrors(t *testing.T) {
 		require.ErrorContains(t, err, "PlanFunc is nil")
 	}
 }
+
+func TestALimiterRefusesAMultiDBClient(t *testing.T) {
+	limits := []rediscaps.Limit{{Namespace: "shop", Name: "calls", Max: 1, Window: time.Hour}}
+	for name, client := range map[string]redis.UniversalClient{
+		"plain":   new(redis.MultiDBClient),
+		"wrapped": &struct{ redis.UniversalClient }{new(redis.MultiDBClient)},
+	} {
+		_, err := rediscaps.NewCountLimiter(client, rediscaps.CountConfig{Limits: limits})
+		require.ErrorIs(t, err, rediscaps.ErrConfig, name)
+		require.ErrorContains(t, err, "moves keys", name)
+	}
+}

@@ -22,7 +22,7 @@ func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
 	for name, connect := range map[string]func(t *testing.T) redis.UniversalClient{
 		"plain": func(t *testing.T) redis.UniversalClient { return newServer(t).dial() },
 		"AutoPipeliner": func(t *testing.T) redis.UniversalClient {
-			return redistest.AutoPipeliner(t, newServer(t).dial(), "AutoPipeline")
+			return redistest.AutoPipeliner(t, newServer(t).dial())
 		},
 		"Ring": func(t *testing.T) redis.UniversalClient {
 			shard := newServer // Each miniredis is a server of its own.

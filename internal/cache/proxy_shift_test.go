@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-// go-redis 9.18 stops reading an array at an error that it has a type for, and takes
-// the rest of that array for the replies to the next commands of the pipeline.
+// A proxy can put an error among an array's elements. A client that stopped reading there
+// would take the rest for the replies to the next commands of the pipeline.
 func TestAnErrorInTheElementsOfOneReplyGivesNoCallerAnothersValues(t *testing.T) {
 	t.Parallel()
 	mini, generation := miniredis.RunT(t), strings.Repeat("0", 16)

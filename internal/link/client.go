@@ -13,7 +13,7 @@ const maxWrappers = 8
 // failoverAddr is the Addr of a failover client, whose Dialer asks the Sentinels first.
 const failoverAddr = "FailoverClient"
 
-// The clients are known by a method, so that no particular go-redis is needed.
+// The clients are known by a method, which a wrapper that embeds one has too.
 var (
 	multiDBClient = reflect.TypeFor[interface{ ActiveDatabaseID() int }]()
 	ringClient    = reflect.TypeFor[ring]()

@@ -44,7 +44,7 @@ func eachClusterClient(t *testing.T, test func(*testing.T, *redisproc.Cluster, r
 				test(t, cluster, client)
 				return
 			}
-			test(t, cluster, redistest.AutoPipeliner(t, client, "AutoPipeline"))
+			test(t, cluster, redistest.AutoPipeliner(t, client))
 		})
 	}
 }

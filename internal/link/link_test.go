@@ -173,10 +173,14 @@ func TestOnlyAPlainClientMergesHashTags(t *testing.T) {
 }
 
 func TestAnAutoPipelinerWillDoAsAClient(t *testing.T) {
-	for _, method := range []string{"AutoPipeline", "AsyncAutoPipeline"} {
-		t.Run(method, func(t *testing.T) {
+	for name, open := range map[string]func(redis.UniversalClient) (*redis.AutoPipeliner, error){
+		"AutoPipeline": redis.UniversalClient.AutoPipeline, "AsyncAutoPipeline": redis.UniversalClient.AsyncAutoPipeline,
+	} {
+		t.Run(name, func(t *testing.T) {
 			client, p := newTap(t)
-			l := link.New(redistest.AutoPipeliner(t, client, method), patience)
+			auto, err := open(client)
+			require.NoError(t, err)
+			l := link.New(auto, patience)
 			require.NoError(t, say(t.Context(), l, "alone"))
 			require.NoError(t, errors.Join(crowd(t, l, p, tenantKeys(100))...))
 		})

@@ -111,7 +111,7 @@ func TestAPoolThatTheApplicationHoldsIsNoOutage(t *testing.T) {
 		},
 		"AutoPipeliner": func(t *testing.T) (*redisproc.Server, redis.UniversalClient) {
 			server := startServer(t)
-			return server, redistest.AutoPipeliner(t, newClient(t, redis.Options{Addr: server.Addr, PoolSize: poolSize}), "AutoPipeline")
+			return server, redistest.AutoPipeliner(t, newClient(t, redis.Options{Addr: server.Addr, PoolSize: poolSize}))
 		},
 		"ClusterClient": func(t *testing.T) (*redisproc.Server, redis.UniversalClient) {
 			cluster := startCluster(t, 1)

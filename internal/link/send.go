@@ -3,7 +3,6 @@ package link
 import (
 	"context"
 	"errors"
-	"io"
 	"slices"
 	"time"
 
@@ -90,16 +89,8 @@ func (s *sending) roundTrip(ctx context.Context, parts []*part) {
 			p.queue(ctx, pipe)
 		}
 		_, err = pipe.Exec(ctx)
-		// go-redis 9.18 stops reading a list at an error such as LOADING, which a
-		// proxy can put there, and gives the rest to the commands that follow.
-		shifted := false
 		for _, p := range parts {
 			p.joinPieces()
-			if failure := p.cmd.Err(); shifted {
-				p.cmd.SetErr(io.ErrUnexpectedEOF)
-			} else if p.cmd.Name() == "mget" && isReply(failure) && !isRedirect(failure) {
-				shifted = true
-			}
 		}
 	}
 	// A hook can fail a pipeline without failing its commands.

@@ -99,3 +99,11 @@ func ShortenTTLs(t testing.TB, node *redis.Client, d time.Duration) {
 		require.NoError(t, node.Eval(ctx, shorten, []string{key}, d.Milliseconds()).Err())
 	}
 }
+
+// AutoPipeliner returns client's.
+func AutoPipeliner(t *testing.T, client redis.UniversalClient) redis.UniversalClient {
+	t.Helper()
+	auto, err := client.AutoPipeline()
+	require.NoError(t, err)
+	return auto
+}

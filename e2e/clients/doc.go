@@ -1,2 +1,0 @@
-// Package clients tests the library with clients that only a new go-redis has.
-package clients
