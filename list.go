@@ -164,7 +164,7 @@ func (l *limiter) refreshTenant(ctx context.Context, tenant string) error {
 func (l *limiter) refreshBatch(ctx context.Context, parts []store.Part) error {
 	err := l.engine.Change(ctx, quota.Refresh, parts)
 	if isPermanent(err) && !errors.Is(err, ErrConfig) {
-		return l.engine.Change(ctx, quota.Expire, parts) // The answer may have cut the others' recounts short.
+		return l.engine.Change(ctx, quota.Expire, parts) // The answer may hide another counter's failure.
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -89,11 +90,12 @@ func (e *Engine) recountAsNeeded(ctx context.Context, attempts []attempt, q Quer
 		if recount == (awaited{}) {
 			continue
 		}
-		if err := e.awaitRecount(ctx, &attempts[i], recount, q); err != nil {
-			return false, err
+		// A strict call waits for all, so that its caller's next call joins none that has failed.
+		if err = cmp.Or(err, e.awaitRecount(ctx, &attempts[i], recount, q)); err != nil && !q.strict {
+			break
 		}
 	}
-	return again, nil
+	return again && err == nil, err
 }
 
 // recountAhead starts a recount for which nobody waits, if the last is getting old.
