@@ -89,7 +89,7 @@ func TestAPurgeFindsTheTenantThroughAnyClient(t *testing.T) {
 	t.Parallel()
 	t.Run("AutoPipeliner", func(t *testing.T) {
 		s := rig.NewServer(t)
-		client := redistest.AutoPipeliner(t, s.Dial(), "AutoPipeline")
+		client := redistest.AutoPipeliner(t, s.Dial())
 		rig.AddAcmeKeys(t, s.Admin)
 		rig.PurgeAcme(t, client)
 		assert.Empty(t, s.Keys())
@@ -115,8 +115,12 @@ func TestAPurgeStartsAgainAfterASentinelFailover(t *testing.T) {
 	begun := w.HoldAfter("unlink")
 	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(t.Context(), client, "shop", "acme") })
 	begun.Await()
+	// The primary dies last, since go-redis goes on failing dials for a second after many have failed.
+	rig.Eventually(t, "a failover begins", func() bool { return d.Sentinels[0].Do("SENTINEL", "FAILOVER", redisproc.MasterName).Err() == nil })
+	rig.Eventually(t, "the client has followed", func() bool {
+		return client.ConfigGet(t.Context(), "port").Val()["port"] == d.Replica.Port()
+	})
 	d.Primary.Kill()
-	require.Eventually(t, func() bool { return client.Del(t.Context(), "a write").Err() == nil }, 3*rig.Patience, 50*time.Millisecond)
 	begun.Open()
 	require.NoError(t, wait())
 	assert.Equal(t, int64(0), d.Replica.Do("DBSIZE").Val())

@@ -30,7 +30,7 @@ func trialCounter(s *rig.Shop, counter func() (int64, error)) func(*rediscaps.Co
 func stuckTrial(s *rig.Shop) (*rig.Gate, func(*rediscaps.CountConfig)) {
 	stuck := rig.NewGate(s.T)
 	return stuck, func(cfg *rediscaps.CountConfig) {
-		cfg.Timeout, cfg.CallbackTimeout = 100*time.Millisecond, time.Hour
+		cfg.Timeout, cfg.CallbackTimeout = time.Second, time.Hour
 		trialCounter(s, func() (int64, error) {
 			stuck.Pass()
 			return 0, rig.ErrDatabase
