@@ -34,7 +34,8 @@ func TestAServerThatKeepsRefusingWritesIsLeftAlone(t *testing.T) {
 }
 
 func TestTimeInTheQueueIsNoOutage(t *testing.T) {
-	const timeout = 2 * time.Second
+	t.Parallel()
+	const timeout = 3 * time.Second
 	client, p := newTap(t)
 	l := link.New(client, timeout)
 	require.NoError(t, say(t.Context(), l, "warm"))

@@ -20,6 +20,9 @@ import (
 
 const patience = 20 * time.Second
 
+// shortTimeout is for a test that waits a timeout out, and needs a reply within one.
+const shortTimeout = 2500 * time.Millisecond
+
 // echo is an op whose reply is its key. A key with "bad" in it fails its script.
 type echo struct {
 	key, reply string

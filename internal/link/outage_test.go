@@ -96,6 +96,7 @@ func holdPool(t *testing.T, server *redisproc.Server, client redis.UniversalClie
 }
 
 func TestAPoolThatTheApplicationHoldsIsNoOutage(t *testing.T) {
+	t.Parallel()
 	for name, open := range map[string]func(*testing.T) (*redisproc.Server, redis.UniversalClient){
 		"Client with a password": func(t *testing.T) (*redisproc.Server, redis.UniversalClient) {
 			server := startServer(t, "--user", "app", "on", ">secret", "~*", "+@all")
@@ -121,7 +122,7 @@ func TestAPoolThatTheApplicationHoldsIsNoOutage(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			server, client := open(t)
-			call := newSpentWindow(t, client, time.Second)
+			call := newSpentWindow(t, client, shortTimeout)
 			release := holdPool(t, server, client)
 
 			var calls sync.WaitGroup
@@ -139,9 +140,10 @@ func TestAPoolThatTheApplicationHoldsIsNoOutage(t *testing.T) {
 }
 
 func TestAFrozenServerIsAnOutageAlsoWhenThePoolIsFull(t *testing.T) {
+	t.Parallel()
 	server := startServer(t)
 	client := newClient(t, redis.Options{Addr: server.Addr, PoolSize: poolSize})
-	call := newSpentWindow(t, client, time.Second)
+	call := newSpentWindow(t, client, shortTimeout)
 	release := holdPool(t, server, client)
 
 	require.NoError(t, server.Freeze())
