@@ -12,14 +12,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestCacheReturnsWhatWasSetUntilItIsDeleted(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	a, b := startCache(s), startCache(s)
 	assert.Empty(t, b.cached("ann"))
-	assert.Empty(t, s.keys(), "a miss writes nothing")
+	assert.Empty(t, s.Keys(), "a miss writes nothing")
 
 	for _, id := range []string{"ann", "bob", "cy"} {
 		a.mustSet(id, "first")
@@ -35,7 +36,7 @@ func TestCacheReturnsWhatWasSetUntilItIsDeleted(t *testing.T) {
 
 func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 	t.Parallel()
-	p, ctx := startCache(newServer(t)), t.Context()
+	p, ctx := startCache(rig.NewServer(t)), t.Context()
 	ids := make([]string, 3900) // The most that one command takes.
 	for i := range ids {
 		ids[i] = strconv.Itoa(i)
@@ -43,17 +44,17 @@ func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 	p.mustDelete("0") // Redis learns the scripts.
 	p.mustSet("0", "first")
 
-	assert.Equal(t, [][]string{{"set"}}, p.during(func() { p.mustSet("3899", "last") }))
-	assert.Equal(t, [][]string{{"mget"}}, p.during(func() { assert.Equal(t, "first", p.cached("0")) }))
-	assert.Equal(t, [][]string{{"mget"}}, p.during(func() { assert.Equal(t, "first", p.through("0", "loaded")) }))
-	assert.Equal(t, [][]string{{"mget"}}, p.during(func() {
+	assert.Equal(t, [][]string{{"set"}}, p.During(func() { p.mustSet("3899", "last") }))
+	assert.Equal(t, [][]string{{"mget"}}, p.During(func() { assert.Equal(t, "first", p.cached("0")) }))
+	assert.Equal(t, [][]string{{"mget"}}, p.During(func() { assert.Equal(t, "first", p.through("0", "loaded")) }))
+	assert.Equal(t, [][]string{{"mget"}}, p.During(func() {
 		values, err := p.GetMany(ctx, "acme", ids...)
 		assert.NoError(t, err)
 		assert.Equal(t, map[string]string{"0": "first", "3899": "last"}, values)
 	}))
-	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { assert.NoError(t, p.Delete(ctx, "acme", ids...)) }))
+	assert.Equal(t, [][]string{{"unlink"}}, p.During(func() { assert.NoError(t, p.Delete(ctx, "acme", ids...)) }))
 	assert.Empty(t, p.cached("3899"))
-	assert.Empty(t, p.during(func() {
+	assert.Empty(t, p.During(func() {
 		values, err := p.GetMany(ctx, "acme")
 		assert.NoError(t, err)
 		assert.Empty(t, values)
@@ -63,7 +64,7 @@ func TestCacheCallsTakeOneRoundTrip(t *testing.T) {
 
 func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
 	t.Parallel()
-	s, ctx := newServer(t), t.Context()
+	s, ctx := rig.NewServer(t), t.Context()
 	p := startCache(s)
 	otherStore := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	otherNamespace := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Namespace = "blog" })
@@ -75,10 +76,10 @@ func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
 	otherNamespace.mustSet("a", "author")
 	require.NoError(t, p.Set(ctx, "acme2", "a", "neighbour"))
 	p.mustDelete("nobody") // Redis learns the script.
-	before := len(s.keys())
+	before := len(s.Keys())
 
-	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { require.NoError(t, p.Clear(ctx, "acme")) }))
-	assert.Len(t, s.keys(), before-1, "the work does not grow with the entries")
+	assert.Equal(t, [][]string{{"unlink"}}, p.During(func() { require.NoError(t, p.Clear(ctx, "acme")) }))
+	assert.Len(t, s.Keys(), before-1, "the work does not grow with the entries")
 
 	p.mustSet("a", "fresh")
 	values, err := p.GetMany(ctx, "acme", ids...)
@@ -94,7 +95,7 @@ func TestClearRemovesOneKeyAndSparesOtherTenantsAndStores(t *testing.T) {
 
 func TestEachCacheEntryHasItsOwnTTL(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s)
 	require.NoError(t, p.SetTTL(t.Context(), "acme", "day", "x", 24*time.Hour))
 	p.mustSet("hour", "x")
@@ -106,37 +107,37 @@ func TestEachCacheEntryHasItsOwnTTL(t *testing.T) {
 		return values
 	}
 
-	s.advance(4 * time.Minute)
+	s.Advance(4 * time.Minute)
 	assert.Len(t, left(), 4)
-	s.advance(time.Minute)
+	s.Advance(time.Minute)
 	assert.Equal(t, map[string]string{"day": "x", "hour": "x", "loaded": "x"}, left())
-	s.advance(55 * time.Minute)
+	s.Advance(55 * time.Minute)
 	assert.Equal(t, map[string]string{"day": "x"}, left())
-	s.advance(23 * time.Hour)
-	assert.Empty(t, s.keys(), "every key had a TTL")
+	s.Advance(23 * time.Hour)
+	assert.Empty(t, s.Keys(), "every key had a TTL")
 }
 
 func TestACacheTTLIsExactToTheMillisecond(t *testing.T) {
 	t.Parallel()
 	const ttl = time.Hour + 750*time.Millisecond
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s)
 	began := time.Now()
 	require.NoError(t, p.SetTTL(t.Context(), "acme", "ann", "x", ttl))
-	keys := s.keys()
+	keys := s.Keys()
 	require.Len(t, keys, 2, "the entry and its generation")
 	for _, key := range keys {
-		left := s.admin.PTTL(t.Context(), key).Val()
+		left := s.Admin.PTTL(t.Context(), key).Val()
 		assert.LessOrEqual(t, left, ttl)
 		assert.GreaterOrEqual(t, left, ttl-time.Since(began)-time.Millisecond)
 	}
 
 	require.NoError(t, p.SetTTL(t.Context(), "acme", "ann", "x", 250*time.Millisecond))
-	s.advance(249 * time.Millisecond)
-	if s.mini != nil { // Elsewhere real time passes too.
+	s.Advance(249 * time.Millisecond)
+	if s.Mini != nil { // Elsewhere real time passes too.
 		assert.Equal(t, "x", p.cached("ann"))
 	}
-	s.advance(time.Millisecond)
+	s.Advance(time.Millisecond)
 	assert.Empty(t, p.cached("ann"))
 }
 
@@ -158,7 +159,7 @@ func cacheVerbatim(cfg *rediscaps.HashConfig) { cfg.Codec = verbatimCodec{} }
 
 func TestEmptyAndBinaryValuesRoundTrip(t *testing.T) {
 	t.Parallel()
-	s, ctx := newServer(t), t.Context()
+	s, ctx := rig.NewServer(t), t.Context()
 	verbatim := startCache(s, cacheVerbatim)
 	asJSON := cacheOf[[]byte](s, func(cfg *rediscaps.HashConfig) { cfg.Name = "blobs" })
 	for i, value := range []string{"", "\x00", "\xff\xfe\r\n\x00", "n", "l" + strings.Repeat("0", 32)} {
@@ -177,7 +178,7 @@ func TestEmptyAndBinaryValuesRoundTrip(t *testing.T) {
 
 func TestAnEntryOfAnotherTypeIsAnErrorAndIsLoadedAgain(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s)
 	require.NoError(t, cacheOf[int](s).Set(t.Context(), "acme", "ann", 7))
 	p.mustSet("bob", "Bob")
@@ -197,18 +198,18 @@ func TestAnEntryOfAnotherTypeIsAnErrorAndIsLoadedAgain(t *testing.T) {
 
 func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s, cacheVerbatim)
 	most := strings.Repeat("x", 1<<20)
 
 	p.mustDelete("nobody") // Redis learns the script.
 	var refusal *rediscaps.SizeError
-	assert.Equal(t, [][]string{{"unlink"}}, p.during(func() { require.ErrorAs(t, p.Set(t.Context(), "acme", "ann", most+"x"), &refusal) }))
+	assert.Equal(t, [][]string{{"unlink"}}, p.During(func() { require.ErrorAs(t, p.Set(t.Context(), "acme", "ann", most+"x"), &refusal) }))
 	assert.Equal(t, [2]int64{1 << 20, 1<<20 + 1}, [2]int64{refusal.Max, refusal.Size})
 
 	assert.Len(t, p.through("ann", most+"x"), 1<<20+1)
 	assert.Empty(t, p.cached("ann"))
-	discarded := p.events.of(rediscaps.OpFill, rediscaps.OutcomeDiscarded)
+	discarded := p.events.Of(rediscaps.OpFill, rediscaps.OutcomeDiscarded)
 	require.Len(t, discarded, 1)
 	assert.ErrorIs(t, discarded[0].Err, rediscaps.ErrTooLarge)
 
@@ -218,7 +219,7 @@ func TestAValueOverMaxValueSizeIsNotCached(t *testing.T) {
 
 func TestAwkwardTenantsAndIDsNeverShareAnEntry(t *testing.T) {
 	t.Parallel()
-	p, ctx := startCache(newServer(t), cacheVerbatim), t.Context()
+	p, ctx := startCache(rig.NewServer(t), cacheVerbatim), t.Context()
 	names := []string{
 		"a", "a:b", "b", ":", "}", "{}", "{a}", "}:e:users:a", "*", "a b", "a+b", "a%3Ab", "\n", "\xff", "\xfe",
 		strings.Repeat("é", rediscaps.MaxIDLength/2),
@@ -240,7 +241,7 @@ func TestAwkwardTenantsAndIDsNeverShareAnEntry(t *testing.T) {
 
 func TestDeleteAndClearWorkUnderACancelledContext(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	p.mustSet("ann", "Ann")
 	p.mustSet("bob", "Bob")
 	ctx, cancel := context.WithCancel(t.Context())
@@ -256,9 +257,9 @@ func TestDeleteAndClearWorkUnderACancelledContext(t *testing.T) {
 
 func TestCacheCallsWithoutALoaderFailWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	p.mustSet("ann", "Ann")
-	p.setDown(true)
+	p.SetDown(true)
 	for name, write := range cacheWrites {
 		assert.ErrorIs(t, write.do(p), rediscaps.ErrUnavailable, name)
 	}
@@ -268,6 +269,6 @@ func TestCacheCallsWithoutALoaderFailWhileRedisIsDown(t *testing.T) {
 	_, err = p.GetMany(t.Context(), "acme", "ann")
 	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 
-	p.setDown(false)
+	p.SetDown(false)
 	assert.Empty(t, p.cached("ann"))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // gobCodec stands for a codec of which the store knows nothing.
@@ -52,7 +53,7 @@ func TestAnEntryWhoseWriterLackedAFieldIsLoadedAgainOnce(t *testing.T) {
 	t.Parallel()
 	for name, codec := range map[string]rediscaps.Codec{"JSON": nil, "gob": gobCodec{}} {
 		t.Run(name, func(t *testing.T) {
-			s, ctx := newServer(t), t.Context()
+			s, ctx := rig.NewServer(t), t.Context()
 			withCodec := func(cfg *rediscaps.HashConfig) { cfg.Codec = codec }
 			before, after := cacheOf[userBefore](s, withCodec), cacheOf[*userAfter](s, withCodec)
 			readThrough(t, before, userBefore{"Ann"})
@@ -81,31 +82,31 @@ func TestAnEntryWhoseWriterLackedAFieldIsLoadedAgainOnce(t *testing.T) {
 
 func TestACallerWhoWaitsForAnOlderReleasesLoadDoesNotTakeItsValue(t *testing.T) {
 	t.Parallel()
-	s, loading := newServer(t), newGate(t)
-	var seen events
-	before, after := cacheOf[userBefore](s), cacheOf[userAfter](s, func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.observe })
-	first := background(t, func() error {
+	s, loading := rig.NewServer(t), rig.NewGate(t)
+	var seen rig.Events
+	before, after := cacheOf[userBefore](s), cacheOf[userAfter](s, func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.Observe })
+	first := rig.Background(t, func() error {
 		_, err := before.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) (userBefore, error) {
-			loading.pass()
+			loading.Pass()
 			return userBefore{"Ann"}, nil
 		})
 		return err
 	})
-	loading.await()
+	loading.Await()
 	row := userAfter{"Ann", "ann@example.com"}
-	second := background(t, func() error {
+	second := rig.Background(t, func() error {
 		user, err := after.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) (userAfter, error) { return row, nil })
 		assert.Equal(t, row, user)
 		return err
 	})
-	eventually(t, "it has missed", func() bool { return len(seen.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == 1 })
-	loading.open()
+	rig.Eventually(t, "it has missed", func() bool { return len(seen.Of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == 1 })
+	loading.Open()
 	require.NoError(t, errors.Join(first(), second()))
 }
 
 func TestGetReturnsWhatAWriterWithFewerFieldsStored(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	require.NoError(t, cacheOf[userBefore](s).Set(t.Context(), "acme", "ann", userBefore{"Ann"}))
 	user, err := cacheOf[userAfter](s).Get(t.Context(), "acme", "ann")
 	require.NoError(t, err)
@@ -115,10 +116,10 @@ func TestGetReturnsWhatAWriterWithFewerFieldsStored(t *testing.T) {
 // Entries outlive releases, so this form must stay readable.
 func TestAnEntryListsItsWritersFieldsBeforeItsValue(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	require.NoError(t, cacheOf[userBefore](s).Set(t.Context(), "acme", "ann", userBefore{"Ann"}))
 	generation, entry := cacheKeys(s)
-	assert.Equal(t, s.admin.Get(t.Context(), generation).Val()+`s3NHVI; {"Name":"Ann"}`, s.admin.Get(t.Context(), entry).Val())
+	assert.Equal(t, s.Admin.Get(t.Context(), generation).Val()+`s3NHVI; {"Name":"Ann"}`, s.Admin.Get(t.Context(), entry).Val())
 }
 
 func TestAnEntryThatDoesNotListItsFieldsIsJudgedByItsJSON(t *testing.T) {
@@ -138,8 +139,8 @@ func TestAnEntryThatDoesNotListItsFieldsIsJudgedByItsJSON(t *testing.T) {
 		`{"Name":"Ann"}`:                                           false,
 		`{"Name":"Ann","Pets":[{"Kind":"cat"}]}`:                   false,
 	} {
-		s, generation := newServer(t), strings.Repeat("0", 16)
-		require.NoError(t, s.admin.MSet(t.Context(),
+		s, generation := rig.NewServer(t), strings.Repeat("0", 16)
+		require.NoError(t, s.Admin.MSet(t.Context(),
 			"rc1:{shop:acme}:g:users", generation, "rc1:{shop:acme}:e:users:ann", generation+"v"+stored).Err())
 		value, loaded := readThrough(t, cacheOf[owner](s), owner{Name: "Ann"})
 		assert.Equal(t, "Ann", value.Name)
@@ -153,9 +154,9 @@ func TestAValueThatJSONWouldChangeIsReturnedButNeverCached(t *testing.T) {
 		"not UTF-8":        {"name": "Ren\xe9"},
 		"9007199254740993": {"id": int64(1<<53 + 1)},
 	} {
-		var seen events
-		s, ctx := newServer(t), t.Context()
-		store := cacheOf[map[string]any](s, func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.observe })
+		var seen rig.Events
+		s, ctx := rig.NewServer(t), t.Context()
+		store := cacheOf[map[string]any](s, func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.Observe })
 		fine := map[string]any{"name": "Bob"}
 		require.NoError(t, store.Set(ctx, "acme", "ann", fine))
 		err := store.Set(ctx, "acme", "ann", row)
@@ -175,9 +176,9 @@ func TestAValueThatJSONWouldChangeIsReturnedButNeverCached(t *testing.T) {
 		page, err = store.GetMany(ctx, "acme", "ann", "bob")
 		require.NoError(t, err)
 		assert.Equal(t, map[string]map[string]any{"bob": fine}, page)
-		assert.Len(t, s.keys(), 2, "no lease is left")
+		assert.Len(t, s.Keys(), 2, "no lease is left")
 
-		discarded := seen.of(rediscaps.OpFill, rediscaps.OutcomeDiscarded)
+		discarded := seen.Of(rediscaps.OpFill, rediscaps.OutcomeDiscarded)
 		require.Len(t, discarded, 3)
 		assert.ErrorContains(t, discarded[0].Err, cause)
 	}
@@ -186,21 +187,21 @@ func TestAValueThatJSONWouldChangeIsReturnedButNeverCached(t *testing.T) {
 func TestCallersNeverShareAValueThatTheCodecCannotCopy(t *testing.T) {
 	t.Parallel()
 	for _, maxLoads := range []int{0, 1} {
-		var seen events
-		store := cacheOf[[]string](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer, cfg.MaxLoads = seen.observe, maxLoads })
-		values, loading, loads := make([][]string, 8), newGate(t), new(atomic.Int32)
-		wait := background(t, func() error {
-			return errors.Join(together(len(values), func(i int) (err error) {
+		var seen rig.Events
+		store := cacheOf[[]string](rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer, cfg.MaxLoads = seen.Observe, maxLoads })
+		values, loading, loads := make([][]string, 8), rig.NewGate(t), new(atomic.Int32)
+		wait := rig.Background(t, func() error {
+			return errors.Join(rig.Together(len(values), func(i int) (err error) {
 				values[i], err = store.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) ([]string, error) {
 					loads.Add(1)
-					loading.pass()
+					loading.Pass()
 					return []string{"\xff"}, nil
 				})
 				return err
 			})...)
 		})
-		eventually(t, "all have missed", func() bool { return len(seen.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == len(values) })
-		loading.open()
+		rig.Eventually(t, "all have missed", func() bool { return len(seen.Of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == len(values) })
+		loading.Open()
 		require.NoError(t, wait())
 		for _, own := range values {
 			assert.Equal(t, []string{"\xff"}, own)

@@ -15,21 +15,22 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/redisproc/redistest"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
 	t.Parallel()
 	for name, connect := range map[string]func(t *testing.T) redis.UniversalClient{
-		"plain": func(t *testing.T) redis.UniversalClient { return newServer(t).dial() },
+		"plain": func(t *testing.T) redis.UniversalClient { return rig.NewServer(t).Dial() },
 		"AutoPipeliner": func(t *testing.T) redis.UniversalClient {
-			return redistest.AutoPipeliner(t, newServer(t).dial())
+			return redistest.AutoPipeliner(t, rig.NewServer(t).Dial())
 		},
 		"Ring": func(t *testing.T) redis.UniversalClient {
-			shard := newServer // Each miniredis is a server of its own.
-			if redisBinary() != "" {
-				shard = ownServer
+			shard := rig.NewServer // Each miniredis is a server of its own.
+			if rig.RedisBinary() != "" {
+				shard = rig.OwnServer
 			}
-			ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": shard(t).addrs[0], "b": shard(t).addrs[0]}})
+			ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": shard(t).Addrs[0], "b": shard(t).Addrs[0]}})
 			t.Cleanup(func() { _ = ring.Close() })
 			return ring
 		},
@@ -37,7 +38,7 @@ func TestConcurrentCacheCallsGetTheirOwnEntriesOnAnyClient(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			store, err := rediscaps.NewHashStore[string](connect(t), cacheConfig())
 			require.NoError(t, err)
-			require.NoError(t, errors.Join(together(40, func(i int) error {
+			require.NoError(t, errors.Join(rig.Together(40, func(i int) error {
 				return useEveryCacheCall(t, store, "tenant"+strconv.Itoa(i))
 			})...))
 		})
@@ -83,8 +84,8 @@ func (l argumentLimit) ProcessPipelineHook(next redis.ProcessPipelineHook) redis
 
 func TestTheMostIDsKeepEveryCommandUnder3999Arguments(t *testing.T) {
 	t.Parallel()
-	p, ctx, ids := startCache(newServer(t)), t.Context(), numberedIDs(rediscaps.MaxIDs)
-	p.client.AddHook(argumentLimit{t})
+	p, ctx, ids := startCache(rig.NewServer(t)), t.Context(), numberedIDs(rediscaps.MaxIDs)
+	p.Client.AddHook(argumentLimit{t})
 	want := map[string]string{"0": "first", "3899": "ends a command", "3900": "begins one", "99999": "last"}
 	for id, value := range want {
 		p.mustSet(id, value)
@@ -94,20 +95,20 @@ func TestTheMostIDsKeepEveryCommandUnder3999Arguments(t *testing.T) {
 	assert.Equal(t, want, values)
 
 	require.NoError(t, p.Delete(ctx, "acme", ids...))
-	assert.Len(t, p.server.keys(), 1, "only the generation is left")
+	assert.Len(t, p.Server.Keys(), 1, "only the generation is left")
 }
 
 func TestALargePageIsOneLoadAndKeepsUnder3999Arguments(t *testing.T) {
 	t.Parallel()
-	p, db, ids := startCache(newServer(t), cacheRefreshes), new(rows), numberedIDs(5_100)
-	p.client.AddHook(argumentLimit{t})
+	p, db, ids := startCache(rig.NewServer(t), cacheRefreshes), new(rows), numberedIDs(5_100)
+	p.Client.AddHook(argumentLimit{t})
 	for range 2 {
 		values, err := p.GetOrLoadMany(t.Context(), "acme", ids, db.load)
 		require.NoError(t, err)
 		assert.Equal(t, rowsOf(ids...), values)
 	}
 	assert.Equal(t, [][]string{ids}, db.queries)
-	assert.False(t, p.hasSent("refresh_begin"), "each entry got its marker")
+	assert.False(t, p.HasSent("refresh_begin"), "each entry got its marker")
 }
 
 // behindEnvoy returns a process whose every MGET gets the given error in place of
@@ -128,7 +129,7 @@ func behindEnvoy(t *testing.T, position int, failure string) *cacheProcess {
 		}
 		return true
 	})
-	return startCache(&server{t: t, addrs: []string{mini.Addr()}, mini: mini})
+	return startCache(&rig.Server{T: t, Addrs: []string{mini.Addr()}, Mini: mini})
 }
 
 func TestAnOutageInTheElementsOfAReplyIsNoMiss(t *testing.T) {
@@ -143,9 +144,9 @@ func TestAnOutageInTheElementsOfAReplyIsNoMiss(t *testing.T) {
 			assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 
 			assert.Equal(t, "Ann", p.through("ann", "Ann"))
-			assert.Len(t, p.events.of(rediscaps.OpGet, rediscaps.OutcomeFallback), 1)
-			assert.Empty(t, p.events.of(rediscaps.OpGet, rediscaps.OutcomeMiss))
-			assert.Empty(t, p.server.mini.Keys())
+			assert.Len(t, p.events.Of(rediscaps.OpGet, rediscaps.OutcomeFallback), 1)
+			assert.Empty(t, p.events.Of(rediscaps.OpGet, rediscaps.OutcomeMiss))
+			assert.Empty(t, p.Server.Mini.Keys())
 		}
 	}
 }
@@ -162,7 +163,7 @@ func TestOtherErrorsInTheElementsOfAReplyAreNoOutage(t *testing.T) {
 
 func TestAValueThatReadsLikeAProxysErrorIsAValue(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t), cacheVerbatim)
+	p := startCache(rig.NewServer(t), cacheVerbatim)
 	p.mustSet("ann", "upstream failure")
 	assert.Equal(t, "upstream failure", p.cached("ann"))
 }

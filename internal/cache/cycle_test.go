@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // asking returns a loader that reads id through p.
@@ -18,8 +19,8 @@ func (p *cacheProcess) asking(id string, load cacheLoader) cacheLoader {
 func TestALoaderThatAsksForItsOwnIDIsToldAtOnce(t *testing.T) {
 	t.Parallel()
 	for _, down := range []bool{false, true} {
-		p := startCache(newServer(t))
-		p.setDown(down)
+		p := startCache(rig.NewServer(t))
+		p.SetDown(down)
 		err := p.ask(t.Context(), "ann", p.asking("ann", cacheLoads("x"))).wait()
 		assert.ErrorIs(t, err, rediscaps.ErrConfig)
 		assert.ErrorContains(t, err, `cycle: the loader of id "ann" in store "users" asks for id "ann" in store "users"`)
@@ -29,7 +30,7 @@ func TestALoaderThatAsksForItsOwnIDIsToldAtOnce(t *testing.T) {
 
 func TestACycleThroughSeveralIDsAndStoresIsNamed(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	users, teams := startCache(s), startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	err := users.ask(t.Context(), "ann", teams.asking("red", users.asking("bob", users.asking("ann", cacheLoads("x"))))).wait()
 	assert.ErrorIs(t, err, rediscaps.ErrConfig)
@@ -45,18 +46,18 @@ func TestACycleThroughSeveralIDsAndStoresIsNamed(t *testing.T) {
 
 func TestACycleBetweenTheLoadsOfTwoCallersIsFound(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	ann, loadingAnn := p.hold(t.Context(), "ann", p.asking("bob", p.asking("ann", cacheLoads("x"))))
 	bob, loadingBob := p.hold(t.Context(), "bob", p.asking("ann", p.asking("bob", cacheLoads("x"))))
-	loadingAnn.open()
-	loadingBob.open()
+	loadingAnn.Open()
+	loadingBob.Open()
 	assert.ErrorContains(t, ann.wait(), "cycle")
 	assert.ErrorContains(t, bob.wait(), "cycle")
 }
 
 func TestNestedLoadsWithoutACycleSucceed(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	users, teams := startCache(s), startCache(s, func(cfg *rediscaps.HashConfig) { cfg.Name = "teams" })
 	var kept context.Context
 	assert.Equal(t, "x", users.ask(t.Context(), "ann", func(ctx context.Context) (string, error) {
@@ -71,7 +72,7 @@ func TestNestedLoadsWithoutACycleSucceed(t *testing.T) {
 func TestAPageLoaderThatAsksForOneOfItsIDsIsToldAtOnce(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		p := startCache(newServer(t), setting)
+		p := startCache(rig.NewServer(t), setting)
 		_, err := p.GetOrLoadMany(t.Context(), "acme", []string{"ann", "bob"}, func(ctx context.Context, _ []string) (map[string]string, error) {
 			return p.GetOrLoadMany(ctx, "acme", []string{"cy", "bob"}, new(rows).load)
 		})

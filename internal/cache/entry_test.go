@@ -5,6 +5,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
@@ -22,20 +24,20 @@ func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
 	for name, command := range damage {
 		for i, which := range []string{"generation", "entry"} {
 			t.Run(which+" is "+name, func(t *testing.T) {
-				s, ctx := newServer(t), t.Context()
+				s, ctx := rig.NewServer(t), t.Context()
 				p := startCache(s)
 				p.mustSet("ann", "old")
 				generation, entry := cacheKeys(s)
 				key := []string{generation, entry}[i]
 				for _, mend := range []func(){func() { p.through("ann", "new") }, func() { p.mustSet("ann", "new") }} {
-					words := command(key, s.admin.Get(ctx, generation).Val())
-					require.NoError(t, s.admin.Del(ctx, key).Err())
-					require.NoError(t, s.admin.Do(ctx, words...).Err())
+					words := command(key, s.Admin.Get(ctx, generation).Val())
+					require.NoError(t, s.Admin.Del(ctx, key).Err())
+					require.NoError(t, s.Admin.Do(ctx, words...).Err())
 
 					assert.Empty(t, p.cached("ann"))
 					mend()
 					assert.Equal(t, "new", p.cached("ann"))
-					assert.Positive(t, s.admin.PTTL(ctx, key).Val())
+					assert.Positive(t, s.Admin.PTTL(ctx, key).Val())
 				}
 			})
 		}
@@ -44,11 +46,11 @@ func TestADamagedCacheKeyIsAMissAndMends(t *testing.T) {
 
 func TestACacheWorksAfterAFlushOfDataAndScripts(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s)
 	finish := p.slowLoad("ann", "old")
-	s.flush()
-	s.flushScripts()
+	s.Flush()
+	s.FlushScripts()
 	finish()
 	assert.Empty(t, p.cached("ann"), "the flush may have taken a Delete with it")
 	p.through("ann", "new")

@@ -12,23 +12,24 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/cache"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
 	t.Parallel()
-	p, ctx := startCache(newServer(t)), t.Context()
+	p, ctx := startCache(rig.NewServer(t)), t.Context()
 	p.through("ann", "Ann")
 	p.mustSet("bob", "Bob")
 	_, err := p.GetMany(ctx, "acme", "ann", "bob", "cy")
 	require.NoError(t, err)
 	require.NoError(t, p.Delete(ctx, "acme", "ann", "bob"))
 	require.NoError(t, p.Clear(ctx, "acme"))
-	p.setDown(true)
+	p.SetDown(true)
 	require.Error(t, p.Clear(ctx, "acme"))
 	p.through("ann", "Ann")
 
 	var steps []string
-	for _, e := range p.events.all {
+	for _, e := range p.events.All {
 		assert.Equal(t, rediscaps.StoreHash, e.Store)
 		assert.Equal(t, rediscaps.Key{Namespace: "shop", Limit: "users", Tenant: "acme"}, e.Counter.Key)
 		assert.Equal(t, e.Outcome == rediscaps.OutcomeFailed || e.Outcome == rediscaps.OutcomeFallback, e.Err != nil)
@@ -42,15 +43,15 @@ func TestTheObserverOfACacheIsToldOfEachStep(t *testing.T) {
 
 func TestWithNoObserverOnlyTheEventsThatCarryAnErrorGoOut(t *testing.T) {
 	t.Parallel()
-	w, ctx := newServer(t).connect(), t.Context()
+	w, ctx := rig.NewServer(t).Connect(), t.Context()
 	var steps []string
-	c := cache.New(w.client, cache.Config{
-		Namespace: "shop", Name: "users", TTL: time.Hour, Timeout: patience, MaxValueSize: 3, Lua: os.DirFS("../.."),
+	c := cache.New(w.Client, cache.Config{
+		Namespace: "shop", Name: "users", TTL: time.Hour, Timeout: rig.Patience, MaxValueSize: 3, Lua: os.DirFS("../.."),
 		Errors:     cache.Errors{Unavailable: func(_ context.Context, cause error) error { return cause }},
 		ErrorsOnly: true,
 		Observe: func(_ context.Context, e cache.Event) {
 			assert.Zero(t, e.Start)
-			assert.ErrorIs(t, e.Err, errSwitchedOff)
+			assert.ErrorIs(t, e.Err, rig.ErrSwitchedOff)
 			steps = append(steps, fmt.Sprint(e.Op, " ", e.Outcome))
 		},
 	})
@@ -59,7 +60,7 @@ func TestWithNoObserverOnlyTheEventsThatCarryAnErrorGoOut(t *testing.T) {
 	}
 	require.NoError(t, c.Set(ctx, "acme", "ann", cache.Result{Body: "Ann"}, time.Hour))
 	require.NoError(t, get())
-	w.setDown(true)
+	w.SetDown(true)
 	require.Error(t, get())
 	assert.Equal(t, []string{"get failed"}, steps)
 }

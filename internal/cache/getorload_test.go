@@ -16,12 +16,13 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/redisproc"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestGetOrLoadDoesNotHideAWrongPassword(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
-	p.once("mget", func(func() error) error { return replyError("WRONGPASS invalid username-password pair") })
+	p := startCache(rig.NewServer(t))
+	p.Once("mget", func(func() error) error { return rig.ReplyError("WRONGPASS invalid username-password pair") })
 	err := p.ask(t.Context(), "ann", cacheLoads("Ann")).wait()
 	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 	assert.ErrorContains(t, err, "WRONGPASS")
@@ -41,7 +42,7 @@ func (c lapsing) Err() error {
 
 func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s)
 	live, lapse := context.WithCancel(t.Context())
 	ctx := lapsing{live}
@@ -58,21 +59,21 @@ func TestADeadlineThatEndsAWaitOfGetOrLoadIsUnavailable(t *testing.T) {
 func TestAPageLoadsWhatIsMissingInThreeRoundTripsAndThenHitsInOne(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		p, db := startCache(newServer(t), setting), new(rows)
+		p, db := startCache(rig.NewServer(t), setting), new(rows)
 		p.through("bob", "cached")
 		want := map[string]string{"ann": "ANN", "bob": "cached", "c:y}": "C:Y}"}
 		for _, trips := range [][][]string{{{"mget"}, {"lease"}, {"fill"}}, {{"mget"}}} {
-			assert.Equal(t, trips, p.during(func() { assert.Equal(t, want, p.page(db.load, "ann", "bob", "c:y}", "ann", "bob")) }))
+			assert.Equal(t, trips, p.During(func() { assert.Equal(t, want, p.page(db.load, "ann", "bob", "c:y}", "ann", "bob")) }))
 		}
 		assert.Equal(t, [][]string{{"ann", "c:y}"}}, db.queries)
-		assert.Empty(t, p.during(func() { assert.Equal(t, map[string]string{}, p.page(db.load)) }), "no ids")
+		assert.Empty(t, p.During(func() { assert.Equal(t, map[string]string{}, p.page(db.load)) }), "no ids")
 	})
 }
 
 func TestAnIDThatThePageLoaderLeavesOutIsNotFound(t *testing.T) {
 	t.Parallel()
 	for ttl, queries := range map[time.Duration][][]string{0: {{"ann", "nobody"}, {"nobody"}}, time.Minute: {{"ann", "nobody"}}} {
-		p, db := startCache(newServer(t), cacheNotFoundFor(ttl)), new(rows)
+		p, db := startCache(rig.NewServer(t), cacheNotFoundFor(ttl)), new(rows)
 		for range 2 {
 			assert.Equal(t, rowsOf("ann"), p.page(db.load, "ann", "nobody"))
 		}
@@ -82,7 +83,7 @@ func TestAnIDThatThePageLoaderLeavesOutIsNotFound(t *testing.T) {
 
 func TestAPageLoaderMayReorderItsIDsAndReturnOthers(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	assert.Equal(t, rowsOf("ann", "bob"), p.page(func(_ context.Context, ids []string) (map[string]string, error) {
 		slices.Reverse(ids)
 		return rowsOf("ann", "bob", "cy"), nil
@@ -94,24 +95,24 @@ func TestAPageLoaderMayReorderItsIDsAndReturnOthers(t *testing.T) {
 func TestAPageLoadThatFailsCachesNothingAndLeavesNoLease(t *testing.T) {
 	t.Parallel()
 	for want, load := range map[string]pageLoader{
-		errDatabase.Error():           func(context.Context, []string) (map[string]string, error) { return rowsOf("ann"), errDatabase },
+		rig.ErrDatabase.Error():       func(context.Context, []string) (map[string]string, error) { return rowsOf("ann"), rig.ErrDatabase },
 		rediscaps.ErrNotFound.Error(): func(context.Context, []string) (map[string]string, error) { return nil, rediscaps.ErrNotFound },
 		"panicked: oops":              func(context.Context, []string) (map[string]string, error) { panic("oops") },
 	} {
-		s := newServer(t)
+		s := rig.NewServer(t)
 		p := startCache(s, cacheNotFoundFor(time.Hour))
 		p.mustSet("cy", "CY")
 		values, err := p.GetOrLoadMany(t.Context(), "acme", []string{"ann", "bob", "cy"}, load)
 		assert.ErrorContains(t, err, want)
 		assert.Nil(t, values)
-		assert.Len(t, s.keys(), 2, "the generation and cy")
+		assert.Len(t, s.Keys(), 2, "the generation and cy")
 	}
 }
 
 func TestOneBadValueInAPageDoesNotKeepTheOthersOutOfTheCache(t *testing.T) {
 	t.Parallel()
 	ctx, large := t.Context(), strings.Repeat("x", 20)
-	store := cacheOf[any](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 10 })
+	store := cacheOf[any](rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 10 })
 	load := func(context.Context, []string) (map[string]any, error) {
 		return map[string]any{"a": "A", "b": "B", "large": large, "nan": math.NaN()}, nil
 	}
@@ -128,7 +129,7 @@ func TestOneBadValueInAPageDoesNotKeepTheOthersOutOfTheCache(t *testing.T) {
 
 func TestAPageLoadsAgainWhatDoesNotDecode(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	require.NoError(t, cacheOf[int](s).Set(t.Context(), "acme", "ann", 7))
 	p := startCache(s)
 	assert.Equal(t, rowsOf("ann", "bob"), p.page(new(rows).load, "ann", "bob"))
@@ -138,7 +139,7 @@ func TestAPageLoadsAgainWhatDoesNotDecode(t *testing.T) {
 func TestADeleteDuringAPageLoadKeepsThatOneIDOut(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		s := newServer(t)
+		s := rig.NewServer(t)
 		p := startCache(s, setting)
 		finish := p.holdPage(new(rows).load, "ann", "bob", "cy")
 		startCache(s).mustDelete("bob")
@@ -151,11 +152,11 @@ func TestADeleteDuringAPageLoadKeepsThatOneIDOut(t *testing.T) {
 func TestAPageLoadsItsOwnIDsBeforeItWaitsForOthers(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		s, db := newServer(t), new(rows)
+		s, db := rig.NewServer(t), new(rows)
 		p, other := startCache(s, setting), startCache(s, setting)
 		finishHere, finishThere := p.slowLoad("ann", "ANN"), other.holdPage(new(rows).load, "bob")
 		wait := p.askPage(t.Context(), db.load, "ann", "bob", "cy")
-		eventually(t, "cy is loaded", func() bool { return other.cached("cy") == "CY" })
+		rig.Eventually(t, "cy is loaded", func() bool { return other.cached("cy") == "CY" })
 		finishHere()
 		finishThere()
 		assert.Equal(t, rowsOf("ann", "bob", "cy"), wait())
@@ -166,12 +167,12 @@ func TestAPageLoadsItsOwnIDsBeforeItWaitsForOthers(t *testing.T) {
 func TestAPageTakesOverTheIDsOfAFailedLoadElsewhere(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		s, db := newServer(t), new(rows)
+		s, db := rig.NewServer(t), new(rows)
 		p, other := startCache(s, setting), startCache(s)
-		_, failing := other.hold(t.Context(), "ann", func(context.Context) (string, error) { return "", errDatabase })
+		_, failing := other.hold(t.Context(), "ann", func(context.Context) (string, error) { return "", rig.ErrDatabase })
 		wait := p.askPage(t.Context(), db.load, "ann", "bob")
-		eventually(t, "bob is loaded", func() bool { return other.cached("bob") == "BOB" })
-		failing.open()
+		rig.Eventually(t, "bob is loaded", func() bool { return other.cached("bob") == "BOB" })
+		failing.Open()
 		assert.Equal(t, rowsOf("ann", "bob"), wait())
 		assert.Equal(t, [][]string{{"bob"}, {"ann"}}, db.queries)
 	})
@@ -179,7 +180,7 @@ func TestAPageTakesOverTheIDsOfAFailedLoadElsewhere(t *testing.T) {
 
 func TestGetOrLoadSharesAPageLoad(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	finish := p.holdPage(func(context.Context, []string) (map[string]string, error) { return rowsOf("bob"), nil }, "ann", "bob")
 	call := p.join(t.Context(), cacheLoads("a second load"))
 	finish()
@@ -189,9 +190,9 @@ func TestGetOrLoadSharesAPageLoad(t *testing.T) {
 func TestOverlappingPagesInSeveralProcessesLoadEachIDOnce(t *testing.T) {
 	t.Parallel()
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
-		s, db, all := newServer(t), new(rows), numberedIDs(60)
+		s, db, all := rig.NewServer(t), new(rows), numberedIDs(60)
 		processes := []*cacheProcess{startCache(s, setting), startCache(s, setting), startCache(s, setting)}
-		require.NoError(t, errors.Join(together(30, func(i int) error {
+		require.NoError(t, errors.Join(rig.Together(30, func(i int) error {
 			ids := slices.Concat(all, all)[2*i : 2*i+20]
 			rand.New(rand.NewPCG(1, uint64(i))).Shuffle(len(ids), func(a, b int) { ids[a], ids[b] = ids[b], ids[a] })
 			values, err := processes[i%3].GetOrLoadMany(t.Context(), "acme", ids, db.load)
@@ -207,16 +208,16 @@ func TestMissesAreLoadedWhicheverStepRedisFails(t *testing.T) {
 	eachCacheSetting(t, func(t *testing.T, setting func(*rediscaps.HashConfig)) {
 		for _, step := range []string{"mget", "lease", "fill"} {
 			failing := func() *cacheProcess {
-				p := startCache(newServer(t), setting)
-				p.once(step, func(func() error) error {
-					p.setDown(true)
-					return errSwitchedOff
+				p := startCache(rig.NewServer(t), setting)
+				p.Once(step, func(func() error) error {
+					p.SetDown(true)
+					return rig.ErrSwitchedOff
 				})
 				return p
 			}
 			p, db := failing(), new(rows)
 			assert.Equal(t, "Ann", p.through("ann", "Ann"), step)
-			assert.Empty(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeOK), step)
+			assert.Empty(t, p.events.Of(rediscaps.OpFill, rediscaps.OutcomeOK), step)
 
 			p = failing()
 			assert.Equal(t, rowsOf("ann", "bob"), p.page(db.load, "ann", "bob", "nobody", "ann"), step)
@@ -227,10 +228,10 @@ func TestMissesAreLoadedWhicheverStepRedisFails(t *testing.T) {
 
 func TestAMissIsLoadedWhileItsSlotIsMoving(t *testing.T) {
 	t.Parallel()
-	if !onCluster() {
+	if !rig.OnCluster() {
 		t.Skip("needs a Cluster")
 	}
-	cluster, err := redisproc.StartCluster(redisBinary(), 3, 0, "--cluster-node-timeout", "15000")
+	cluster, err := redisproc.StartCluster(rig.RedisBinary(), 3, 0, "--cluster-node-timeout", "15000")
 	require.NoError(t, err)
 	t.Cleanup(cluster.Stop)
 	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()})

@@ -17,33 +17,34 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // restartable returns a server, and snapshot, whose result restarts the server
 // with the data that it had then. Without a real one, miniredis fakes INFO.
-func restartable(t *testing.T) (s *server, snapshot func() (restart func())) {
-	if redisBinary() != "" {
-		s = ownServer(t)
+func restartable(t *testing.T) (s *rig.Server, snapshot func() (restart func())) {
+	if rig.RedisBinary() != "" {
+		s = rig.OwnServer(t)
 		return s, func() func() {
-			require.NoError(t, s.proc.Do("SAVE").Err())
-			return func() { require.NoError(t, s.proc.Restart()) }
+			require.NoError(t, s.Proc.Do("SAVE").Err())
+			return func() { require.NoError(t, s.Proc.Restart()) }
 		}
 	}
-	s = newServer(t)
+	s = rig.NewServer(t)
 	identity := new(atomic.Uint32)
-	identity.Store(uint32(s.mini.Server().Addr().Port) << 16)
-	answerINFO(s.mini, func(peer *miniserver.Peer) {
+	identity.Store(uint32(s.Mini.Server().Addr().Port) << 16)
+	answerINFO(s.Mini, func(peer *miniserver.Peer) {
 		peer.WriteBulk(fmt.Sprintf("role:master\r\nmaster_replid:%08x%032d\r\n", identity.Load(), 0))
 	})
 	return s, func() func() {
 		saved := make(map[string]string)
-		for _, key := range s.mini.Keys() {
-			saved[key], _ = s.mini.Get(key)
+		for _, key := range s.Mini.Keys() {
+			saved[key], _ = s.Mini.Get(key)
 		}
 		return func() {
-			s.mini.FlushAll()
+			s.Mini.FlushAll()
 			for key, value := range saved {
-				require.NoError(t, s.mini.Set(key, value))
+				require.NoError(t, s.Mini.Set(key, value))
 			}
 			identity.Add(1)
 		}
@@ -61,7 +62,7 @@ func answerINFO(mini *miniredis.Miniredis, reply func(*miniserver.Peer)) {
 
 // readOnce has a store use Redis, for a tenant that no test writes.
 func readOnce(t *testing.T, store *rediscaps.HashStore[string]) {
-	eventually(t, "Redis answers", func() bool {
+	rig.Eventually(t, "Redis answers", func() bool {
 		_, err := store.Get(t.Context(), "reader", "any")
 		return errors.Is(err, rediscaps.ErrMiss)
 	})
@@ -70,7 +71,7 @@ func readOnce(t *testing.T, store *rediscaps.HashStore[string]) {
 // awaitGone waits until a process that has written nothing finds none of the ids.
 func awaitGone(t *testing.T, observer *rediscaps.HashStore[string], ids ...string) {
 	t.Helper()
-	eventually(t, "the old values are deleted again", func() bool {
+	rig.Eventually(t, "the old values are deleted again", func() bool {
 		values, err := observer.GetMany(t.Context(), "acme", ids...)
 		return err == nil && len(values) == 0
 	})
@@ -107,9 +108,9 @@ func TestADeleteThatWasRetriedAlsoOutlivesARestart(t *testing.T) {
 	p, other := startCache(s), startCache(s)
 	other.through("ann", "old")
 	restart := snapshot()
-	p.setDown(true)
+	p.SetDown(true)
 	require.Error(t, p.Delete(t.Context(), "acme", "ann"))
-	p.setDown(false)
+	p.SetDown(false)
 	require.Empty(t, p.cached("ann"))
 
 	restart()
@@ -127,7 +128,7 @@ func TestLostWritesAreMadeUpForThoughRedisFailsMeanwhile(t *testing.T) {
 			other.through("ann", "old")
 			restart := snapshot()
 			p.mustDelete("ann")
-			p.once(step, func(func() error) error { return errSwitchedOff })
+			p.Once(step, func(func() error) error { return rig.ErrSwitchedOff })
 			restart()
 			readOnce(t, p.HashStore)
 			awaitGone(t, other.HashStore, "ann")
@@ -143,16 +144,16 @@ func TestOnlyTheWritesThatTheOldServerTookAreDeletedAgain(t *testing.T) {
 	restart := snapshot()
 	p.mustDelete("ann")
 	restart()
-	eventually(t, "Redis answers", func() bool { return p.Set(t.Context(), "acme", "bob", "Bob") == nil })
+	rig.Eventually(t, "Redis answers", func() bool { return p.Set(t.Context(), "acme", "bob", "Bob") == nil })
 	awaitGone(t, other.HashStore, "ann")
 
 	// A second check begins only after the first has had its time.
 	p.through("ann", "new")
 	for range 2 {
-		checked := p.holdAfter("identify")
+		checked := p.HoldAfter("identify")
 		p.cached("ann")
-		checked.await()
-		checked.open()
+		checked.Await()
+		checked.Open()
 	}
 	assert.Equal(t, []string{"new", "Bob"}, []string{other.cached("ann"), other.cached("bob")})
 }
@@ -178,13 +179,13 @@ func TestTheLast10000EntriesWrittenAreRemembered(t *testing.T) {
 
 func TestTheLostWritesOfThousandsOfTenantsAreAllMadeUpFor(t *testing.T) {
 	t.Parallel()
-	if redisBinary() == "" {
+	if rig.RedisBinary() == "" {
 		t.Skip("needs a real server, since miniredis takes too long for so many scripts")
 	}
 	const tenants = 10_000
 	s, snapshot := restartable(t)
 	store := cacheOf[string](s)
-	require.NoError(t, errors.Join(together(100, func(i int) (err error) {
+	require.NoError(t, errors.Join(rig.Together(100, func(i int) (err error) {
 		for tenant := i; tenant < tenants && err == nil; tenant += 100 {
 			err = store.Set(t.Context(), strconv.Itoa(tenant), "ann", "Ann")
 		}
@@ -192,7 +193,7 @@ func TestTheLostWritesOfThousandsOfTenantsAreAllMadeUpFor(t *testing.T) {
 	})...))
 	snapshot()()
 	readOnce(t, store)
-	eventually(t, "only the generations are left", func() bool { return s.admin.DBSize(t.Context()).Val() == tenants })
+	rig.Eventually(t, "only the generations are left", func() bool { return s.Admin.DBSize(t.Context()).Val() == tenants })
 }
 
 func TestTheRestartOfOneShardSparesTheOthers(t *testing.T) {
@@ -201,7 +202,7 @@ func TestTheRestartOfOneShardSparesTheOthers(t *testing.T) {
 	steady, _ := restartable(t)
 	open := func() *rediscaps.HashStore[string] {
 		ring := redis.NewRing(&redis.RingOptions{
-			Addrs: map[string]string{"a": failing.addrs[0], "b": steady.addrs[0]}, HeartbeatFrequency: patience,
+			Addrs: map[string]string{"a": failing.Addrs[0], "b": steady.Addrs[0]}, HeartbeatFrequency: rig.Patience,
 		})
 		t.Cleanup(func() { _ = ring.Close() })
 		store, err := rediscaps.NewHashStore[string](ring, cacheConfig())
@@ -217,34 +218,34 @@ func TestTheRestartOfOneShardSparesTheOthers(t *testing.T) {
 	for _, tenant := range tenants {
 		require.NoError(t, store.Set(t.Context(), tenant, "ann", "new"))
 	}
-	spared := steady.keys()
+	spared := steady.Keys()
 	require.NotEmpty(t, spared)
-	require.NotEmpty(t, failing.keys())
+	require.NotEmpty(t, failing.Keys())
 
 	restart()
 	readOnce(t, store)
-	eventually(t, "its entries are deleted", func() bool { return !strings.Contains(strings.Join(failing.keys(), " "), "}:e:") })
-	assert.Equal(t, spared, steady.keys())
+	rig.Eventually(t, "its entries are deleted", func() bool { return !strings.Contains(strings.Join(failing.Keys(), " "), "}:e:") })
+	assert.Equal(t, spared, steady.Keys())
 }
 
 func TestAServerThatRefusesINFOIsNoticedOnce(t *testing.T) {
 	t.Parallel()
-	var s *server
-	if redisBinary() != "" {
-		s = ownServer(t)
-		require.NoError(t, s.proc.Do("ACL", "SETUSER", "default", "-info").Err())
+	var s *rig.Server
+	if rig.RedisBinary() != "" {
+		s = rig.OwnServer(t)
+		require.NoError(t, s.Proc.Do("ACL", "SETUSER", "default", "-info").Err())
 	} else {
-		s = newServer(t)
+		s = rig.NewServer(t)
 		p := startCache(s)
 		p.mustSet("ann", "Ann")
-		assert.Empty(t, p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK), "users' tests on miniredis stay quiet")
-		answerINFO(s.mini, func(peer *miniserver.Peer) { peer.WriteError("NOPERM no INFO") })
+		assert.Empty(t, p.events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK), "users' tests on miniredis stay quiet")
+		answerINFO(s.Mini, func(peer *miniserver.Peer) { peer.WriteError("NOPERM no INFO") })
 	}
 	p := startCache(s)
 	p.mustSet("ann", "Ann")
 	p.mustDelete("ann")
 	assert.Empty(t, p.cached("ann"))
-	notices := p.events.of(rediscaps.OpNotice, rediscaps.OutcomeOK)
+	notices := p.events.Of(rediscaps.OpNotice, rediscaps.OutcomeOK)
 	require.Len(t, notices, 1)
 	assert.ErrorContains(t, notices[0].Err, "INFO")
 }
@@ -253,13 +254,13 @@ func TestAServerThatRefusesINFOIsNoticedOnce(t *testing.T) {
 func TestAnIdleStoreThatRemembersWritesHasNoGoroutine(t *testing.T) {
 	s, _ := restartable(t)
 	p := startCache(s)
-	checking := p.holdAfter("identify")
-	require.NoError(t, errors.Join(together(50, func(i int) error { return p.Delete(context.Background(), strconv.Itoa(i), "ann") })...))
-	checking.await()
-	checking.open()
+	checking := p.HoldAfter("identify")
+	require.NoError(t, errors.Join(rig.Together(50, func(i int) error { return p.Delete(context.Background(), strconv.Itoa(i), "ann") })...))
+	checking.Await()
+	checking.Open()
 
 	stacks := make([]byte, 1<<20)
-	eventually(t, "the store's goroutines have ended", func() bool {
+	rig.Eventually(t, "the store's goroutines have ended", func() bool {
 		return !strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), "internal/cache.")
 	})
 }

@@ -14,26 +14,27 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestTwoHundredCallersWhoMissTogetherCauseOneLoad(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	processes := []*cacheProcess{startCache(s), startCache(s), startCache(s), startCache(s)}
 	var loads atomic.Int32
-	loading := newGate(t)
+	loading := rig.NewGate(t)
 	var calls []*cacheCall
 	for i := range 200 {
 		calls = append(calls, processes[i%4].ask(t.Context(), "ann", func(context.Context) (string, error) {
 			loads.Add(1)
-			loading.pass()
+			loading.Pass()
 			return "Ann", nil
 		}))
 	}
 	for _, p := range processes {
-		eventually(t, "all have missed", func() bool { return len(p.events.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == 50 })
+		rig.Eventually(t, "all have missed", func() bool { return len(p.events.Of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == 50 })
 	}
-	loading.open()
+	loading.Open()
 	for _, call := range calls {
 		assert.Equal(t, "Ann", call.value())
 	}
@@ -46,7 +47,7 @@ func eachCacheWrite(t *testing.T, test func(t *testing.T, loader *cacheProcess, 
 	for name, write := range cacheWrites {
 		for i, where := range []string{"here", "elsewhere"} {
 			t.Run(name+" "+where, func(t *testing.T) {
-				s := newServer(t)
+				s := rig.NewServer(t)
 				processes := []*cacheProcess{startCache(s), startCache(s)}
 				test(t, processes[0], func() { require.NoError(t, write.do(processes[i])) }, write.leaves)
 			})
@@ -62,26 +63,26 @@ func TestALoadFromBeforeAWriteIsNeverStored(t *testing.T) {
 		p.mustSet("bob", "Bob") // After a Clear there is a generation again.
 		assert.Equal(t, "old", finish(), "its own caller came before the write")
 		assert.Equal(t, leaves, p.cached("ann"))
-		assert.Len(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeDiscarded), 1)
+		assert.Len(t, p.events.Of(rediscaps.OpFill, rediscaps.OutcomeDiscarded), 1)
 	})
 }
 
 func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
 	t.Parallel()
 	for cause, load := range map[string]cacheLoader{
-		errDatabase.Error():   func(context.Context) (string, error) { return "half", errDatabase },
-		"context canceled":    func(context.Context) (string, error) { return "", context.Canceled },
-		"not found":           func(context.Context) (string, error) { return "", rediscaps.ErrNotFound },
-		"panicked: boom":      func(context.Context) (string, error) { panic("boom") },
-		"ended its goroutine": func(context.Context) (string, error) { runtime.Goexit(); return "", nil },
+		rig.ErrDatabase.Error(): func(context.Context) (string, error) { return "half", rig.ErrDatabase },
+		"context canceled":      func(context.Context) (string, error) { return "", context.Canceled },
+		"not found":             func(context.Context) (string, error) { return "", rediscaps.ErrNotFound },
+		"panicked: boom":        func(context.Context) (string, error) { panic("boom") },
+		"ended its goroutine":   func(context.Context) (string, error) { runtime.Goexit(); return "", nil },
 	} {
 		t.Run(cause, func(t *testing.T) {
-			s := newServer(t)
+			s := rig.NewServer(t)
 			p := startCache(s)
 			first, loading := p.hold(t.Context(), "ann", load)
 			neighbour := p.join(t.Context(), cacheLoads("not shared"))
 			stranger := startCache(s).join(t.Context(), cacheLoads("Ann"))
-			loading.open()
+			loading.Open()
 
 			assert.ErrorContains(t, first.wait(), cause)
 			assert.Empty(t, first.result)
@@ -94,7 +95,7 @@ func TestALoadThatDoesNotSucceedLeavesNoLock(t *testing.T) {
 
 func TestALoadThatOutlastsCallbackTimeoutLeavesNoLock(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s, func(cfg *rediscaps.HashConfig) { cfg.CallbackTimeout = time.Millisecond })
 	stuck, _ := p.hold(t.Context(), "ann", cacheLoads("too late"))
 	assert.ErrorIs(t, stuck.wait(), context.DeadlineExceeded)
@@ -104,7 +105,7 @@ func TestALoadThatOutlastsCallbackTimeoutLeavesNoLock(t *testing.T) {
 func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
 	t.Parallel()
 	type traceKey struct{}
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p, other := startCache(s), startCache(s)
 	ctx, cancel := context.WithCancel(context.WithValue(t.Context(), traceKey{}, "the first caller's"))
 	first, loading := p.hold(ctx, "ann", func(ctx context.Context) (string, error) {
@@ -117,7 +118,7 @@ func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
 	for _, call := range leaving {
 		assert.Equal(t, context.Canceled, call.wait())
 	}
-	loading.open()
+	loading.Open()
 	for _, call := range staying {
 		assert.Equal(t, "the first caller's", call.value())
 	}
@@ -125,21 +126,21 @@ func TestACancelledCallerFailsNobodyWhoSharesItsLoad(t *testing.T) {
 
 func TestCallersWhoShareALoadGetTheirOwnCopies(t *testing.T) {
 	t.Parallel()
-	var seen events
-	store := cacheOf[[]int](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.observe })
-	original, loading := []int{0}, newGate(t)
+	var seen rig.Events
+	store := cacheOf[[]int](rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.Observer = seen.Observe })
+	original, loading := []int{0}, rig.NewGate(t)
 	copies := make([][]int, 8)
-	wait := background(t, func() error {
-		return errors.Join(together(len(copies), func(i int) (err error) {
+	wait := rig.Background(t, func() error {
+		return errors.Join(rig.Together(len(copies), func(i int) (err error) {
 			copies[i], err = store.GetOrLoad(t.Context(), "acme", "ann", func(context.Context) ([]int, error) {
-				loading.pass()
+				loading.Pass()
 				return original, nil
 			})
 			return err
 		})...)
 	})
-	eventually(t, "all have missed", func() bool { return len(seen.of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == len(copies) })
-	loading.open()
+	rig.Eventually(t, "all have missed", func() bool { return len(seen.Of(rediscaps.OpGet, rediscaps.OutcomeMiss)) == len(copies) })
+	loading.Open()
 	require.NoError(t, wait())
 
 	for _, own := range copies {
@@ -151,14 +152,14 @@ func TestCallersWhoShareALoadGetTheirOwnCopies(t *testing.T) {
 
 func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p := startCache(s, cacheNotFoundFor(5*time.Minute))
 	gone := fmt.Errorf("no such user: %w", rediscaps.ErrNotFound)
 	for _, id := range []string{"ann", "bob"} {
 		assert.Equal(t, gone, p.ask(t.Context(), id, func(context.Context) (string, error) { return "", gone }).wait())
 	}
 
-	s.advance(4 * time.Minute)
+	s.Advance(4 * time.Minute)
 	assert.ErrorIs(t, p.ask(t.Context(), "ann", cacheLoads("Ann")).wait(), rediscaps.ErrNotFound)
 	_, err := p.Get(t.Context(), "acme", "ann")
 	assert.ErrorIs(t, err, rediscaps.ErrMiss)
@@ -169,7 +170,7 @@ func TestNotFoundIsCachedForItsOwnTTL(t *testing.T) {
 
 	p.mustDelete("bob")
 	assert.Equal(t, "Bob", p.through("bob", "Bob"))
-	s.advance(time.Minute)
+	s.Advance(time.Minute)
 	assert.Equal(t, "Ann", p.through("ann", "Ann"))
 }
 
@@ -186,13 +187,13 @@ func TestEntriesThatAreLoadedTogetherDoNotExpireTogether(t *testing.T) {
 		"with time left to refresh": {rows: rowsOf(ids...), refreshAfter: 56 * time.Minute, spread: 2 * time.Minute},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newServer(t)
+			s := rig.NewServer(t)
 			p := startCache(s, cacheNotFoundFor(time.Hour), func(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = c.refreshAfter })
 			began := time.Now()
 			p.page(func(context.Context, []string) (map[string]string, error) { return c.rows, nil }, ids...)
 			var ttls []time.Duration
-			for _, key := range s.keys() {
-				if ttl := s.admin.PTTL(t.Context(), key).Val(); ttl > c.refreshAfter { // Not the markers.
+			for _, key := range s.Keys() {
+				if ttl := s.Admin.PTTL(t.Context(), key).Val(); ttl > c.refreshAfter { // Not the markers.
 					ttls = append(ttls, ttl)
 				}
 			}

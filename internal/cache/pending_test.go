@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // eachFailedCacheWrite runs test after each kind of write to "ann" has failed in
@@ -20,10 +21,10 @@ import (
 func eachFailedCacheWrite(t *testing.T, test func(t *testing.T, p, other *cacheProcess)) {
 	for name, write := range cacheWrites {
 		t.Run(name, func(t *testing.T) {
-			s := newServer(t)
+			s := rig.NewServer(t)
 			p, other := startCache(s), startCache(s)
 			other.mustSet("ann", "old")
-			p.setDown(true)
+			p.SetDown(true)
 			require.ErrorIs(t, write.do(p), rediscaps.ErrUnavailable)
 			test(t, p, other)
 		})
@@ -34,8 +35,8 @@ func TestAFailedCacheWriteIsSentAsADeleteWhenRedisIsBack(t *testing.T) {
 	t.Parallel()
 	eachFailedCacheWrite(t, func(t *testing.T, p, other *cacheProcess) {
 		assert.Equal(t, "old", other.cached("ann"))
-		p.setDown(false)
-		eventually(t, "the idle process has deleted it", func() bool { return other.cached("ann") == "" })
+		p.SetDown(false)
+		rig.Eventually(t, "the idle process has deleted it", func() bool { return other.cached("ann") == "" })
 	})
 }
 
@@ -43,9 +44,9 @@ func TestAnEntryIsNotServedWhileItsDeleteIsPending(t *testing.T) {
 	t.Parallel()
 	eachFailedCacheWrite(t, func(t *testing.T, p, other *cacheProcess) {
 		for range 1000 { // Redis takes reads again, but no writes.
-			p.once("unlink", func(func() error) error { return errSwitchedOff })
+			p.Once("unlink", func(func() error) error { return rig.ErrSwitchedOff })
 		}
-		p.setDown(false)
+		p.SetDown(false)
 		_, err := p.Get(t.Context(), "acme", "ann")
 		assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 		assert.Equal(t, "new", p.through("ann", "new"))
@@ -61,7 +62,7 @@ func TestAPendingDeleteSparesALaterValue(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachFailedCacheWrite(t, func(t *testing.T, p, _ *cacheProcess) {
-				p.setDown(false)
+				p.SetDown(false)
 				store(p)
 				assert.Equal(t, "later", p.cached("ann"))
 			})
@@ -73,25 +74,25 @@ func TestAFailedCacheWriteStopsALoadThatHasItsLease(t *testing.T) {
 	t.Parallel()
 	for name, write := range cacheWrites {
 		t.Run(name, func(t *testing.T) {
-			p := startCache(newServer(t))
+			p := startCache(rig.NewServer(t))
 			finish := p.slowLoad("ann", "old")
-			p.setDown(true)
+			p.SetDown(true)
 			require.Error(t, write.do(p))
-			p.setDown(false)
+			p.SetDown(false)
 			finish()
-			assert.Empty(t, p.events.of(rediscaps.OpFill, rediscaps.OutcomeOK))
+			assert.Empty(t, p.events.Of(rediscaps.OpFill, rediscaps.OutcomeOK))
 		})
 	}
 }
 
 func TestADeleteThatOutlastsItsDeadlineHoldsInItsProcess(t *testing.T) {
 	t.Parallel()
-	p := startCache(newServer(t))
+	p := startCache(rig.NewServer(t))
 	p.mustSet("ann", "old")
-	p.holdBefore("unlink")
+	p.HoldBefore("unlink")
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	require.ErrorIs(t, background(t, func() error { return p.Delete(ctx, "acme", "ann") })(), context.DeadlineExceeded)
+	require.ErrorIs(t, rig.Background(t, func() error { return p.Delete(ctx, "acme", "ann") })(), context.DeadlineExceeded)
 	assert.Empty(t, p.cached("ann"))
 }
 
@@ -99,7 +100,7 @@ func TestASetThatCannotStoreItsValueDeletesTheOldOne(t *testing.T) {
 	t.Parallel()
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	store := cacheOf[any](newServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 10 })
+	store := cacheOf[any](rig.NewServer(t), func(cfg *rediscaps.HashConfig) { cfg.MaxValueSize = 10 })
 	for want, set := range map[error]func() error{
 		rediscaps.ErrTooLarge: func() error { return store.Set(t.Context(), "acme", "ann", strings.Repeat("x", 11)) },
 		rediscaps.ErrConfig:   func() error { return store.Set(t.Context(), "acme", "ann", math.NaN()) },
@@ -114,28 +115,28 @@ func TestASetThatCannotStoreItsValueDeletesTheOldOne(t *testing.T) {
 
 func TestAFullRecordOfDeletesWidensToTenantsAndThenTellsTheObserver(t *testing.T) {
 	t.Parallel()
-	s, ctx := newServer(t), t.Context()
+	s, ctx := rig.NewServer(t), t.Context()
 	p := startCache(s)
 	p.mustSet("ann", "Ann")
 	require.NoError(t, p.Set(ctx, "globex", "bystander", "x"))
-	p.setDown(true)
+	p.SetDown(true)
 	for range 2 { // The same deletes take no more room.
 		require.Error(t, p.Delete(ctx, "acme", numberedIDs(10_000)...))
 	}
 	require.Error(t, p.Delete(ctx, "globex", "bob"))
-	require.Error(t, errors.Join(together(9_999, func(i int) error { return p.Delete(ctx, strconv.Itoa(i), "ann") })...))
+	require.Error(t, errors.Join(rig.Together(9_999, func(i int) error { return p.Delete(ctx, strconv.Itoa(i), "ann") })...))
 	require.Error(t, p.Delete(ctx, "globex", "cy"))
-	assert.Empty(t, p.events.of(rediscaps.OpDelete, rediscaps.OutcomeDiscarded))
+	assert.Empty(t, p.events.Of(rediscaps.OpDelete, rediscaps.OutcomeDiscarded))
 
 	err := p.Delete(ctx, "initech", "ann")
 	assert.ErrorIs(t, err, rediscaps.ErrUnavailable)
 	assert.ErrorContains(t, err, "will not be retried")
-	dropped := p.events.of(rediscaps.OpDelete, rediscaps.OutcomeDiscarded)
+	dropped := p.events.Of(rediscaps.OpDelete, rediscaps.OutcomeDiscarded)
 	require.Len(t, dropped, 1)
 	assert.Equal(t, "initech", dropped[0].Counter.Key.Tenant)
 
-	p.setDown(false)
-	eventually(t, "the tenant is cleared", func() bool {
+	p.SetDown(false)
+	rig.Eventually(t, "the tenant is cleared", func() bool {
 		_, err := p.Get(ctx, "globex", "bystander")
 		return errors.Is(err, rediscaps.ErrMiss)
 	})

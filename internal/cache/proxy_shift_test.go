@@ -8,6 +8,8 @@ import (
 	"github.com/alicebob/miniredis/v2"
 	miniserver "github.com/alicebob/miniredis/v2/server"
 	"github.com/stretchr/testify/assert"
+
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // A proxy can put an error among an array's elements. A client that stopped reading there
@@ -32,9 +34,9 @@ func TestAnErrorInTheElementsOfOneReplyGivesNoCallerAnothersValues(t *testing.T)
 		}
 		return true
 	})
-	store, ids := cacheOf[string](&server{t: t, addrs: []string{mini.Addr()}, mini: mini}), numberedIDs(600)
+	store, ids := cacheOf[string](&rig.Server{T: t, Addrs: []string{mini.Addr()}, Mini: mini}), numberedIDs(600)
 	for range 5 {
-		together(40, func(i int) error {
+		rig.Together(40, func(i int) error {
 			tenant := strconv.Itoa(i)
 			if i == 20 {
 				tenant = "loading"

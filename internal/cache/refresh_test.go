@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // With cacheConfig's TTL of an hour, a failed refresh is tried again after 5 minutes.
@@ -21,9 +22,9 @@ func cacheRefreshes(cfg *rediscaps.HashConfig) { cfg.RefreshAfter = cacheRefresh
 
 // dueCache returns a process whose entry for "ann" is "old", and due for a refresh.
 func dueCache(t *testing.T, options ...func(*rediscaps.HashConfig)) *cacheProcess {
-	p := startCache(newServer(t), append(options, cacheRefreshes)...)
+	p := startCache(rig.NewServer(t), append(options, cacheRefreshes)...)
 	p.through("ann", "old")
-	p.server.advance(cacheRefreshAfter)
+	p.Server.Advance(cacheRefreshAfter)
 	return p
 }
 
@@ -31,14 +32,14 @@ func dueCache(t *testing.T, options ...func(*rediscaps.HashConfig)) *cacheProces
 // loading. finish returns once Redis has its result.
 func (p *cacheProcess) holdRefresh(load cacheLoader) (finish func()) {
 	p.t.Helper()
-	loading := newGate(p.t)
-	eventually(p.t, "a refresh begins", func() bool {
+	loading := rig.NewGate(p.t)
+	rig.Eventually(p.t, "a refresh begins", func() bool {
 		_, _ = p.GetOrLoad(p.t.Context(), "acme", "ann", func(ctx context.Context) (string, error) {
-			loading.pass()
+			loading.Pass()
 			return load(ctx)
 		})
 		select {
-		case <-loading.reached:
+		case <-loading.Reached:
 			return true
 		case <-time.After(time.Second): // The last refresh had not quite ended.
 			return false
@@ -51,20 +52,20 @@ func (p *cacheProcess) holdRefresh(load cacheLoader) (finish func()) {
 		trap = func(send func() error) error {
 			err := send()
 			if err != nil { // NOSCRIPT
-				p.once("refresh_finish", trap)
+				p.Once("refresh_finish", trap)
 			} else {
 				close(finished)
 			}
 			return err
 		}
-		p.once("refresh_finish", trap)
-		loading.open()
-		receive(p.t, finished)
+		p.Once("refresh_finish", trap)
+		loading.Open()
+		rig.Receive(p.t, finished)
 	}
 }
 
 // isDue reports whether a reader of the only entry would begin a refresh.
-func isDue(s *server) bool { return !strings.Contains(strings.Join(s.keys(), " "), "}:f:") }
+func isDue(s *rig.Server) bool { return !strings.Contains(strings.Join(s.Keys(), " "), "}:f:") }
 
 func TestAnEntryIsDueAfterRefreshAfterHoweverItWasStored(t *testing.T) {
 	t.Parallel()
@@ -73,37 +74,37 @@ func TestAnEntryIsDueAfterRefreshAfterHoweverItWasStored(t *testing.T) {
 		"Set":       func(p *cacheProcess) { p.mustSet("ann", "old") },
 		"SetTTL":    func(p *cacheProcess) { require.NoError(t, p.SetTTL(t.Context(), "acme", "ann", "old", 9*time.Hour)) },
 	} {
-		p := startCache(newServer(t), cacheRefreshes)
+		p := startCache(rig.NewServer(t), cacheRefreshes)
 		store(p)
-		p.server.advance(cacheRefreshAfter - time.Minute)
-		assert.False(t, isDue(p.server), name)
-		assert.Equal(t, [][]string{{"mget"}}, p.during(func() { p.through("ann", "too early") }), name)
-		p.server.advance(time.Minute)
+		p.Server.Advance(cacheRefreshAfter - time.Minute)
+		assert.False(t, isDue(p.Server), name)
+		assert.Equal(t, [][]string{{"mget"}}, p.During(func() { p.through("ann", "too early") }), name)
+		p.Server.Advance(time.Minute)
 		assert.Equal(t, "old", p.through("ann", "new"), name)
-		eventually(t, name, func() bool { return p.cached("ann") == "new" })
+		rig.Eventually(t, name, func() bool { return p.cached("ann") == "new" })
 	}
 }
 
 func TestReadersNeverWaitForARefreshAndOneProcessRunsIt(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t)
-	other := startCache(p.server, cacheRefreshes)
-	claiming := other.holdBefore("refresh_begin")
+	other := startCache(p.Server, cacheRefreshes)
+	claiming := other.HoldBefore("refresh_begin")
 	assert.Equal(t, "old", other.through("ann", "a second load"))
-	claiming.await()
-	assert.Equal(t, [][]string{{"mget"}}, other.during(func() { other.through("ann", "a third load") }), "it is asking already")
+	claiming.Await()
+	assert.Equal(t, [][]string{{"mget"}}, other.During(func() { other.through("ann", "a third load") }), "it is asking already")
 
 	finish := p.holdRefresh(cacheLoads("new"))
-	claiming.open()
+	claiming.Open()
 	assert.Equal(t, "old", other.through("ann", "a fourth load"))
-	assert.Equal(t, "old", startCache(p.server).cached("ann"), "a store without RefreshAfter reads it too")
+	assert.Equal(t, "old", startCache(p.Server).cached("ann"), "a store without RefreshAfter reads it too")
 
 	finish()
 	assert.Equal(t, "new", other.cached("ann"))
-	assert.Empty(t, other.events.of(rediscaps.OpLoad, rediscaps.OutcomeOK))
-	p.server.advance(cacheRefreshAfter - time.Minute)
+	assert.Empty(t, other.events.Of(rediscaps.OpLoad, rediscaps.OutcomeOK))
+	p.Server.Advance(cacheRefreshAfter - time.Minute)
 	assert.Equal(t, "new", p.cached("ann"), "it has a new TTL")
-	assert.False(t, isDue(p.server))
+	assert.False(t, isDue(p.Server))
 }
 
 func TestARefreshedEntryIsStoredInVersion1OfTheFormat(t *testing.T) {
@@ -112,24 +113,24 @@ func TestARefreshedEntryIsStoredInVersion1OfTheFormat(t *testing.T) {
 	p.holdRefresh(cacheLoads("new"))()
 	const prefix = "rc1:{shop:acme}:"
 	keys := []string{prefix + "e:users:ann", prefix + "f:users:ann", prefix + "g:users"}
-	require.Equal(t, keys, p.server.keys())
-	generation := p.server.admin.Get(t.Context(), keys[2]).Val()
-	assert.Equal(t, []any{generation + `v"new"`, generation + "f", generation}, p.server.admin.MGet(t.Context(), keys...).Val())
+	require.Equal(t, keys, p.Server.Keys())
+	generation := p.Server.Admin.Get(t.Context(), keys[2]).Val()
+	assert.Equal(t, []any{generation + `v"new"`, generation + "f", generation}, p.Server.Admin.MGet(t.Context(), keys...).Val())
 }
 
 func TestManyReadersInSeveralProcessesCauseOneRefresh(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t)
-	processes := []*cacheProcess{p, startCache(p.server, cacheRefreshes), startCache(p.server, cacheRefreshes)}
+	processes := []*cacheProcess{p, startCache(p.Server, cacheRefreshes), startCache(p.Server, cacheRefreshes)}
 	var loads atomic.Int64
-	require.NoError(t, errors.Join(together(90, func(i int) error {
+	require.NoError(t, errors.Join(rig.Together(90, func(i int) error {
 		_, err := processes[i%3].GetOrLoad(t.Context(), "acme", "ann", func(context.Context) (string, error) {
 			loads.Add(1)
 			return "new", nil
 		})
 		return err
 	})...))
-	eventually(t, "it is refreshed", func() bool { return p.cached("ann") == "new" })
+	rig.Eventually(t, "it is refreshed", func() bool { return p.cached("ann") == "new" })
 	assert.EqualValues(t, 1, loads.Load())
 }
 
@@ -137,17 +138,17 @@ func TestAFailedRefreshKeepsTheEntryUntilItsTTLAndPauses(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t)
 	for _, load := range []cacheLoader{
-		func(context.Context) (string, error) { return "", errDatabase },
+		func(context.Context) (string, error) { return "", rig.ErrDatabase },
 		func(context.Context) (string, error) { panic("oops") },
 	} {
 		p.holdRefresh(load)()
-		p.server.advance(4 * time.Minute)
-		assert.False(t, isDue(p.server))
+		p.Server.Advance(4 * time.Minute)
+		assert.False(t, isDue(p.Server))
 		assert.Equal(t, "old", p.through("ann", "too early"))
-		p.server.advance(time.Minute)
+		p.Server.Advance(time.Minute)
 	}
-	assert.Len(t, p.events.of(rediscaps.OpLoad, rediscaps.OutcomeFailed), 2)
-	p.server.advance(10 * time.Minute)
+	assert.Len(t, p.events.Of(rediscaps.OpLoad, rediscaps.OutcomeFailed), 2)
+	p.Server.Advance(10 * time.Minute)
 	assert.Empty(t, p.cached("ann"))
 }
 
@@ -158,7 +159,7 @@ func TestAWriteDuringARefreshHoldsAtOnceAndForGood(t *testing.T) {
 			t.Run(name+" "+writer+" RefreshAfter", func(t *testing.T) {
 				p := dueCache(t)
 				finish := p.holdRefresh(cacheLoads("stale"))
-				require.NoError(t, write.do(startCache(p.server, setting)))
+				require.NoError(t, write.do(startCache(p.Server, setting)))
 				assert.Equal(t, write.leaves, p.cached("ann"))
 				finish()
 				assert.Equal(t, write.leaves, p.cached("ann"))
@@ -170,7 +171,7 @@ func TestAWriteDuringARefreshHoldsAtOnceAndForGood(t *testing.T) {
 // The row changes and changes back, and the refresh reads it in between.
 func TestARefreshIsRevokedEvenIfTheSameBytesAreStoredAgain(t *testing.T) {
 	t.Parallel()
-	s := newServer(t)
+	s := rig.NewServer(t)
 	p, plain := startCache(s, cacheRefreshes), startCache(s)
 	plain.through("ann", "old") // It has no marker, so it is due.
 	finish := p.holdRefresh(cacheLoads("in between"))
@@ -193,7 +194,7 @@ func TestARefreshDropsAnEntryThatCanNoLongerBeCached(t *testing.T) {
 	p.holdRefresh(gone)()
 	_, err := p.Get(t.Context(), "acme", "ann")
 	assert.ErrorIs(t, err, rediscaps.ErrNotFound)
-	p.server.advance(cacheRefreshAfter)
+	p.Server.Advance(cacheRefreshAfter)
 	p.holdRefresh(cacheLoads("back"))()
 	assert.Equal(t, "back", p.cached("ann"))
 }
@@ -202,8 +203,8 @@ func TestTheRefreshOfADeadProcessIsTakenOver(t *testing.T) {
 	t.Parallel()
 	dead := dueCache(t)
 	finishLate := dead.holdRefresh(cacheLoads("late"))
-	dead.server.advance(3 * time.Minute) // CallbackTimeout and two Timeouts
-	finish := startCache(dead.server, cacheRefreshes).holdRefresh(cacheLoads("new"))
+	dead.Server.Advance(3 * time.Minute) // CallbackTimeout and two Timeouts
+	finish := startCache(dead.Server, cacheRefreshes).holdRefresh(cacheLoads("new"))
 	finishLate()
 	assert.Equal(t, "old", dead.cached("ann"))
 	finish()
@@ -214,18 +215,18 @@ func TestRefreshCommandsThatRunTwiceChangeNothing(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t)
 	p.holdRefresh(cacheLoads("warm"))()
-	p.server.advance(cacheRefreshAfter)
-	p.once("refresh_begin", func(send func() error) error {
+	p.Server.Advance(cacheRefreshAfter)
+	p.Once("refresh_begin", func(send func() error) error {
 		assert.NoError(t, send())
 		return send()
 	})
 	p.holdRefresh(cacheLoads("new"))()
 	assert.Equal(t, "new", p.cached("ann"))
 
-	beginAgain, finishAgain := p.last("refresh_begin"), p.last("refresh_finish")
+	beginAgain, finishAgain := p.Last("refresh_begin"), p.Last("refresh_finish")
 	p.mustDelete("ann")
-	startCache(p.server).mustSet("ann", "warm")
-	p.server.advance(cacheRefreshAfter)
+	startCache(p.Server).mustSet("ann", "warm")
+	p.Server.Advance(cacheRefreshAfter)
 	beginAgain()
 	finishAgain()
 	assert.Equal(t, "warm", p.cached("ann"))
@@ -234,31 +235,31 @@ func TestRefreshCommandsThatRunTwiceChangeNothing(t *testing.T) {
 func TestAPageRefreshesItsDueEntriesInOneLoad(t *testing.T) {
 	t.Parallel()
 	p, db := dueCache(t), new(rows)
-	startCache(p.server).mustSet("bob", "old")
+	startCache(p.Server).mustSet("bob", "old")
 	p.mustSet("cy", "fresh")
 	assert.Equal(t, map[string]string{"ann": "old", "bob": "old", "cy": "fresh", "di": "DI"}, p.page(db.load, "ann", "bob", "cy", "di", "ann"))
-	eventually(t, "both are refreshed", func() bool { return p.cached("ann") == "ANN" && p.cached("bob") == "BOB" })
+	rig.Eventually(t, "both are refreshed", func() bool { return p.cached("ann") == "ANN" && p.cached("bob") == "BOB" })
 	assert.Equal(t, [][]string{{"di"}, {"ann", "bob"}}, db.queries)
 }
 
 func TestARefreshOutlivesItsCallersContext(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t)
-	claiming := p.holdBefore("refresh_begin")
+	claiming := p.HoldBefore("refresh_begin")
 	ctx, cancel := context.WithCancel(t.Context())
 	p.ask(ctx, "ann", func(ctx context.Context) (string, error) { return "new", ctx.Err() }).value()
 	cancel()
-	claiming.open()
-	eventually(t, "it is refreshed", func() bool { return p.cached("ann") == "new" })
+	claiming.Open()
+	rig.Eventually(t, "it is refreshed", func() bool { return p.cached("ann") == "new" })
 }
 
 func TestARefreshThatRedisRefusesIsReportedAndTriedAgain(t *testing.T) {
 	t.Parallel()
 	p := dueCache(t, cacheMaxLoads(1))
-	p.once("refresh_begin", func(func() error) error { return replyError("NOPERM no scripts") })
+	p.Once("refresh_begin", func(func() error) error { return rig.ReplyError("NOPERM no scripts") })
 	p.holdRefresh(cacheLoads("new"))()
 	assert.Equal(t, "new", p.cached("ann"))
-	failures := p.events.of(rediscaps.OpLoad, rediscaps.OutcomeFailed)
+	failures := p.events.Of(rediscaps.OpLoad, rediscaps.OutcomeFailed)
 	require.Len(t, failures, 1)
 	assert.ErrorContains(t, failures[0].Err, "NOPERM")
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 func TestACallerAfterAWriteNeverSharesALoadFromBeforeIt(t *testing.T) {
@@ -27,7 +28,7 @@ func TestAnOldLoadThatEndsDuringASecondLeavesItAlone(t *testing.T) {
 		finishFirst := p.slowLoad("ann", "old")
 		write()
 		if leaves != "" {
-			p.server.advance(time.Hour) // Only once the Set has expired can there be a second load.
+			p.Server.Advance(time.Hour) // Only once the Set has expired can there be a second load.
 		}
 		finishSecond := p.slowLoad("ann", "new")
 		finishFirst()
@@ -44,8 +45,8 @@ func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
 	t.Parallel()
 	for name, write := range cacheWrites {
 		t.Run(name, func(t *testing.T) {
-			p := startCache(newServer(t))
-			p.setDown(true)
+			p := startCache(rig.NewServer(t))
+			p.SetDown(true)
 			finishFirst := p.slowLoad("ann", "old")
 			early := p.join(t.Context(), cacheLoads("not shared"))
 			require.ErrorIs(t, write.do(p), rediscaps.ErrUnavailable)
@@ -53,19 +54,19 @@ func TestAWriteDuringAnOutageStillRevokesTheLoadsOfItsProcess(t *testing.T) {
 			finishSecond := p.slowLoad("ann", "new")
 			finishFirst()
 			late := p.join(t.Context(), cacheLoads("not shared"))
-			p.setDown(false)
+			p.SetDown(false)
 			finishSecond()
 			assert.Equal(t, "old", early.value())
 			assert.Equal(t, "new", late.value())
-			assert.Empty(t, p.server.keys(), "a load without a lease stores nothing")
+			assert.Empty(t, p.Server.Keys(), "a load without a lease stores nothing")
 		})
 	}
 }
 
 func TestPagesShareTheirLoadsWhileRedisIsDown(t *testing.T) {
 	t.Parallel()
-	p, db := startCache(newServer(t)), new(rows)
-	p.setDown(true)
+	p, db := startCache(rig.NewServer(t)), new(rows)
+	p.SetDown(true)
 	first := p.holdPage(db.load, "ann", "bob")
 	second := p.holdPage(db.load, "bob", "cy")
 	assert.Equal(t, rowsOf("ann", "bob"), first())

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
 // cacheLease is how long a silent holder keeps its lease under cacheConfig. It
@@ -26,9 +27,9 @@ type cacheLoader = func(context.Context) (string, error)
 // tenant "acme".
 type cacheProcess struct {
 	*rediscaps.HashStore[string]
-	*wire
+	*rig.Wire
 	t      testing.TB
-	events *events
+	events *rig.Events
 }
 
 func cacheConfig(options ...func(*rediscaps.HashConfig)) rediscaps.HashConfig {
@@ -41,27 +42,27 @@ func cacheConfig(options ...func(*rediscaps.HashConfig)) rediscaps.HashConfig {
 	return cfg
 }
 
-func cacheOf[T any](s *server, options ...func(*rediscaps.HashConfig)) *rediscaps.HashStore[T] {
-	s.t.Helper()
-	store, err := rediscaps.NewHashStore[T](s.dial(), cacheConfig(options...))
-	require.NoError(s.t, err)
+func cacheOf[T any](s *rig.Server, options ...func(*rediscaps.HashConfig)) *rediscaps.HashStore[T] {
+	s.T.Helper()
+	store, err := rediscaps.NewHashStore[T](s.Dial(), cacheConfig(options...))
+	require.NoError(s.T, err)
 	return store
 }
 
-func startCache(s *server, options ...func(*rediscaps.HashConfig)) *cacheProcess {
-	s.t.Helper()
-	p := &cacheProcess{wire: s.connect(), t: s.t, events: new(events)}
-	s.t.Cleanup(func() { p.setDown(false) }) // Pending deletes end once they see that the client is closed.
+func startCache(s *rig.Server, options ...func(*rediscaps.HashConfig)) *cacheProcess {
+	s.T.Helper()
+	p := &cacheProcess{Wire: s.Connect(), t: s.T, events: new(rig.Events)}
+	s.T.Cleanup(func() { p.SetDown(false) }) // Pending deletes end once they see that the client is closed.
 	cfg := cacheConfig(options...)
 	cfg.Observer = func(ctx context.Context, e rediscaps.Event) {
-		p.events.observe(ctx, e)
+		p.events.Observe(ctx, e)
 		if caller, ok := ctx.(*cacheCaller); ok {
 			caller.looked.Store(true)
 		}
 	}
 	var err error
-	p.HashStore, err = rediscaps.NewHashStore[string](p.client, cfg)
-	require.NoError(s.t, err)
+	p.HashStore, err = rediscaps.NewHashStore[string](p.Client, cfg)
+	require.NoError(s.T, err)
 	return p
 }
 
@@ -108,7 +109,7 @@ type cacheCall struct {
 
 func (p *cacheProcess) ask(ctx context.Context, id string, load cacheLoader) *cacheCall {
 	call := &cacheCall{t: p.t}
-	call.wait = background(p.t, func() (err error) {
+	call.wait = rig.Background(p.t, func() (err error) {
 		call.result, err = p.GetOrLoad(ctx, "acme", id, load)
 		return err
 	})
@@ -123,14 +124,14 @@ func (c *cacheCall) value() string {
 
 // hold starts a GetOrLoad and returns once it is loading. The load goes on when
 // the gate opens.
-func (p *cacheProcess) hold(ctx context.Context, id string, load cacheLoader) (*cacheCall, *gate) {
+func (p *cacheProcess) hold(ctx context.Context, id string, load cacheLoader) (*cacheCall, *rig.Gate) {
 	p.t.Helper()
-	g := newGate(p.t)
+	g := rig.NewGate(p.t)
 	call := p.ask(ctx, id, func(ctx context.Context) (string, error) {
-		g.pass()
+		g.Pass()
 		return load(ctx)
 	})
-	g.await()
+	g.Await()
 	return call, g
 }
 
@@ -140,7 +141,7 @@ func (p *cacheProcess) slowLoad(id, value string) (finish func() string) {
 	call, g := p.hold(p.t.Context(), id, cacheLoads(value))
 	return func() string {
 		p.t.Helper()
-		g.open()
+		g.Open()
 		return call.value()
 	}
 }
@@ -150,7 +151,7 @@ func (p *cacheProcess) join(ctx context.Context, load cacheLoader) *cacheCall {
 	p.t.Helper()
 	waiting := make(chan struct{})
 	call := p.ask(&cacheCaller{Context: ctx, waits: sync.OnceFunc(func() { close(waiting) })}, "ann", load)
-	receive(p.t, waiting)
+	rig.Receive(p.t, waiting)
 	return call
 }
 
@@ -170,11 +171,11 @@ func (c *cacheCaller) Done() <-chan struct{} {
 }
 
 // cacheKeys returns the keys of the only generation and the only entry.
-func cacheKeys(s *server) (generation, entry string) {
-	s.t.Helper()
-	keys := s.keys()
-	require.Len(s.t, keys, 2)
-	assert.True(s.t, strings.Contains(keys[0], "}:e:") && strings.Contains(keys[1], "}:g:"), keys)
+func cacheKeys(s *rig.Server) (generation, entry string) {
+	s.T.Helper()
+	keys := s.Keys()
+	require.Len(s.T, keys, 2)
+	assert.True(s.T, strings.Contains(keys[0], "}:e:") && strings.Contains(keys[1], "}:g:"), keys)
 	return keys[1], keys[0]
 }
 
@@ -217,7 +218,7 @@ type pageLoader = func(context.Context, []string) (map[string]string, error)
 // askPage starts a GetOrLoadMany, and returns a function that waits for its values.
 func (p *cacheProcess) askPage(ctx context.Context, load pageLoader, ids ...string) func() map[string]string {
 	var values map[string]string
-	wait := background(p.t, func() (err error) {
+	wait := rig.Background(p.t, func() (err error) {
 		values, err = p.GetOrLoadMany(ctx, "acme", ids, load)
 		return err
 	})
@@ -235,14 +236,14 @@ func (p *cacheProcess) page(load pageLoader, ids ...string) map[string]string {
 
 // holdPage is askPage that returns once it is loading.
 func (p *cacheProcess) holdPage(load pageLoader, ids ...string) (finish func() map[string]string) {
-	g := newGate(p.t)
+	g := rig.NewGate(p.t)
 	wait := p.askPage(p.t.Context(), func(ctx context.Context, ids []string) (map[string]string, error) {
-		g.pass()
+		g.Pass()
 		return load(ctx, ids)
 	}, ids...)
-	g.await()
+	g.Await()
 	return func() map[string]string {
-		g.open()
+		g.Open()
 		return wait()
 	}
 }

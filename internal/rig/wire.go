@@ -165,7 +165,9 @@ func (w *Wire) carry(cmds []redis.Cmder, send func() error) error {
 		w.Mu.Unlock()
 		return send()
 	}
-	w.Trips = append(w.Trips, steps)
+	if steps[0] != "identify" { // A cache's timer sends that, and no call waits for it.
+		w.Trips = append(w.Trips, steps)
+	}
 	down := w.down
 	var sprung *trap
 	if i := slices.IndexFunc(w.traps, func(t *trap) bool { return slices.Contains(steps, t.step) }); i >= 0 && !down {
