@@ -165,6 +165,8 @@ var badLimits = map[string]string{
 	limitWith(`"max": 1, "variables": ["\tuser"]`): `"\tuser" begins or ends with a space`,
 
 	limitWith(`"max": 1, "period": " "`):                 `field "period" is blank`,
+	limitWith(`"max": 1, "unit": "second"`):              `for a limit per second`,
+	limitWith(`"max": 1, "unit": "hour"`):                `for a limit per hour`,
 	limitWith(`"max": 1, "unit": "minute"`):              `for a limit per minute, set "window" or "period"`,
 	limitWith(`"max": 1, "unit": "DAY", "window": null`): `for a limit per DAY`,
 	limitWith(`"max": 1, "window": "1M"`):                `set "period" instead`,
