@@ -90,6 +90,7 @@ func TestBadJSONForACounterNamesTheCause(t *testing.T) {
 
 func TestAGrantGivesItsCountersWithNoFurtherRoundTrip(t *testing.T) {
 	t.Parallel()
+	rig.MonthWithTimeLeft()
 	server := redistest.New(t)
 	limiter, err := rediscaps.NewCountLimiter(server.Client, rediscaps.CountConfig{
 		Limits: []rediscaps.Limit{
@@ -99,6 +100,7 @@ func TestAGrantGivesItsCountersWithNoFurtherRoundTrip(t *testing.T) {
 			{Namespace: "shop", Name: "projects", Max: 5},
 		},
 		Counter: func(context.Context, rediscaps.Key) (int64, error) { return 1, nil },
+		Timeout: rig.Patience,
 	})
 	require.NoError(t, err)
 	left := func(counters []rediscaps.Counter) (left []string) {

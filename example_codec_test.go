@@ -32,6 +32,7 @@ func ExampleCodec() {
 
 	averages, err := rediscaps.NewHashStore[float64](rdb, rediscaps.HashConfig{
 		Namespace: "shop", Name: "averages", TTL: time.Hour, Codec: gobCodec{},
+		Timeout: 10 * time.Second,
 	})
 	if err != nil {
 		log.Fatal(err)

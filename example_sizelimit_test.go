@@ -127,6 +127,7 @@ func ExampleSizeLimiter_totalBytes() {
 	storage, err := rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
 		Limits:  []rediscaps.Limit{{Namespace: "shop", Name: "bytes", Max: 20}},
 		Counter: files.Counter, // SELECT coalesce(sum(size), 0) FROM files WHERE tenant = $1
+		Timeout: 10 * time.Second,
 	})
 	if err != nil {
 		log.Fatal(err)

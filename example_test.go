@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"time"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
@@ -37,6 +38,7 @@ func exampleProjects(limit int64) (projects *rediscaps.CountLimiter, table *caps
 	projects, err := rediscaps.NewCountLimiter(rdb, rediscaps.CountConfig{
 		Limits:  []rediscaps.Limit{{Namespace: "shop", Name: "projects", Max: limit}},
 		Counter: table.Counter,
+		Timeout: 10 * time.Second,
 	})
 	if err != nil {
 		log.Fatal(err)
@@ -240,6 +242,7 @@ func ExampleCountLimiter_Refresh() {
 			}
 			return limit.Max, nil
 		},
+		Timeout: 10 * time.Second,
 	})
 	if err != nil {
 		log.Fatal(err)

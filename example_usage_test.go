@@ -172,6 +172,7 @@ func ExampleCountLimiter_Drain() {
 	cfg := rediscaps.CountConfig{
 		Limits:   []rediscaps.Limit{{Namespace: "api", Name: "calls", Max: 100_000, Window: time.Hour}},
 		Prefetch: time.Second,
+		Timeout:  10 * time.Second,
 	}
 	calls, err := rediscaps.NewCountLimiter(rdb, cfg)
 	if err != nil {

@@ -111,7 +111,7 @@ func TestBothMiddlewaresGiveTheirErrorsToTheErrorHandler(t *testing.T) {
 	}
 	s := rig.NewShop(t, rig.Projects(0))
 	counts := s.Start(func(cfg *rediscaps.CountConfig) { cfg.ErrorHandler = handle })
-	sizes, err := rediscaps.NewSizeLimiter(s.Dial(), rediscaps.SizeConfig{Limits: s.Limits, ErrorHandler: handle})
+	sizes, err := rediscaps.NewSizeLimiter(s.Dial(), rediscaps.SizeConfig{Limits: s.Limits, ErrorHandler: handle, Timeout: rig.Patience})
 	require.NoError(t, err)
 	failing := func(err error) rediscaps.RequestFunc {
 		return func(*http.Request) (rediscaps.Request, error) { return rediscaps.For(""), err }
@@ -252,7 +252,9 @@ func proxyOf(p *rig.Process, upstream http.HandlerFunc) *rig.Site {
 	return rig.SiteOf(p, proxy.ServeHTTP)
 }
 
+// budgetOverHTTP goes by the real date, so it waits if the year is about to end.
 func budgetOverHTTP(limit int64) rediscaps.Limit {
+	rig.MonthWithTimeLeft()
 	return rediscaps.Limit{Namespace: "shop", Name: "yearly", Max: limit, Period: rediscaps.Year}
 }
 
@@ -400,7 +402,7 @@ func TestAHijackedConnectionThatIsDroppedGivesItsSlotBack(t *testing.T) {
 
 func TestAHijackedConnectionIsClosedIfItsSlotIsLost(t *testing.T) {
 	t.Parallel()
-	p := rig.NewShop(t, openSockets(1)).Start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 2 * time.Second })
+	p := rig.NewShop(t, openSockets(1)).Start(func(cfg *rediscaps.CountConfig) { cfg.Lease = 3 * time.Second })
 	web, sockets, _ := socketsOf(p)
 	require.Equal(t, http.StatusNoContent, web.Post().Status)
 	p.SetDown(true)

@@ -88,6 +88,7 @@ func TestSlogObserverIsSilentOnOrdinaryTraffic(t *testing.T) {
 
 func TestSlogObserverLogsOnlyTheReportThatOverspendsABudget(t *testing.T) {
 	t.Parallel()
+	rig.MonthWithTimeLeft()
 	p := rig.NewShop(t,
 		rediscaps.Limit{Namespace: "shop", Name: "monthly", Max: 100, Period: rediscaps.Month, Unit: "tokens"},
 		rediscaps.Limit{Namespace: "shop", Name: "hourly", Max: 100, Window: time.Hour, Sliding: true, Unit: "tokens"},
@@ -109,6 +110,7 @@ func TestSlogObserverLogsOnlyTheReportThatOverspendsABudget(t *testing.T) {
 
 func TestSlogObserverLogsDuplicatesAndRefundsWithTheirID(t *testing.T) {
 	t.Parallel()
+	rig.MonthWithTimeLeft()
 	ctx, p := t.Context(), rig.NewShop(t, rig.TokenBudget(100)).Start()
 	call := rig.AcmeTokens(10).ID("007 \"é\"\n")
 	_, err := p.Resume(ctx, call)

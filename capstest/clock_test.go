@@ -21,6 +21,7 @@ func TestABudgetStartsAgainEachMonth(t *testing.T) {
 	ai, err := rediscaps.NewCountLimiter(redis.Client, rediscaps.CountConfig{
 		Limits:    []rediscaps.Limit{monthly},
 		SpentFunc: table.Spent,
+		Timeout:   time.Minute,
 	})
 	require.NoError(t, err)
 	req := rediscaps.For("acme").NFor("tokens", 600)

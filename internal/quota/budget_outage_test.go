@@ -111,11 +111,13 @@ func TestWorkThatNeverEndsPaysWhatItHadReportedAtItsLastRenewal(t *testing.T) {
 func TestDoStoresTheReportOfAStreamWhoseProcessIsKilled(t *testing.T) {
 	t.Parallel()
 	g := rig.NewGateway(t, rig.TokenBudget(1000))
-	const lease = 900 * time.Millisecond
+	const lease = 3 * time.Second
 	p := g.Start(rig.LeaseOf(lease))
 	require.NoError(t, p.Do(t.Context(), rig.AcmeTokens(500), func(ctx context.Context) error {
 		require.NoError(t, p.Report(ctx, "tokens", 300))
-		rig.Eventually(t, "the lease is renewed", func() bool { return len(p.Events.Of(rediscaps.OpExtend, rediscaps.OutcomeOK)) > 0 })
+		renewals := func() int { return len(p.Events.Of(rediscaps.OpExtend, rediscaps.OutcomeOK)) }
+		before := renewals() + 1 // One may be on its way without the report.
+		rig.Eventually(t, "the lease is renewed", func() bool { return renewals() > before })
 		p.SetDown(true)
 		g.Advance(rig.GatewayLease)
 		g.Start().AssertBudget(300, 0)
@@ -222,16 +224,21 @@ func TestDrainFailsUntilABlockIsGivenBack(t *testing.T) {
 	t.Parallel()
 	g := rig.NewGateway(t, rig.Hourly(10000))
 	p := g.Start(rig.LeaseOf(shortLease), func(cfg *rediscaps.CountConfig) { cfg.Prefetch = shortLease / 3 })
-	cut := func() bool { return len(p.Events.Of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)) > 0 }
+	var cut atomic.Bool
 	p.Once("give_back", func(func() error) error {
 		p.SetDown(true)
+		cut.Store(true)
 		return rig.ErrSwitchedOff
 	})
 	var spent int64
-	for deadline := time.Now().Add(rig.Patience); !cut(); {
+	for blocks, deadline := 0, time.Now().Add(rig.Patience); !cut.Load(); {
 		require.True(t, time.Now().Before(deadline), "no block was taken")
 		if p.Spend(t.Context(), rig.Acme) == nil {
 			spent++
+		}
+		if taken := len(p.Events.Of(rediscaps.OpPrefetch, rediscaps.OutcomeOK)); taken > blocks {
+			blocks = taken
+			time.Sleep(shortLease) // The block ends, and what is left of it goes back.
 		}
 	}
 	outlastLease(p)

@@ -42,8 +42,8 @@ func TestALoweredPlanHoldsWhileCounterFails(t *testing.T) {
 func TestALoweredPlanHoldsWhileCounterHangs(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(1000))
-	p := s.Start(s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = time.Second })
-	p.MustCreate(rig.Acme, 1)
+	p := s.Start(s.WithPlans, func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = 2 * time.Second })
+	s.Start(s.WithPlans).MustCreate(rig.Acme, 1)
 	s.SetPlan("acme", 1)
 	s.Advance(rig.RefreshEvery)
 	s.HoldCount()

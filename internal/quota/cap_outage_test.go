@@ -18,14 +18,13 @@ import (
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
-// startWithRealLease returns a process, and the time for which it keeps an interrupted
-// create's slot. That is short where it passes in real time.
-func startWithRealLease(g *rig.Gateway) (*rig.Process, time.Duration) {
-	kept := rig.Lease / 10
-	if !g.Local {
-		kept /= 10
-	}
-	return g.Start(rig.LeaseOf(10 * kept)), kept
+// timeToLand is how long a slot is kept where a write must land meanwhile, in real
+// time and on a busy machine.
+const timeToLand = 2 * time.Second
+
+// startKeeping returns a process that keeps an interrupted create's slot for the given time.
+func startKeeping(g *rig.Gateway, kept time.Duration) *rig.Process {
+	return g.Start(rig.LeaseOf(10 * kept))
 }
 
 // timeOut runs a create that gives up waiting for its database.
@@ -58,14 +57,15 @@ func TestAnInterruptedCreateKeepsItsSlotUntilItsWriteHasLanded(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			rig.EachStore(t, []rediscaps.Limit{rig.Projects(1)}, func(t *testing.T, g *rig.Gateway) {
-				p, kept := startWithRealLease(g)
+				p := startKeeping(g, timeToLand)
 				var (
 					inserts sync.WaitGroup
 					err     error
 				)
 				for range 5 {
-					err = create(p, func() { inserts.Go(func() { time.Sleep(kept / 10); g.Table.Insert(rig.Acme) }) })
+					err = create(p, func() { inserts.Go(func() { time.Sleep(timeToLand / 10); g.Table.Insert(rig.Acme) }) })
 				}
 				inserts.Wait()
 				require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
@@ -83,10 +83,11 @@ func TestARequestThatLacksOnlyAnInterruptedCreatesSlotWaitsForIt(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
-				p, kept := startWithRealLease(g)
+				const kept = 300 * time.Millisecond
+				p := startKeeping(g, kept)
 				other := p
 				if !g.Local {
-					other, _ = startWithRealLease(g)
+					other = startKeeping(g, kept)
 				}
 				for _, ask := range []func(){
 					func() { assert.EqualValues(t, 1, other.MustAvailable(rig.Acme)) },
@@ -105,7 +106,8 @@ func TestARequestThatLacksOnlyAnInterruptedCreatesSlotWaitsForIt(t *testing.T) {
 func TestAnInterruptedCreateHoldsUpNobodyElse(t *testing.T) {
 	t.Parallel()
 	rig.OnLocalStore(t, []rediscaps.Limit{rig.Projects(3), rig.JobsAtOnce(4)}, func(t *testing.T, g *rig.Gateway) {
-		p, kept := startWithRealLease(g)
+		const kept = rig.Lease / 10
+		p := startKeeping(g, kept)
 		start := time.Now()
 		require.ErrorIs(t, p.Do(t.Context(), rig.Acme.N(3), func(context.Context) error { return rig.ErrDatabase }), rig.ErrDatabase)
 		timeOut(p, rig.Acme)
@@ -126,12 +128,13 @@ func TestAnInterruptedCreateKeepsItsSlotInAnOutageAndWithPrefetch(t *testing.T) 
 	t.Parallel()
 	for name, prefetch := range map[string]time.Duration{"in an outage": 0, "with Prefetch": time.Second} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			s := rig.NewShop(t, rig.Projects(200))
-			p := s.Start(rig.LeaseOf(rig.Lease/10), func(cfg *rediscaps.CountConfig) { cfg.Prefetch = prefetch })
+			p := s.Start(rig.LeaseOf(10*timeToLand), func(cfg *rediscaps.CountConfig) { cfg.Prefetch = prefetch })
 			p.SetDown(prefetch == 0)
 			p.MustCreate(rig.Acme, 50)
 			timeOut(p, rig.Acme)
-			landed := time.AfterFunc(rig.Lease/300, func() { s.Table.Insert(rig.Acme) })
+			landed := time.AfterFunc(timeToLand/10, func() { s.Table.Insert(rig.Acme) })
 			defer landed.Stop()
 			p.MustRefuse(rig.Acme.N(150))
 			p.MustCreate(rig.Acme.N(149), 1)

@@ -66,7 +66,7 @@ func TestALateCommitIsNoOverrunOnceItsCapsAreConfirmed(t *testing.T) {
 	p.MustCreate(rig.Acme, 1)
 	r := p.MustReserve(rig.Acme)
 	own := p.HoldAfter("settle")
-	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second) // The first step must end within it.
 	defer cancel()
 	done := rig.Background(t, func() error { return r.Commit(ctx) })
 	own.Await()

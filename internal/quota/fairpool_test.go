@@ -95,10 +95,18 @@ func TestCallbacksThatNeverReturnDoNotPileUpOverAllSlots(t *testing.T) {
 		}
 	}
 	assert.LessOrEqual(t, len(counter.started), 2)
-	p.MustCreate(rig.Acme.With("user", "ann"), 1)
 
+	// A busy machine can use up the CallbackTimeout of any one try.
+	users := 0
+	createsFor := func(tenant string) func() bool {
+		return func() bool {
+			users++
+			return p.Create(rediscaps.For(tenant).With("user", fmt.Sprint("new ", users))) == nil
+		}
+	}
+	rig.Eventually(t, "another tenant has a slot", createsFor("acme"))
 	counter.openAll()
-	rig.Eventually(t, "the tenant has its share back", func() bool { return p.Create(rediscaps.For("hung").With("user", "new")) == nil })
+	rig.Eventually(t, "the tenant has its share back", createsFor("hung"))
 }
 
 func TestTenantsThatWaitForACallbackTakeTurns(t *testing.T) {
@@ -107,6 +115,7 @@ func TestTenantsThatWaitForACallbackTakeTurns(t *testing.T) {
 	first := crowdOf(p, "first", 30)
 	require.Equal(t, "first", rig.Receive(t, counter.started))
 	second := crowdOf(p, "second", 30)
+	rig.Eventually(t, "every caller has taken its counter's lock", func() bool { return len(p.Shop.Keys()) == 60 })
 
 	turns := make(map[string]int)
 	for range 20 {

@@ -146,6 +146,7 @@ func TestAChargeThatArrivesAfterItsCallFailedIsNotCounted(t *testing.T) {
 func TestEveryKindKeepsItsUsageAcrossASentinelFailover(t *testing.T) {
 	t.Parallel()
 	d, client := rig.StartSentinel(t)
+	rig.MonthWithTimeLeft()
 	var err error
 	p := &rig.Process{Shop: rig.ShopOn(&rig.Server{T: t}, rig.FiveKinds(9)...)}
 	p.CountLimiter, err = rediscaps.NewCountLimiter(client, rediscaps.CountConfig{

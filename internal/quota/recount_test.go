@@ -143,7 +143,11 @@ func TestWithNoCountAFailingCounterFailsClosed(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := rig.NewShop(t, rig.Projects(5))
-			p := s.Start(rig.WithCounter(counter), func(cfg *rediscaps.CountConfig) { cfg.CallbackTimeout = 300 * time.Millisecond })
+			p := s.Start(rig.WithCounter(counter), func(cfg *rediscaps.CountConfig) {
+				if name == "outlasted CallbackTimeout" {
+					cfg.CallbackTimeout = 300 * time.Millisecond
+				}
+			})
 			for _, err := range rig.Together(20, func(int) error { return p.Create(rig.Acme) }) {
 				require.ErrorIs(t, err, rediscaps.ErrUnavailable)
 				require.ErrorContains(t, err, name)

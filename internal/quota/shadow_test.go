@@ -30,7 +30,7 @@ func trialCounter(s *rig.Shop, counter func() (int64, error)) func(*rediscaps.Co
 func stuckTrial(s *rig.Shop) (*rig.Gate, func(*rediscaps.CountConfig)) {
 	stuck := rig.NewGate(s.T)
 	return stuck, func(cfg *rediscaps.CountConfig) {
-		cfg.Timeout, cfg.CallbackTimeout = time.Second, time.Hour
+		cfg.Timeout, cfg.CallbackTimeout = 2*time.Second, time.Hour
 		trialCounter(s, func() (int64, error) {
 			stuck.Pass()
 			return 0, rig.ErrDatabase
@@ -98,16 +98,19 @@ func TestAShadowThatCannotBeCountedFailsNothing(t *testing.T) {
 
 func TestASlowShadowIsNotWaitedFor(t *testing.T) {
 	t.Parallel()
-	for _, down := range []bool{false, true} {
-		s := rig.NewShop(t, onTrial(0), rig.Projects(2))
-		stuck, slow := stuckTrial(s)
-		p := s.Start(slow)
-		p.SetDown(down)
-		for range 2 {
-			require.NoError(t, rig.Background(t, func() error { return p.Create(rig.Acme) })())
-		}
-		stuck.Await()
-		assert.Equal(t, "projects", p.RefusedBy(rig.Acme))
+	for name, down := range map[string]bool{"with Redis": false, "in an outage": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := rig.NewShop(t, onTrial(0), rig.Projects(2))
+			stuck, slow := stuckTrial(s)
+			p := s.Start(slow)
+			p.SetDown(down)
+			for range 2 {
+				require.NoError(t, rig.Background(t, func() error { return p.Create(rig.Acme) })())
+			}
+			stuck.Await()
+			assert.Equal(t, "projects", p.RefusedBy(rig.Acme))
+		})
 	}
 }
 

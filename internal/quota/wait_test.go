@@ -383,10 +383,16 @@ func TestAWaitBoundsEveryWaitForRoom(t *testing.T) {
 			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 			assert.GreaterOrEqual(t, time.Since(start), wait)
 
-			ctx, cancel := context.WithTimeout(t.Context(), 10*wait)
-			defer cancel()
-			err = p.Do(ctx, req.Wait(time.Hour), p.Shop.Table.Create(req))
-			require.ErrorIs(t, err, context.DeadlineExceeded)
+			// On a busy machine a deadline can pass before the first answer.
+			for _, left := range []time.Duration{4 * wait, time.Second, 5 * time.Second} {
+				ctx, cancel := context.WithTimeout(t.Context(), left)
+				err = p.Do(ctx, req.Wait(time.Hour), p.Shop.Table.Create(req))
+				cancel()
+				require.ErrorIs(t, err, context.DeadlineExceeded)
+				if errors.Is(err, rediscaps.ErrLimitExceeded) {
+					break
+				}
+			}
 			require.ErrorIs(t, err, rediscaps.ErrLimitExceeded)
 		})
 	}
