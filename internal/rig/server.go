@@ -3,6 +3,7 @@ package rig
 import (
 	"context"
 	"os"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
@@ -29,6 +30,8 @@ func OnCluster() bool     { return redistest.OnCluster() }
 // Main is the body of a package's TestMain. It stops the servers at the end.
 func Main(m *testing.M) {
 	logging.Disable() // Outages are part of the tests.
+	// miniredis builds a Lua state for each script call, which is much garbage on a small heap.
+	debug.SetGCPercent(400)
 	defer realServers.Stop()
 	m.Run()
 }

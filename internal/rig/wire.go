@@ -141,7 +141,10 @@ func stepOf(cmd redis.Cmder) string {
 			sha = link.NewScript(sha).SHA()
 		}
 		step := scripts()[sha].name
-		if action := firstAction.FindStringSubmatch(fmt.Sprintf("%s", args[len(args)-1])); action != nil && (step == "apply" || step == "finish") {
+		if step != "apply" && step != "finish" {
+			return step
+		}
+		if action := firstAction.FindStringSubmatch(fmt.Sprintf("%s", args[len(args)-1])); action != nil {
 			return cmp.Or(actionSteps[action[1]], step)
 		}
 		return step
