@@ -74,6 +74,7 @@ type handle struct {
 // side is one of an ID's two records.
 type side struct {
 	key, tenant string
+	rules       Rules
 
 	mu        sync.Mutex     // also across a step
 	record    *record        // as it was last seen
@@ -94,7 +95,7 @@ func (s *side) seen() *record {
 func (e *Engine) newHandle(id *ID, lease time.Duration) *handle {
 	h := &handle{ID: *id, engine: e, lease: lease, try: newVersion()}
 	for i := range h.sides {
-		h.sides[i].record = &record{version: store.NoRecord}
+		h.sides[i].record, h.sides[i].rules = &record{version: store.NoRecord}, id.Rules
 	}
 	h.sides[0].key, h.sides[0].tenant = keys.IDPrefix(id.Namespace, id.Tenant, false)+keys.Escape(id.ID), id.Tenant
 	if id.Rules.Globals() {
@@ -204,13 +205,17 @@ func (r *record) written(version string, parts []store.Part, take bool) *record 
 	return r
 }
 
-// see takes the store's record. If that has been lost, the handle's own try goes on from memory.
+// see takes the store's record. If that has been lost or compacted, the handle's own try goes on from memory.
 func (s *side) see(stored *store.StoredRecord, own string) error {
 	r, err := readRecord(stored)
 	if err != nil {
 		return err
 	}
-	if t := s.record.find(own); t != nil && t.State == tryOpen && r.find(own) == nil {
+	switch t := s.record.find(own); {
+	case own == "" || t == nil || r.find(own) != nil:
+	case r.compacted():
+		r.restore(t, s.rules)
+	case t.State == tryOpen:
 		if s.vanished = totals(t.Parts); r.version == store.NoRecord {
 			r.Tries, r.Global = append(r.Tries, t), s.record.Global
 		}

@@ -64,8 +64,12 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 func (h *handle) giveUpOrphan(ctx context.Context, global *side, duplicate error) error {
 	orphan := global.seen().last().Name
 	own, err := h.read(ctx, h.own()) // Afresh: ours may be the try that was left behind.
-	if err != nil || own.last().Name != h.try {
-		return cmp.Or(err, duplicate)
+	if err != nil {
+		return err
+	}
+	// A try that the tenant's side has never had, as when only Global limits applied, may well be running.
+	if t := own.find(orphan); t == nil || t.State == tryOpen || own.last().Name != h.try {
+		return duplicate
 	}
 	return cmp.Or(h.giveUpIf(ctx, global, func(t *try) bool { return t.Name == orphan }), errOverdue)
 }
@@ -250,7 +254,7 @@ func (e *Engine) takeWithID(ctx context.Context, g *Grant, parts []store.Part, r
 	for _, p := range global {
 		req.global = append(req.global, recordPart(p.Counter, p.Amount))
 	}
-	granted, err := e.take(ctx, req, parts)
+	granted, err := h.takeOrWait(ctx, req, parts)
 	if found, ok := errors.AsType[*Duplicate](err); ok {
 		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
 			req.global = nil
@@ -268,6 +272,35 @@ func (e *Engine) takeWithID(ctx context.Context, g *Grant, parts []store.Part, r
 		return h.end(ctx, "", parts, new(closing))
 	}
 	return nil
+}
+
+// takeOrWait is Engine.take. A request joins a queue before it has asked the store, so one that
+// looks like a duplicate asks first: it would wait for room that it does not need, and might be refused.
+func (h *handle) takeOrWait(ctx context.Context, req *Request, parts []store.Part) ([]store.Part, error) {
+	if wait := req.Wait; wait > 0 && h.engine.queues.existFor(parts) && h.looksTaken(ctx) {
+		req.Wait = 0
+		granted, err := h.engine.take(ctx, req, parts)
+		if req.Wait = wait; store.AsRefusal(err) == nil {
+			return granted, err
+		}
+	}
+	return h.engine.take(ctx, req, parts)
+}
+
+// looksTaken reports whether a record has the ID as charged or running. It leaves a failure for the take to meet.
+func (h *handle) looksTaken(ctx context.Context) bool {
+	if h.flush(ctx) != nil {
+		return false
+	}
+	for _, s := range h.all() {
+		r, err := h.read(ctx, s)
+		if err != nil {
+			return false
+		} else if last := r.last(); r.Committed != "" || last.State == tryOpen && !r.overdue(last) {
+			return true
+		}
+	}
+	return false
 }
 
 func inLedgers(parts []store.Part) (local []store.Part) {

@@ -132,6 +132,16 @@ func interrupted(ctx context.Context, last *store.Refusal) error {
 	return &refusal
 }
 
+// existFor reports whether any of the parts' counters has a queue.
+func (qs *queues) existFor(parts []store.Part) bool {
+	if qs.size.Load() == 0 {
+		return false
+	}
+	qs.mu.Lock()
+	defer qs.mu.Unlock()
+	return slices.ContainsFunc(parts, func(p store.Part) bool { return qs.byKey[p.Key()] != nil })
+}
+
 // joinExisting joins the queue of one of the targets, unless the request should ask
 // at once since it is bound to be refused.
 func (w *waiter) joinExisting() {

@@ -106,6 +106,12 @@ func (p *recordedPart) sameCounter(other *recordedPart) bool {
 	return p.Limit == other.Limit && p.Meaning == other.Meaning && p.Values == other.Values
 }
 
+// sameSpan reports whether two charges on a counter went to one window, bucket or period.
+func (p *recordedPart) sameSpan(other *recordedPart, rule *store.Rule) bool {
+	return p.Epoch == other.Epoch && p.Reset == other.Reset &&
+		(!rule.Kind.Buckets || rule.BucketEnd(time.Duration(p.At)) == rule.BucketEnd(time.Duration(other.At)))
+}
+
 // readRecord fills in what the store added to the body.
 func readRecord(stored *store.StoredRecord) (*record, error) {
 	r := &record{version: stored.Version, now: stored.Now, age: stored.Now - stored.Written}
@@ -213,6 +219,47 @@ func (r *record) compact(rules Rules) {
 	}
 }
 
+func (r *record) compacted() bool { return len(r.Tries) > 0 && r.Tries[0].Name == "" }
+
+// restore takes a try back out of the sum, so that its late commit pays only the difference. seen is the
+// try as its handle last saw it. It comes back ended: a cancel may be a retry of one that the sum has.
+func (r *record) restore(seen *try, rules Rules) {
+	sum, t := r.Tries[0], &try{Name: seen.Name}
+	for _, total := range totals(seen.Parts) {
+		rule := rules.Named(total.Limit)
+		if rule == nil {
+			continue
+		}
+		var charged int64
+		for _, p := range seen.Parts {
+			if p.Charged && p.sameCounter(&total) {
+				charged += sum.moveCharge(t, p.Amount, func(in *recordedPart) bool { return in.sameCounter(&p) && in.sameSpan(&p, rule) })
+			}
+		}
+		if !rule.Kind.Leased {
+			continue
+		}
+		if total.Report != nil { // It was charged that when it was given up.
+			charged += sum.moveCharge(t, *total.Report-charged, total.sameCounter)
+		}
+		total.Amount, total.Report = max(0, total.Amount-charged), nil
+		t.Parts = append(t.Parts, total)
+	}
+	r.Tries = slices.Insert(r.Tries, 1, t)
+}
+
+// moveCharge moves up to amount from the charges that match to another try, and returns how much.
+func (t *try) moveCharge(to *try, amount int64, match func(*recordedPart) bool) (moved int64) {
+	for i := range t.Parts {
+		if p := &t.Parts[i]; p.Charged && p.Amount > 0 && moved < amount && match(p) {
+			share := *p
+			share.Amount = min(p.Amount, amount-moved)
+			p.Amount, moved, to.Parts = p.Amount-share.Amount, moved+share.Amount, append(to.Parts, share)
+		}
+	}
+	return moved
+}
+
 func (t *try) hasCounterOf(p *recordedPart) bool {
 	return slices.ContainsFunc(t.Parts, func(other recordedPart) bool { return other.sameCounter(p) })
 }
@@ -224,8 +271,7 @@ func (t *try) addCharge(p recordedPart, rule *store.Rule) {
 		if !other.sameCounter(&p) {
 			continue
 		}
-		if other.Epoch == p.Epoch && other.Reset == p.Reset &&
-			(!rule.Kind.Buckets || rule.BucketEnd(time.Duration(other.At)) == rule.BucketEnd(time.Duration(p.At))) {
+		if other.sameSpan(&p, rule) {
 			other.Amount = min(other.Amount+p.Amount, store.MaxAmount)
 			return
 		}
