@@ -22,8 +22,7 @@ import (
 // The counter remembers what each credit has given. After a loss of data that is worked out
 // again from SpentFunc, and the observer is told. That uses today's allowance and anchor for
 // all periods, so it is exact only if they have not changed. With no SpentFunc the store is the
-// only record. A credit is forgotten after the period in which it expires: give a new one rather
-// than put off its end. More than 1,000 unexpired credits is an [ErrConfig].
+// only record. A credit whose end is put off has only what it had left. More than 1,000 unexpired credits is an [ErrConfig].
 type CreditFunc func(ctx context.Context, key Key) ([]Credit, error)
 
 // Credit is an amount on top of a budget's Max, such as a top-up.

@@ -3,6 +3,7 @@ package credit_test
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -177,4 +178,71 @@ func TestALifetimeBudgetNeverStartsAgain(t *testing.T) {
 		assert.EqualValues(t, 60, counted.MustAvailable(rediscaps.For("other")))
 		assert.Equal(t, [2]int{1970, 9999}, years)
 	})
+}
+
+func TestACreditWhoseEndIsPutOffHasOnlyWhatItHadLeft(t *testing.T) {
+	for name, tc := range map[string]struct{ table, idle, withdrawn, lost bool }{
+		"in use":             {},
+		"idle":               {idle: true},
+		"idle, with a table": {idle: true, table: true},
+		"not returned":       {withdrawn: true},
+		"after a loss":       {table: true, lost: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+				d.credits[0].Expires = rig.February
+				topUp := d.credits[0]
+				p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
+					if tc.table {
+						d.withTable(cfg)
+					}
+				})
+				d.spend(g, p, 130)
+				for month := range 4 {
+					if g.Advance(30 * rig.OneDay); tc.withdrawn {
+						d.change(func() { d.credits = nil })
+					}
+					if tc.lost && month == 2 && !g.Local {
+						g.Flush()
+					}
+					if !tc.idle {
+						assertBalance(t, p, 100, 0, 0)
+					}
+				}
+				topUp.Expires = g.Now().AddDate(1, 0, 0)
+				d.change(func() { d.credits = []rediscaps.Credit{topUp} })
+				p.RecountAcme()
+				assertBalance(t, p, 120, 20, 0)
+			})
+		})
+	}
+}
+
+func TestTheLedgerIsBoundedAndWhatItForgetsGivesNothingAgain(t *testing.T) {
+	t.Parallel()
+	g, d := rig.NewGateway(t, rig.TokenBudget(0)), new(tenant)
+	p := g.Start(d.withCredits)
+	for batch := range 3 {
+		d.change(func() {
+			for i := range 600 {
+				d.credits = append(d.credits, rediscaps.Credit{ID: fmt.Sprint(batch, "-", i), Amount: 2, Starts: g.Now(), Expires: g.Now().Add(time.Hour)})
+			}
+		})
+		p.RecountAcme()
+		p.MustSpend(1199)
+		g.Advance(40 * rig.OneDay)
+	}
+	d.change(func() {
+		for i := range d.credits {
+			if id := d.credits[i].ID; id == "0-0" || id == "2-99" { // The last in its batch to be drawn from has 1 left.
+				d.credits[i].Expires = time.Time{}
+			}
+		}
+		d.credits = append(d.credits, rediscaps.Credit{ID: "new", Amount: 10, Starts: g.Now().Add(-rig.OneDay)})
+	})
+	p.RecountAcme()
+	assertBalance(t, p, 11, 11, 0)
+	for _, fields := range g.Hashes() {
+		assert.LessOrEqual(t, strings.Count(fields["credits"], `"id"`), 1003)
+	}
 }

@@ -31,6 +31,9 @@ type ledger struct {
 
 	// Accounts are in the order in which they are drawn from.
 	Accounts []*account `json:"credits"`
+
+	// Forgot is when the last of the credits ended that have no account, though they may have given something.
+	Forgot int64 `json:"forgot,omitempty"`
 }
 
 type draw struct {
@@ -97,8 +100,8 @@ func (l *ledger) giveBack(amount int64) {
 	for amount > 0 && len(l.Draws) > 0 {
 		last := &l.Draws[len(l.Draws)-1]
 		restored := min(amount, last.Amount)
-		if i := slices.IndexFunc(l.Accounts, func(a *account) bool { return a.ID == last.ID }); i >= 0 {
-			l.Accounts[i].Given -= restored
+		if a := l.account(last.ID); a != nil {
+			a.Given -= restored
 		}
 		if last.Amount, amount = last.Amount-restored, amount-restored; last.Amount == 0 {
 			l.Draws = l.Draws[:len(l.Draws)-1]
@@ -119,14 +122,14 @@ func (l *ledger) moveEnd(end int64) {
 }
 
 // beginSpan takes the terms from the given time until the next boundary. credits are in the
-// order of drawing. One that is no longer among them is remembered, in case it comes back.
+// order of drawing. One that has expired or is no longer among them is remembered, in case it comes back.
 func (l *ledger) beginSpan(at int64, credits []store.Credit) {
 	l.At, l.Until = at, l.End
 	known := make(map[string]*account, len(l.Accounts))
 	for _, a := range l.Accounts {
 		known[a.ID] = a
 	}
-	var accounts []*account
+	var accounts, ended []*account
 	for _, c := range credits {
 		a := cmp.Or(known[c.ID], &account{ID: c.ID})
 		delete(known, c.ID)
@@ -139,17 +142,37 @@ func (l *ledger) beginSpan(at int64, credits []store.Credit) {
 				l.Until = min(l.Until, c.Expires)
 			}
 		}
-		// An expired one is kept for the period, since its end may be put off or its draw refunded.
-		if a.Amount > 0 || a.Given > 0 && !c.HasExpired(l.Start) {
+		if a.Given > 0 && c.HasExpired(at) {
+			ended = append(ended, a)
+		} else if a.Given > 0 || a.Amount > 0 {
 			accounts = append(accounts, a)
 		}
 	}
 	for _, a := range l.Accounts {
-		if known[a.ID] != nil && a.Given > 0 && (a.Expires == 0 || a.Expires > l.Start) && len(accounts) < 2*MaxCredits {
-			a.Amount, accounts = 0, append(accounts, a)
+		if known[a.ID] != nil && a.Given > 0 {
+			a.Amount, ended = 0, append(ended, a)
 		}
 	}
-	l.Accounts = accounts
+	l.Accounts = slices.Concat(accounts, l.keepLatest(ended))
+}
+
+// keepLatest bounds the accounts of credits that have ended.
+func (l *ledger) keepLatest(ended []*account) []*account {
+	end := func(a *account) int64 { return min(cmp.Or(a.Expires, l.At), l.At) }
+	slices.SortStableFunc(ended, func(a, b *account) int { return cmp.Compare(end(b), end(a)) })
+	if len(ended) <= MaxCredits {
+		return ended
+	}
+	l.Forgot = max(l.Forgot, end(ended[MaxCredits]))
+	return ended[:MaxCredits]
+}
+
+// account returns nil if the credit has none.
+func (l *ledger) account(id string) *account {
+	if i := slices.IndexFunc(l.Accounts, func(a *account) bool { return a.ID == id }); i >= 0 {
+		return l.Accounts[i]
+	}
+	return nil
 }
 
 // limit returns the Max under which just what is left is available, and the credits' part of it.

@@ -37,10 +37,7 @@ type Recount struct {
 // Settle enters what was used since the last recount, and sets found's Max and Credits.
 // rebuilt says that the ledger was missing, and that the table shows that credits have given something.
 func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
-	r.Credits = slices.SortedFunc(slices.Values(r.Credits), func(a, b store.Credit) int {
-		never := func(c store.Credit) int64 { return cmp.Or(c.Expires, store.Unlimited) }
-		return cmp.Or(cmp.Compare(never(a), never(b)), cmp.Compare(a.Starts, b.Starts), strings.Compare(a.ID, b.ID))
-	})
+	r.Credits = slices.SortedFunc(slices.Values(r.Credits), drawOrder)
 	l, fromTable, err := r.open()
 	if err == nil {
 		err = r.catchUp(l)
@@ -56,13 +53,13 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	l.beginSpan(r.Now, r.Credits)
 	terms := &store.CreditTerms{Until: l.Until}
 	found.Max, terms.Credit = l.limit()
-	if len(l.Accounts) > 0 || len(l.Draws) > 0 || l.Until < l.End {
+	if len(l.Accounts) > 0 || len(l.Draws) > 0 || l.Until < l.End || l.Forgot != 0 {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
 		terms.Ledger, terms.Used = string(text), l.Used
 	}
 	for _, a := range l.Accounts {
 		left := store.Century
-		if a.Expires != 0 {
+		if a.Expires != 0 && r.Spent != nil { // With no table, nothing else could tell what it has left if its end is put off.
 			left = time.Duration(min(a.Expires-r.Now, store.Century.Milliseconds())) * time.Millisecond
 		}
 		terms.Keep = max(terms.Keep, left)
@@ -71,11 +68,18 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	return rebuilt, nil
 }
 
-// open returns the stored ledger, or else a new one. If the counter was lost, that begins
-// with the first credit that still matters, for the table to fill.
+func drawOrder(a, b store.Credit) int {
+	never := func(c store.Credit) int64 { return cmp.Or(c.Expires, store.Unlimited) }
+	return cmp.Or(cmp.Compare(never(a), never(b)), cmp.Compare(a.Starts, b.Starts), strings.Compare(a.ID, b.ID))
+}
+
+// open returns the stored ledger, or else a new one. If the counter was lost, that is for the table to fill.
 func (r *Recount) open() (l *ledger, fromTable bool, err error) {
 	l = new(ledger)
 	if json.Unmarshal([]byte(r.Stored.Ledger), l) == nil && !slices.Contains(l.Accounts, nil) {
+		if err := r.recall(l); err != nil {
+			return nil, false, err
+		}
 		switch {
 		case !r.Counted && r.Period.Start < l.End: // The store forgets a running period only in a Reset.
 			err = r.reset(l)
@@ -85,22 +89,54 @@ func (r *Recount) open() (l *ledger, fromTable bool, err error) {
 		return l, false, err
 	}
 
-	l = &ledger{Allowance: r.Allowance}
 	r.Stored.Closed, r.Stored.Late = false, nil
 	if r.Spent == nil || r.Counted && r.Stored.Ledger == "" { // The last recount knew of no credit.
+		l = &ledger{Allowance: r.Allowance}
 		l.beginPeriod(r.Period)
 		l.beginSpan(r.Now, nil)
 		return l, false, nil
 	}
-	from := r.Period.Start
+	return r.beginReplay(r.Period.Start), true, nil
+}
+
+// beginReplay returns an empty ledger that begins with the first credit that matters to the period from.
+func (r *Recount) beginReplay(from int64) *ledger {
+	l := &ledger{Allowance: r.Allowance}
 	for _, c := range slices.Backward(r.Credits) { // What an expired one gave, a live one did not.
-		if !c.HasExpired(from) && c.Starts < from {
+		if c.HasExpired(from) {
+			l.Forgot = max(l.Forgot, c.Expires)
+		} else if c.Starts < from {
 			from = r.periodAt(c.Starts).Start
 		}
 	}
 	l.beginPeriod(r.periodAt(from))
 	l.beginSpan(l.Start, r.Credits)
-	return l, true, nil
+	return l
+}
+
+// recall opens accounts for the credits that the ledger may have forgotten, and that have come back.
+// The table tells what they gave until then. With no table they count as used up.
+func (r *Recount) recall(l *ledger) error {
+	var back []*account
+	past := Recount{Now: l.Forgot, Allowance: r.Allowance, Credits: slices.Clone(r.Credits), PeriodAt: r.PeriodAt, Spent: r.Spent}
+	for i, c := range r.Credits {
+		if c.Starts < l.Forgot && c.Amount > 0 && !c.HasExpired(l.At) && l.account(c.ID) == nil {
+			back, past.Credits[i].Expires = append(back, &account{ID: c.ID, Given: c.Amount}), l.Forgot
+		}
+	}
+	if l.Accounts = append(l.Accounts, back...); len(back) == 0 || r.Spent == nil {
+		return nil
+	}
+	slices.SortFunc(past.Credits, drawOrder)
+	past.Period = r.periodAt(past.Now)
+	replay := past.beginReplay(past.periodAt(past.Now - 1).Start)
+	if err := past.catchUp(replay); err != nil {
+		return err
+	}
+	for _, a := range back {
+		a.Given = cmp.Or(replay.account(a.ID), new(account)).Given
+	}
+	return nil
 }
 
 // reset fits the ledger to a counter that starts afresh. A new anchor then holds at once,
