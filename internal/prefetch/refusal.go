@@ -27,10 +27,16 @@ func (l *Pool) Remember(refusal *store.Refusal, asked time.Duration) {
 
 // refusalAnswers reports whether the counter's refusal holds for p too.
 func (c *counter) refusalAnswers(p *store.Part) bool {
-	if p.Rule.Kind.Refills && p.Need() != c.refusal.Need() && p.Need() <= c.refusal.Usage.Max {
+	if p.Need() != c.refusal.Need() && p.Need() <= c.refusal.Usage.Max && moreWaitsLonger(c.refusal) {
 		return false // Its RetryAfter would be too short.
 	}
 	return p.Rule == c.refusal.Rule && p.Need() >= c.refusal.Need()
+}
+
+// moreWaitsLonger reports whether a larger amount may have to wait longer than the one refused. On a sliding
+// limit, a wait of a whole window is for the newest bucket, and only a block can count in a later one.
+func moreWaitsLonger(r *store.Refusal) bool {
+	return r.Rule.Kind.Refills || r.Rule.Kind.Buckets && (r.RetryAfter < r.Rule.Window || r.State == nil || r.State.Blocked > 0)
 }
 
 // rememberedRefusal returns the counter's refusal as it applies to p now.
