@@ -39,6 +39,8 @@ func main() {
 	writeCounters(client)
 	writeBlocks(client)
 	writeIDs(client)
+	writeCredits(client)
+	writeBucket(client)
 	writeSizes(client)
 	writeCache(client)
 	dump(client)
@@ -142,6 +144,41 @@ func writeIDs(client *redis.Client) {
 	open := must(named.Reserve(ctx, acme.ID("open").N(50).Lease(day)))
 	check(open.Report("tokens", 20))
 	check(open.Extend(ctx))
+}
+
+func writeCredits(client *redis.Client) {
+	now := time.Now()
+	credits := []rediscaps.Credit{
+		{ID: "ended", Amount: 30, Starts: anchor, Expires: now.Add(2 * time.Second)},
+		{ID: "year", Amount: 50, Starts: anchor, Expires: anchor.AddDate(1, 0, 0)},
+		{ID: "for ever", Amount: 70, Starts: anchor},
+	}
+	cfg := config(rediscaps.Limit{Namespace: "credited", Name: "tokens", Max: 100, Period: rediscaps.Month})
+	cfg.AnchorFunc = func(context.Context, rediscaps.Key) (time.Time, error) { return anchor, nil }
+	cfg.CreditFunc = func(context.Context, rediscaps.Key) ([]rediscaps.Credit, error) { return credits, nil }
+	credited, late := must(rediscaps.NewCountLimiter(client, cfg)), rediscaps.For("late")
+	check(credited.Spend(ctx, acme.N(110)))
+	check(credited.Spend(ctx, late.N(110)))
+	held := must(credited.Reserve(ctx, late.N(15)))
+	time.Sleep(time.Until(credits[0].Expires.Add(100 * time.Millisecond)))
+	check(held.Commit(ctx)) // No recount follows, so it is in the field "closed".
+	check(credited.Spend(ctx, acme.N(60)))
+	check(credited.Refresh(ctx, acme))
+	check(credited.Spend(ctx, acme.N(5)))
+
+	// This ledger comes from the table, and begins after a credit.
+	cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return 0, nil }
+	credits = []rediscaps.Credit{{ID: "old", Amount: 40, Starts: anchor.AddDate(-1, 0, 0), Expires: anchor.AddDate(0, -6, 0)}}
+	check(must(rediscaps.NewCountLimiter(client, cfg)).Spend(ctx, rediscaps.For("replayed")))
+}
+
+func writeBucket(client *redis.Client) {
+	bucket := must(rediscaps.NewCountLimiter(client, config(
+		rediscaps.Limit{Namespace: "bucket", Name: "calls", Max: 86400, Window: day, Refill: true}, // A token a second.
+	)))
+	check(bucket.Spend(ctx, acme.ID("first").N(500)))
+	time.Sleep(2500 * time.Millisecond)
+	check(bucket.Spend(ctx, acme.N(1000)))
 }
 
 func writeSizes(client *redis.Client) {
