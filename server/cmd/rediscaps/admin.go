@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"crypto/rand"
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"slices"
@@ -144,7 +145,7 @@ allowance is, and what is left carries into later periods. With --id the command
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 2 {
-				return a.editRecord(cmd, args, http.MethodDelete, nil, "credits", revoke)
+				return a.revoke(cmd, args, revoke)
 			}
 			amount, err := strconv.ParseInt(args[3], 10, 64)
 			if err != nil {
@@ -168,6 +169,24 @@ allowance is, and what is left carries into later periods. With --id the command
 	cmd.Flags().StringVar(&expires, "expires", "", "the `TIME` at which what is left is gone (default: never)")
 	cmd.Flags().StringVar(&revoke, "revoke", "", "take back what is left of the credit with this `ID`")
 	return cmd
+}
+
+// revoke fails for an ID that the tenant does not have, which the route takes for a repeat. It sends
+// the deletion even so, since an earlier one may be stored and not yet hold.
+func (a *app) revoke(cmd *cobra.Command, args []string, id string) error {
+	var before tenants.Record
+	data, err := a.send(cmd.Context(), http.MethodGet, tenantPath(args), nil)
+	if err != nil {
+		return err
+	}
+	_ = json.Unmarshal(data, &before) // The next answer is checked.
+	if _, known := before.Credits[id]; known {
+		return a.editRecord(cmd, args, http.MethodDelete, nil, "credits", id)
+	}
+	if _, err := a.send(cmd.Context(), http.MethodDelete, tenantPath(args, "credits", id), nil); err != nil {
+		return err
+	}
+	return fmt.Errorf("%s has no credit %s in %s: rediscaps usage lists its credits", shown(args[1]), shown(id), shown(args[0]))
 }
 
 // adviseID keeps an operator from giving a credit twice, when the first try may have been stored.

@@ -157,6 +157,16 @@ func (g *given[V]) UnmarshalJSON(data []byte) error {
 	return decodeValue(data, &g.value)
 }
 
+// notNull is for a member that may be left out. A client that sends null has lost the value that it meant to send.
+type notNull struct{ into any }
+
+func (n *notNull) UnmarshalJSON(data []byte) error {
+	if isNull(data) {
+		return errors.New("is null: give its value, or leave it out")
+	}
+	return decodeValue(data, n.into)
+}
+
 // checkID checks a tenant or an ID. JSON could not name one that is not UTF-8.
 func checkID(what, id string) error {
 	switch {

@@ -41,7 +41,9 @@ func (s *Service) readCall(r *http.Request, names []string) (_ *call, err error)
 		c         call
 		namespace string
 	)
-	all := fields{"attributes": &c.attributes, "amount": &c.amount, "amounts": &c.amounts, "wait": &c.wait, "lease": &c.lease, "at": &c.at}
+	all := fields{
+		"attributes": &c.attributes, "amount": &notNull{&c.amount}, "amounts": &notNull{&c.amounts}, "wait": &c.wait, "lease": &c.lease, "at": &c.at,
+	}
 	into := fields{"namespace": &namespace, "tenant": &c.tenant, "id": &c.id}
 	for _, name := range names {
 		into[name] = all[name]

@@ -21,7 +21,7 @@ func Healthy(w http.ResponseWriter, _ *http.Request) {
 func Ready(check func(context.Context) error) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		if check(r.Context()) != nil {
-			http.Error(w, "the store does not answer", http.StatusServiceUnavailable)
+			http.Error(w, "the store does not answer, or cannot be written", http.StatusServiceUnavailable)
 			return
 		}
 		Healthy(w, r)

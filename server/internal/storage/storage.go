@@ -26,8 +26,8 @@ const (
 
 // Store is memory, a file or Redis. It is safe for concurrent use.
 type Store struct {
-	client  *redis.Client     // nil unless it is Redis
-	journal *capsbolt.Journal // nil unless it is a file
+	client  *redis.Client   // nil unless it is Redis
+	journal *watchedJournal // nil unless it is a file
 
 	mu       sync.Mutex
 	limiters map[*rediscaps.CountLimiter]bool
@@ -37,11 +37,13 @@ type Store struct {
 func Memory() *Store { return &Store{limiters: map[*rediscaps.CountLimiter]bool{}} }
 
 // Disk opens or creates a file. It fails if another process has it, or if it is damaged.
-func Disk(path string) (_ *Store, err error) {
-	s := Memory()
-	if s.journal, err = capsbolt.Open(path); err != nil {
+func Disk(path string) (*Store, error) {
+	file, err := capsbolt.Open(path)
+	if err != nil {
 		return nil, err
 	}
+	s := Memory()
+	s.journal = &watchedJournal{file: file}
 	return s, nil
 }
 
@@ -122,8 +124,12 @@ func (s *Store) Retire(ctx context.Context, limiter *rediscaps.CountLimiter) err
 	return limiter.Drain(ctx)
 }
 
-// Ready returns an error if the store is a Redis that does not answer within about a second.
+// Ready returns an error if the store is a Redis that does not answer within about a second,
+// or a file that cannot be written.
 func (s *Store) Ready(ctx context.Context) error {
+	if s.journal != nil {
+		return s.journal.ready()
+	}
 	if s.client == nil {
 		return nil
 	}
