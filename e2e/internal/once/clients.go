@@ -13,13 +13,23 @@ import (
 )
 
 // charge draws a call, sees it through, and adds it to the clients' sum.
-func (r *Round) charge(ctx context.Context) error {
+func (r *Round) charge(ctx context.Context) (err error) {
 	c := Call{
 		Method: []Method{methodSpend, methodDo, methodRecord, methodReserve}[rand.N(4)],
 		Tenant: rand.N(tenants), ID: r.ids.Add(1), At: time.Now(),
 		Estimate: 1 + rand.Int64N(history.MostTokens), Used: 1 + rand.Int64N(history.MostTokens),
 		Lease: []time.Duration{20 * time.Millisecond, Lease, time.Hour}[rand.N(3)],
 	}
+	defer func(used int64) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if err != nil {
+			r.unsure[c.Tenant] += used
+		} else {
+			r.sums[c.Tenant] += c.Used
+			r.result.Charges++
+		}
+	}(c.Used)
 	// Some are sent twice at once, as by a client that lost patience, or a queue that delivers again.
 	// Two Spends could both find no row, with a loss of Redis's data between them.
 	var copies errgroup.Group
@@ -33,15 +43,9 @@ func (r *Round) charge(ctx context.Context) error {
 	// A refund needs the ID's record, which the rounds with a table lose.
 	if rand.N(8) == 0 && r.cfg.Postgres == "" {
 		c.Method, c.Used = methodRefund, 0
-		if _, err := r.retry(ctx, c, done); err != nil {
-			return err
-		}
+		_, err = r.retry(ctx, c, done)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.sums[c.Tenant] += c.Used
-	r.result.Charges++
-	return nil
+	return err
 }
 
 // complete returns once the call has been charged. A job is reserved by one process, and run by any.

@@ -30,6 +30,7 @@ type Round struct {
 
 	mu     sync.Mutex
 	sums   [tenants]int64
+	unsure [tenants]int64 // of the calls that failed, which may or may not be charged
 	result Result
 }
 
@@ -67,8 +68,9 @@ func Run(ctx context.Context, cfg Config, faults func(*Round) error) (_ Result, 
 	err = faults(r)
 	r.calm.Store(true)
 	defer time.AfterFunc(patience, func() { giveUp(errors.New("it was never completed")) }).Stop()
-	if err = errors.Join(err, load.Wait()); err == nil {
-		err = r.judge(ctx)
+	// The sums are judged even after a failure, since a broken check of IDs also leaves clients stuck.
+	if err = errors.Join(err, load.Wait()); ctx.Err() == nil {
+		err = errors.Join(r.judge(ctx), err)
 	}
 	return r.result, err
 }
@@ -121,6 +123,10 @@ func (r *Round) judge(ctx context.Context) error {
 
 func (r *Round) compare(ctx context.Context, limits *rediscaps.CountLimiter) (breaches error) {
 	r.result.Off = 0
+	var allUnsure int64
+	for _, unsure := range r.unsure {
+		allUnsure += unsure
+	}
 	for tenant, sum := range r.sums {
 		req := rediscaps.For(history.Tenant(tenant).Name())
 		if err := limits.Refresh(ctx, req); err != nil {
@@ -131,13 +137,14 @@ func (r *Round) compare(ctx context.Context, limits *rediscaps.CountLimiter) (br
 			return errors.Join(fmt.Errorf("read %d of 2 counters", len(counters)), err)
 		}
 		for _, c := range counters {
-			want := sum
+			want, unsure := sum, r.unsure[tenant]
 			if c.Key.Limit == sumLimit {
-				if want = r.result.Sum; tenant > 0 {
+				if want, unsure = r.result.Sum, allUnsure; tenant > 0 {
 					continue
 				}
 			}
-			if r.result.Off += max(c.Used-want, want-c.Used); c.Used != want || c.Reserved != 0 {
+			off := max(0, c.Used-unsure-want, want-c.Used)
+			if r.result.Off += off; off != 0 || c.Reserved != 0 && unsure == 0 {
 				breaches = errors.Join(breaches, fmt.Errorf("%v has %d used and %d reserved, and the clients' sum is %d", c.Key, c.Used, c.Reserved, want))
 			}
 		}
