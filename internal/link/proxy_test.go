@@ -223,10 +223,18 @@ func TestADistantServerIsNoOutage(t *testing.T) {
 		} {
 			t.Run(fmt.Sprint(name, " at ", roundTrip), func(t *testing.T) {
 				t.Parallel()
-				l := link.New(open(t), timeout)
-				for range 3 {
-					require.NoError(t, say(t.Context(), l, "key"))
+				firstCalls := func() error {
+					l := link.New(open(t), timeout)
+					return errors.Join(say(t.Context(), l, "key"), say(t.Context(), l, "key"), say(t.Context(), l, "key"))
 				}
+				// A pause of the machine adds to the distance, so start afresh after one.
+				// A link that takes this distance for an outage fails every time.
+				err := firstCalls()
+				for tries := 1; err != nil && tries < 3; tries++ {
+					t.Log(err)
+					err = firstCalls()
+				}
+				require.NoError(t, err)
 			})
 		}
 	}

@@ -62,12 +62,18 @@ func TestUnlimitedCreatesNeverCallCounter(t *testing.T) {
 	}
 }
 
+// rareRecounts is for a test that counts the calls of Counter. On a real server and a
+// busy machine, the default RecheckAfter can pass by itself.
+func rareRecounts(cfg *rediscaps.CountConfig) {
+	cfg.RefreshEvery, cfg.RecheckAfter = rig.GatewayRefresh, rig.GatewayRecheck
+}
+
 func TestAThousandCallersCreateExactlyTheLimit(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(100))
 	var processes []*rig.Process
 	for range 4 {
-		processes = append(processes, s.Start(), s.Start(rig.Unobserved))
+		processes = append(processes, s.Start(rareRecounts), s.Start(rareRecounts, rig.Unobserved))
 	}
 	errs := rig.Together(1000, func(i int) error { return processes[i%8].Create(rig.Acme) })
 
@@ -120,7 +126,7 @@ func TestCreatesThatDoNotSucceedCostNothing(t *testing.T) {
 func TestRefusalsCostNoCounterCallAndWriteNothing(t *testing.T) {
 	t.Parallel()
 	s := rig.NewShop(t, rig.Projects(1))
-	p := s.Start()
+	p := s.Start(rareRecounts)
 	p.MustCreate(rig.Acme, 1)
 	before := s.Hashes()
 	for range 50 {
@@ -129,7 +135,7 @@ func TestRefusalsCostNoCounterCallAndWriteNothing(t *testing.T) {
 	assert.Equal(t, 1, s.Table.Calls())
 	assert.Equal(t, before, s.Hashes())
 
-	s.Advance(rig.RecheckAfter)
+	s.Advance(rig.GatewayRecheck)
 	assert.Zero(t, rig.Granted(t, rig.Together(50, func(int) error { return p.Create(rig.Acme) })))
 	assert.Equal(t, 2, s.Table.Calls(), "one recheck serves them all")
 }
