@@ -112,7 +112,7 @@ func TestRoomGoesToThoseWhoCameFirst(t *testing.T) {
 
 func TestAQueueDrainsWhateverItsAnswersAre(t *testing.T) {
 	for name, answer := range map[string]func(*store.Part) error{
-		"a grant with no usage": func(p *store.Part) error { p.Usage.Max = store.Unlimited; return nil },
+		"a grant with no usage": func(p *store.Part) error { p.Usage.Max = store.Unlimited; return nil }, //nolint:unparam // the other answers fail
 		"an error":              func(*store.Part) error { return errors.New("it failed") },
 		"a refusal for good": func(p *store.Part) error {
 			return &store.Refusal{Part: store.Part{Counter: p.Counter, Amount: p.Amount}}
