@@ -78,6 +78,9 @@ func (l *CountLimiter) Do(ctx context.Context, req Request, create func(context.
 	if create == nil {
 		return configErrorf("Do's create function is nil")
 	}
+	if quick, counter := l.beginQuickly(ctx, &req); quick != nil {
+		return quick.run(counter, create)
+	}
 	w, err := l.begin(ctx, &req)
 	if err != nil {
 		return err

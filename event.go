@@ -48,7 +48,7 @@ type Event struct {
 
 	// Duration is how long the operation took. For a size check on a stream it
 	// includes reading the stream.
-	// It is 0 for a commit or cancel that did not leave the process.
+	// It can be 0 for a grant, commit or cancel that did not leave the process.
 	Duration time.Duration
 
 	// Err is the refusal or failure, or for a fallback what was wrong with Redis,

@@ -111,6 +111,7 @@ func (l *limiter) setLimits(limits []Limit) error {
 		names, next.globals = append(names, r.Name), next.globals || r.Global
 	}
 	next.owners = store.NameList(names)
+	next.quick = len(limits) == 1 && limits[0].Unit == "" && l.engine.HasQuickPath(next.rules[0])
 	l.rules.Store(next)
 	return nil
 }

@@ -17,6 +17,7 @@ type ruleSet struct {
 
 	owners  string
 	globals bool
+	quick   bool // it is one cap, which Do may try on its short path
 }
 
 // Named implements [quota.Rules], as do the next two.

@@ -64,7 +64,9 @@ func errAfterEnd(method string) error {
 }
 
 // String keeps a log line from printing the reservation.
-func (w *work) String() string { return "rediscaps work context" }
+func (w *work) String() string { return workContextName }
+
+const workContextName = "rediscaps work context"
 
 func (l *CountLimiter) begin(ctx context.Context, req *Request) (*work, error) {
 	r := spareReservations.Get().(*Reservation) //nolint:forcetypeassert // the pool makes nothing else

@@ -27,16 +27,7 @@ func (st step) hold(c *counter, p *store.Part, how *store.Step) {
 	if c.bound == 0 && p.Rule.Kind.Slots { // This spares the first refusal a sweep.
 		c.due = st.now + p.Rule.Lease
 	}
-	r := st.spare
-	if r == nil {
-		r = &reservation{shard: st.shard}
-	}
-	st.spare, st.lastID = r.next, st.lastID+1
-	r.counter, r.id, r.amount, r.next = c, st.lastID, c.raise(p.Amount), c.reservations
-	if c.reservations = r; r.next != nil {
-		r.next.prev = r
-	}
-	st.lease(r, p, how.LeaseOf(p))
+	r := st.reserve(c, p.Counter, p.Amount, how.LeaseOf(p))
 
 	// A budget needs its lease, since each renewal stores the report.
 	if p.Ticket = (store.Ticket{ID: r.id, Leased: true, Kept: how.Watched && how.Record == nil && !p.Rule.Kind.Metered}); p.Ticket.Kept {
@@ -49,9 +40,23 @@ func (st step) hold(c *counter, p *store.Part, how *store.Step) {
 	st.stored[r.id] = r
 }
 
-func (st step) lease(r *reservation, p *store.Part, lease time.Duration) {
+func (st step) reserve(c *counter, id store.Counter, amount int64, lease time.Duration) *reservation {
+	r := st.spare
+	if r == nil {
+		r = &reservation{shard: st.shard}
+	}
+	st.spare, st.lastID = r.next, st.lastID+1
+	r.counter, r.id, r.amount, r.next = c, st.lastID, c.raise(amount), c.reservations
+	if c.reservations = r; r.next != nil {
+		r.next.prev = r
+	}
+	st.lease(r, id, lease)
+	return r
+}
+
+func (st step) lease(r *reservation, id store.Counter, lease time.Duration) {
 	if r.deadline = st.now + lease; r.counter.expires <= r.deadline {
-		st.keep(p.Counter, r.counter, lease-p.Rule.Lease+p.Rule.Keep)
+		st.keep(id, r.counter, lease-id.Rule.Lease+id.Rule.Keep)
 	}
 	r.counter.due = min(r.counter.due, r.deadline)
 }
@@ -100,6 +105,18 @@ func (r *reservation) Apply(_ context.Context, s store.Step) error {
 	return nil
 }
 
+// CommitQuickly implements [store.QuickReservation].
+func (r *reservation) CommitQuickly(id uint64, _ int64) bool {
+	r.shard.mu.Lock()
+	defer r.shard.mu.Unlock()
+	c := r.counter
+	if c == nil || r.id != id {
+		return false
+	}
+	c.settled += r.shard.remove(r)
+	return true
+}
+
 func (st step) endReservation(c *counter, p *store.Part) (charge store.Ticket) {
 	r := st.find(c, p)
 	switch p.Lost = p.Lost || r == nil; {
@@ -131,7 +148,7 @@ func (st step) renew(c *counter, p *store.Part, how *store.Step) {
 	if r.amount += c.raise(max(0, p.Used-r.amount)); p.Used != store.NoCount {
 		r.progress = &progress{used: p.Used, at: st.wallTime(), found: p.Ticket.Found}
 	}
-	st.lease(r, p, how.LeaseOf(p))
+	st.lease(r, p.Counter, how.LeaseOf(p))
 }
 
 // sweep drops the reservations whose leases have run out.

@@ -44,6 +44,21 @@ func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
 	return granted, nil
 }
 
+// TakeQuickly implements [store.QuickSource]. It leaves to Take a cap that is unlimited, or due for a recount.
+func (s *Store) TakeQuickly(_ context.Context, id store.Counter, amount int64) (q store.Quick, _ store.Usage) {
+	st := s.begin(id.Tenant)
+	defer st.mu.Unlock()
+	c := st.load(id)
+	last := c.recountFor(st, id.Rule)
+	most := limit(id.Rule, last)
+	if last == nil || last.age(st, id.Rule) >= id.Rule.RefreshAhead() || most == store.Unlimited || amount > most-c.bound {
+		return q, store.Usage{}
+	}
+	r := st.reserve(c, id, amount, id.Rule.Lease)
+	r.deadline = never
+	return store.Quick{Source: r, ID: r.id}, c.usage(id.Rule, most)
+}
+
 func (st step) fits(c *counter, p *store.Part, force bool) bool {
 	rule := p.Rule
 	last := c.recountFor(st, rule)
@@ -77,12 +92,17 @@ func (st step) grant(c *counter, p *store.Part, how *store.Step) {
 		p.State = c.state(st, rule, p.Amount)
 		p.Ticket.Found = p.State.Found
 	}
-	p.Usage = store.Usage{Max: most, Used: c.settled, Reserved: c.bound - c.settled, ResetsIn: c.kind.resetsIn(st, rule)}
+	p.Usage = c.usage(rule, most)
+	p.Usage.ResetsIn = c.kind.resetsIn(st, rule)
+}
+
+// usage is the likely one, under the given limit.
+func (c *counter) usage(rule *store.Rule, most int64) store.Usage {
+	used := c.settled - c.overlap
 	if rule.Kind.Counted {
-		p.Usage.Used = max(0, c.settled-c.freed-c.doubled)
-	} else {
-		p.Usage.Used -= c.overlap
+		used = max(0, c.settled-c.freed-c.doubled)
 	}
+	return store.Usage{Max: most, Used: used, Reserved: c.bound - c.settled}
 }
 
 // pastCharger is a kind that tells by itself where usage of a given age belongs. The

@@ -32,28 +32,47 @@ func (b *block) runningOut(now time.Duration) bool {
 	return now >= b.renewAt || b.left() <= b.part.Amount/2
 }
 
-// draw hands out the part's amount.
-func (b *block) draw(ctx context.Context, p *store.Part, now time.Duration) {
-	c, ticket := b.counter, &b.part.Ticket
-	b.drawn.Total += p.Amount
-	p.Source, p.Usage = b, b.part.Usage
-	p.Ticket = store.Ticket{Leased: ticket.Leased, Kept: true, Charged: ticket.Charged, Epoch: ticket.Epoch, At: ticket.At}
+// draw hands out an amount, and returns the counter's usage with it. need is a part's Need.
+func (b *block) draw(ctx context.Context, amount, need int64, now time.Duration) store.Usage {
+	c, usage := b.counter, b.part.Usage
+	b.drawn.Total += amount
 	switch {
-	case ticket.Leased:
-		b.drawn.Running += p.Amount
-		p.Usage.Used += b.created
-		p.Usage.Reserved += b.drawn.Running - b.part.Amount
-	case ticket.Charged:
-		p.Usage.Used -= b.left()
-		p.Usage.ResetsIn = max(time.Millisecond, p.Usage.ResetsIn-(now-b.asked))
+	case b.part.Ticket.Leased:
+		b.drawn.Running += amount
+		usage.Used += b.created
+		usage.Reserved += b.drawn.Running - b.part.Amount
+	case b.part.Ticket.Charged:
+		usage.Used -= b.left()
+		usage.ResetsIn = max(time.Millisecond, usage.ResetsIn-(now-b.asked))
 	}
 
 	c.draws, c.lastDraw = c.draws+1, now
-	if c.noteDemand(p, now); b.left() <= 0 {
+	if c.noteDemand(need, now); b.left() <= 0 {
 		b.close()
 	}
 	if b.runningOut(now) {
-		c.fetch(ctx, p, now)
+		c.fetch(ctx, b.part.Counter, need, now)
+	}
+	return usage
+}
+
+// CommitQuickly implements [store.QuickReservation], and takes the lock.
+func (b *block) CommitQuickly(_ uint64, amount int64) bool {
+	s := b.counter.shard
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	b.counter.draws--
+	b.endCreate(amount, amount)
+	return true
+}
+
+// endCreate ends a draw on a cap.
+func (b *block) endCreate(amount, created int64) {
+	b.drawn.Running -= amount
+	b.drawn.Created += created
+	b.drawn.Failed += amount - created
+	if b.created += created; b.closed {
+		b.tellStore()
 	}
 }
 
@@ -82,13 +101,8 @@ func (b *block) endDraw(p *store.Part) (urgent *task, excess charge) {
 	b.counter.draws--
 	switch p.Source = nil; {
 	case p.Ticket.Leased:
-		b.drawn.Running -= p.Amount
-		b.drawn.Created += p.Used
-		b.drawn.Failed += p.Amount - p.Used
-		if b.created += p.Used; b.closed {
-			if b.tellStore(); p.Used < p.Amount {
-				urgent = b.returning
-			}
+		if b.endCreate(p.Amount, p.Used); b.closed && p.Used < p.Amount {
+			urgent = b.returning
 		}
 	case !p.Ticket.Charged || p.Used == p.Amount:
 	case b.closed || b.counter.shard.pool.Now() >= b.ends: // The block's window may be over.

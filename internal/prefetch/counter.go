@@ -59,7 +59,7 @@ func (c *counter) idle(now time.Duration) bool {
 }
 
 // noteDemand returns the demand before this amount.
-func (c *counter) noteDemand(p *store.Part, now time.Duration) int64 {
+func (c *counter) noteDemand(need int64, now time.Duration) int64 {
 	if age, life := now-c.spanBegan, c.shard.pool.life; age >= life {
 		if c.lastDemand = c.demand; age >= 2*life {
 			c.lastDemand = 0
@@ -67,20 +67,20 @@ func (c *counter) noteDemand(p *store.Part, now time.Duration) int64 {
 		c.demand, c.spanBegan = 0, now
 	}
 	before := max(c.demand, c.lastDemand)
-	c.demand = min(c.demand+p.Need(), store.MaxAmount)
+	c.demand = min(c.demand+need, store.MaxAmount)
 	return before
 }
 
-// blockFor returns a block that can serve p, or nil. c may be nil.
-func (c *counter) blockFor(p *store.Part, now time.Duration) *block {
+// blockFor returns a block that has the room needed, or nil. c may be nil.
+func (c *counter) blockFor(rule *store.Rule, need int64, now time.Duration) *block {
 	for c != nil && len(c.open) > 0 {
 		b := c.open[0]
 		// A block was given under its rule's limit, so new limits end it.
-		usable := now < b.ends && b.part.Rule == p.Rule
-		if usable && p.Need() <= b.left() {
+		usable := now < b.ends && b.part.Rule == rule
+		if usable && need <= b.left() {
 			return b
 		}
-		if usable && (len(c.open) == 1 || p.Need() > c.open[1].left()) {
+		if usable && (len(c.open) == 1 || need > c.open[1].left()) {
 			break // Smaller requests can still use it.
 		}
 		b.close()
@@ -89,16 +89,16 @@ func (c *counter) blockFor(p *store.Part, now time.Duration) *block {
 }
 
 // fetch asks for the next block in the background, unless one is there or on its way.
-func (c *counter) fetch(ctx context.Context, p *store.Part, now time.Duration) {
+func (c *counter) fetch(ctx context.Context, id store.Counter, need int64, now time.Duration) {
 	if c.fetching != nil || len(c.open) > 1 || now < c.paused {
 		return
 	}
-	if len(c.open) == 1 && !c.open[0].runningOut(now) && p.Need() <= c.open[0].left() {
+	if len(c.open) == 1 && !c.open[0].runningOut(now) && need <= c.open[0].left() {
 		return
 	}
-	wanted := store.Part{Counter: p.Counter}
+	wanted := store.Part{Counter: id}
 	if wanted.Amount = headroom * max(c.demand, c.lastDemand); c.lastAmount > 0 {
-		wanted.Amount = max(wanted.Amount, leastRequests*p.Need())
+		wanted.Amount = max(wanted.Amount, leastRequests*need)
 	}
 	wanted.Amount = min(wanted.Amount, store.MaxAmount)
 	l, told := c.shard.pool, c.told
@@ -147,7 +147,7 @@ func (l *Pool) longestLife(rule *store.Rule) time.Duration {
 	return l.life
 }
 
-// noteChange forgets a refusal that may no longer part.
+// noteChange forgets a refusal that may no longer hold.
 func (c *counter) noteChange() {
 	c.changed, c.refusal, c.refusalEnds = c.shard.pool.Now(), nil, 0
 }

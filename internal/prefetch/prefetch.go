@@ -93,16 +93,34 @@ func (l *Pool) Draw(ctx context.Context, parts []store.Part, remembered bool) (l
 		if c != nil && remembered && now < c.refusalEnds && c.refusalAnswers(p) {
 			return nil, c.rememberedRefusal(p, now)
 		}
-		if b := c.blockFor(p, now); b != nil {
+		if b := c.blockFor(p.Rule, p.Need(), now); b != nil {
 			blocks = append(blocks, b)
 		} else {
 			lacking = append(lacking, *p)
 		}
 	}
 	for i := 0; len(lacking) == 0 && i < len(parts); i++ {
-		blocks[i].draw(ctx, &parts[i], now)
+		p, b := &parts[i], blocks[i]
+		whole := &b.part.Ticket
+		p.Source, p.Ticket = b, store.Ticket{Leased: whole.Leased, Kept: true, Charged: whole.Charged, Epoch: whole.Epoch, At: whole.At}
+		p.Usage = b.draw(ctx, p.Amount, p.Need(), now)
 	}
 	return lacking, nil
+}
+
+// TakeQuickly implements [store.QuickSource].
+func (l *Pool) TakeQuickly(ctx context.Context, id store.Counter, amount int64) (q store.Quick, _ store.Usage) {
+	s := l.lock(id)
+	defer s.mu.Unlock()
+	c, now := s.find(id), l.Now()
+	if c == nil || now < c.refusalEnds {
+		return q, store.Usage{}
+	}
+	b := c.blockFor(id.Rule, amount, now)
+	if b == nil || !b.part.Ticket.Leased {
+		return q, store.Usage{}
+	}
+	return store.Quick{Source: b}, b.draw(ctx, amount, amount, now)
 }
 
 // IsDrawn reports whether the part came from a block.
@@ -126,8 +144,8 @@ func (l *Pool) NoteGrant(ctx context.Context, parts []store.Part, fetch bool) {
 		}
 		if fetch {
 			c, now := s.counter(p.Counter), l.Now()
-			if c.noteDemand(p, now) > 0 && (p.Rule.Shadow || p.Usage.Available()/leastRoom >= p.Need()) {
-				c.fetch(ctx, p, now)
+			if c.noteDemand(p.Need(), now) > 0 && (p.Rule.Shadow || p.Usage.Available()/leastRoom >= p.Need()) {
+				c.fetch(ctx, p.Counter, p.Need(), now)
 			}
 		}
 		s.mu.Unlock()
@@ -145,7 +163,7 @@ func (l *Pool) Await(ctx context.Context, parts []store.Part) bool {
 		c, now := s.find(p.Counter), l.Now()
 		dependable := c != nil && c.lastAmount >= max(p.Need(), 1) && now >= c.paused
 		if dependable {
-			if c.fetch(ctx, p, now); c.fetching != nil {
+			if c.fetch(ctx, p.Counter, p.Need(), now); c.fetching != nil {
 				tasks = append(tasks, c.fetching)
 			}
 		}

@@ -60,7 +60,8 @@ type Engine struct {
 	Config
 	began time.Time
 
-	blocks    *prefetch.Pool // nil without Prefetch
+	blocks    *prefetch.Pool    // nil without Prefetch
+	quick     store.QuickSource // the blocks, a local store, or nil
 	queues    queues
 	keepalive keepalive
 	recounts  recounts
@@ -84,6 +85,9 @@ func New(cfg Config) *Engine {
 	e.outbox.open(e.sendBacklog, func(ctx context.Context, c store.Counter) error { return e.apply(ctx, c, store.Expire) })
 	if _, ok := cfg.Store.(store.BlockStore); ok && cfg.Prefetch > 0 {
 		e.blocks = prefetch.New(supplier{e}, cfg.Prefetch)
+		e.quick = e.blocks
+	} else {
+		e.quick, _ = cfg.Store.(store.QuickSource)
 	}
 	return e
 }
