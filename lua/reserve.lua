@@ -17,10 +17,11 @@
 --            lease      in place of the rules'
 --            guarded    each request has a record
 -- ARGV[3..]  the guard of each record
--- Reply    for each group: with records, for each request 0 or the record that stops it.
---          Then, unless all are stopped: how many of the others were granted, and the
---          state of each counter; or ALL_GRANTED and each kind's brief usage, if there
---          is no more to say; or AHEAD
+-- Reply    how many groups the short path has granted, and the brief usage of each.
+--          For each further group: with records, for each request 0 or the record that
+--          stops it. Then, unless all are stopped: how many of the others were granted,
+--          and the state of each counter; or ALL_GRANTED and each kind's brief usage,
+--          if there is no more to say; or AHEAD
 --
 -- include: number, server, cap_usage
 
@@ -28,57 +29,55 @@ local ALL_GRANTED, AHEAD = -1, -2
 local MOST_AHEAD = 60000
 local SEATS = 'abcdefghijklmnopqrstuvwxyzABCDEF'
 
+-- The reply so far, the terms in force, and the places in the input and in KEYS.
+local progress = { rules = cjson.decode(ARGV[1]), input = cjson.decode(ARGV[2]), reply = { 0 }, at = 4, step = 1 }
+
 -- The short path, for the usual group: one cap that was counted lately, and that has
 -- room for all. It only ever grants. From the first group that is in any doubt, the
--- rest of the script decides. It returns the call's progress: the reply so far, the
--- terms in force, and the places in the input and in KEYS.
-local function grant_usual(rules, input)
-  local reply, size = {}, 0
-  local at, step, terms = 4, 1, nil
-  local call, match, format, tonumber = redis.call, string.match, string.format, tonumber
-  local rule, pattern, amount
+-- rest of the script decides. A missing or broken field is such a doubt: it raises an error.
+local function grant_usual()
+  local call, match, format, type, keys = redis.call, string.match, string.format, type, KEYS
+  local input, reply, size, at, step = progress.input, progress.reply, 1, progress.at, progress.step
+  local rule, pattern, amount, layout
   while input[at] do
     if type(input[at]) == 'table' then
-      terms = input[at]
-      rule = rules[terms[2]]
+      local terms = input[at]
+      progress.terms = terms
+      rule = progress.rules[terms[2]]
+      amount = terms[3]
       at = at + 1
-      if #terms > 5 or terms[1] or rule.kind ~= 'cap' or rule.static or rule.since or rule.outage then
-        break
+      if #terms > 5 or terms[1] or rule.kind ~= 'cap' or rule.static or rule.since or rule.outage or amount == 0 then
+        return
       end
       pattern = basis_pattern(rule)
-      amount = terms[3]
+      layout = digits(amount) .. ' %d %s'
     end
-    local key, wanted, id = KEYS[step], input[at], input[at + 1]
-    local fields = rule.observed
-      and redis.pcall('HMGET', key, 'clock', 'bound', 'basis', id, 'settled', 'freed', 'doubled')
-      or redis.pcall('HMGET', key, 'clock', 'bound', 'basis', id)
-    local clock, bound = tonumber(fields[1]), tonumber(fields[2])
-    local began, max = match(fields[3] or '', pattern)
-    if not (began and clock and bound) or fields[4] or bound < 0 or clock > LARGEST or (clock + bound) % 1 ~= 0 then
-      break
-    end
-    local ttl = call('PTTL', key)
-    local now = clock - ttl
+    local key, wanted, id = keys[step], input[at], input[at + 1]
+    local fields = rule.observed and call('HMGET', key, 'clock', 'bound', 'basis', id, 'settled', 'freed', 'doubled')
+      or call('HMGET', key, 'clock', 'bound', 'basis', id)
+    local clock, before, ttl = fields[1] + 0, fields[2] + 0, call('PTTL', key)
+    local began, max = match(fields[3], pattern)
+    local now, bound = clock - ttl, before + amount * wanted
     local age = now - began
     max = rule.max or max + 0
-    bound = bound + amount * wanted
-    if ttl <= rule.lease or age < 0 or age >= rule.ahead or bound > max or amount == 0 then
-      break
+    if fields[4] or before < 0 or clock > LARGEST or (clock + before) % 1 ~= 0
+      or ttl <= rule.lease or age < 0 or age >= rule.ahead or bound > max then
+      return
     end
     call('HSET', key, 'bound', format('%d', bound),
-      id, format('%d %d %s', amount, now + rule.lease, wanted == 1 and 'a' or string.sub(SEATS, 1, wanted)))
-    size = size + 1
-    reply[size] = ALL_GRANTED
+      id, format(layout, now + rule.lease, wanted == 1 and 'a' or string.sub(SEATS, 1, wanted)))
     if rule.observed then
       size = brief_cap(reply, size, max, bound, fields)
     end
     at = at + 2
     step = step + 1
+    progress.at = at
+    progress.step = step
   end
-  return { reply = reply, terms = terms, at = at, step = step, rules = rules, input = input }
 end
 
-local progress = grant_usual(cjson.decode(ARGV[1]), cjson.decode(ARGV[2]))
+pcall(grant_usual)
+progress.reply[1] = progress.step - 1
 if not progress.input[progress.at] then
   return progress.reply
 end

@@ -31,6 +31,15 @@ func (r *reply) number() int64 {
 	return n
 }
 
+// skip reads the next number only if it is n.
+func (r *reply) skip(n int64) bool {
+	if len(r.rest) == 0 || r.rest[0] != n {
+		return false
+	}
+	r.rest = r.rest[1:]
+	return true
+}
+
 // text reads a text, or the number that a script gives in place of none.
 func (r *reply) text() (text string, ok bool) {
 	if len(r.rest) > 0 {

@@ -99,10 +99,14 @@ func writeSettlements(args *link.Args, ops []*op) {
 
 func readSettlements(cmd *redis.Cmd, ops []*op) error {
 	reply, err := readReply(cmd)
-	for all := ops[0].settlements; err == nil && len(all) > 0; {
-		var entry []settlement
-		entry, all = nextEntry(all)
-		lost := reply.number()
+	for all, place := ops[0].settlements, int64(1); err == nil && len(all) > 0; place++ {
+		var (
+			entry []settlement
+			lost  int64
+		)
+		if entry, all = nextEntry(all); reply.skip(place) {
+			lost = reply.number()
+		}
 		for position, s := range entry {
 			markApplied(s.Part, lost>>position&1 == 1)
 		}

@@ -159,12 +159,12 @@ func readReserves(cmd *redis.Cmd, ops []*op) error {
 	if err != nil {
 		return err
 	}
-	for rest := ops; len(rest) > 0; {
+	for rest, usual := ops, reply.number(); len(rest) > 0; usual-- {
 		size := 1
 		for size < len(rest) && rest[size].id == rest[0].id {
 			size++
 		}
-		readGroup(&reply, rest[:size])
+		readGroup(&reply, rest[:size], usual > 0)
 		rest = rest[size:]
 	}
 	if err := reply.end(nil); err != nil {
@@ -178,14 +178,18 @@ func readReserves(cmd *redis.Cmd, ops []*op) error {
 }
 
 // readGroup gives each request the numbers that it would have had if it had come
-// alone: without the grants that followed it in its group.
-func readGroup(reply *reply, group []*op) {
+// alone: without the grants that followed it in its group. A usual group
+// was granted by the script's short path.
+func readGroup(reply *reply, group []*op, usual bool) {
 	if group[0].Record != nil {
 		if group = slices.DeleteFunc(slices.Clone(group), func(o *op) bool { return !o.readGuard(reply) }); len(group) == 0 {
 			return
 		}
 	}
-	granted := int(reply.number())
+	granted := allGranted
+	if !usual {
+		granted = int(reply.number())
+	}
 	if granted == ahead {
 		for _, o := range group {
 			o.err = store.ErrAhead
