@@ -186,13 +186,18 @@ kind_builders.budget = function()
   -- A charge that came while no period was known has its own time as its epoch.
   function budget.take_back(counter, amount, epoch, reset)
     local in_period = counter.ends == 0 and counter.start >= epoch or counter.start <= epoch and epoch < counter.ends
-    if in_period and reset == (counter.reset or 0) then
-      counter.refunded = math.min(counter.refunded + amount, LARGEST)
-      counter.refunded_at = wall_time()
-      budget.refund(counter, amount, counter.epoch)
-      if counter.missed > 0 or counter.credit then -- A count may have found its row, or a credit paid for it.
-        redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
-      end
+    local charged = reset == (counter.reset or 0) -- After a Reset, only a count can have found it again.
+    if not in_period or not charged and counter.missed == 0 then
+      return
+    end
+    counter.refunded = math.min(counter.refunded + amount, LARGEST)
+    counter.refunded_at = wall_time()
+    if counter.credit then
+      close_terms(counter)
+    end
+    budget.refund(counter, charged and amount or 0, counter.epoch)
+    if counter.missed > 0 or counter.credit then -- A count may have found its row, or a credit paid for it.
+      redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
     end
   end
 

@@ -2,21 +2,27 @@
 --
 -- The field credits is that package's ledger. The field credit has the time until which
 -- the last recount's limit holds, and the credits' part of that limit. Once that time has
--- passed, the field closed has the usage at that moment, and then ";TIME AMOUNT" for each
--- later change, until the next recount.
+-- passed, or a refund has come, the field closed has the usage at that moment, and then
+-- ";TIME AMOUNT" for each later change, until the next recount.
 --
 -- include: counter
 
 local MAX_LATE = 64
+
+local function close_terms(counter)
+  if not counter.closed then
+    counter.closed = digits(counter.settled - counter.overlap)
+    counter.unsaved = true
+  end
+end
 
 -- decode_credits needs the usage as it was before any period ended.
 local function decode_credits(counter, terms, closed)
   local trusted, credit = string.match(terms or '', '^(%d+) (%d+)$')
   counter.credit = tonumber(credit) or false
   counter.closed = trusted and closed or false
-  if trusted and not closed and tonumber(trusted) <= wall_time() then
-    counter.closed = digits(counter.settled - counter.overlap)
-    counter.unsaved = true
+  if trusted and tonumber(trusted) <= wall_time() then
+    close_terms(counter)
   end
   if counter.closed then
     counter.age = false

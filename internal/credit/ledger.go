@@ -77,6 +77,20 @@ func (l *ledger) enter(used int64) {
 	l.Used = used
 }
 
+// follow adds the changes before a time to used, and returns the later ones. It enters each refund
+// after the usage before it, since their sum would hide which credit the refund restores.
+func (l *ledger) follow(used int64, changes []store.Charge, until int64) (int64, []store.Charge) {
+	for ; len(changes) > 0 && changes[0].At < until; changes = changes[1:] {
+		amount := changes[0].Amount
+		if amount < 0 {
+			l.enter(max(l.Used, used))
+			l.enter(l.Used + amount)
+		}
+		used += amount
+	}
+	return used, changes
+}
+
 func (l *ledger) charge(amount int64) {
 	amount -= min(amount, l.allowanceRest())
 	for _, a := range l.Accounts {

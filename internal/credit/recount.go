@@ -180,7 +180,7 @@ func (r *Recount) periodAt(at int64) store.Period {
 	return period
 }
 
-// catchUp enters the usage at each boundary that has passed.
+// catchUp enters the usage at each boundary that has passed, and at each refund.
 func (r *Recount) catchUp(l *ledger) error {
 	used, late := l.Used, r.Stored.Late
 	if r.Stored.Closed {
@@ -188,9 +188,7 @@ func (r *Recount) catchUp(l *ledger) error {
 	}
 	late = slices.SortedStableFunc(slices.Values(late), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) })
 	for l.Until <= r.Now {
-		for ; len(late) > 0 && late[0].At < l.Until; late = late[1:] {
-			used += late[0].Amount
-		}
+		used, late = l.follow(used, late, l.Until)
 		// The table matters where a credit could pay for it, or in the period that is running.
 		if r.Spent != nil && (l.creditRest() > 0 || l.Until < l.End || l.Start == r.Period.Start) {
 			spent, err := r.Spent(store.Period{Start: l.Start, End: l.Until})
@@ -216,6 +214,7 @@ func (r *Recount) catchUp(l *ledger) error {
 		}
 		l.beginSpan(at, r.Credits)
 	}
+	l.follow(used, late, store.Unlimited)
 	return nil
 }
 

@@ -38,9 +38,9 @@ func (st step) apply(c *counter, p *store.Part, how *store.Step) (charge store.T
 		}
 	case store.Refund:
 		if b, ok := c.kind.(*budget); ok {
-			b.takeBack(c, p)
+			b.takeBack(st, c, p)
 		} else {
-			c.kind.refund(c, p.Rule, p.Amount, p.Ticket)
+			c.kind.refund(st, c, p.Rule, p.Amount, p.Ticket)
 		}
 	case store.Renew:
 		st.renew(c, p, how)
@@ -71,7 +71,7 @@ func (st step) end(c *counter, p *store.Part) (charge store.Ticket) {
 	} else if more > 0 {
 		charge = c.kind.charge(st, c, p.Counter, more, p.Ticket.Found)
 	} else {
-		c.kind.refund(c, p.Rule, -more, p.Ticket)
+		c.kind.refund(st, c, p.Rule, -more, p.Ticket)
 	}
 	if p.Action == store.Rollback && c.bound == 0 && p.Rule.Static { // Refusals must fill no memory.
 		delete(st.counters, p.Key())

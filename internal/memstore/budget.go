@@ -55,8 +55,8 @@ func (b *budget) setOverlap(c *counter, overlap int64) {
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.peakBefore = b.peak
 	now := st.wallTime()
-	if b.credits != nil && !b.credits.log.Closed && b.credits.until <= now {
-		b.credits.log.Closed, b.credits.log.UsedThen, c.last = true, c.settled-c.overlap, recount{}
+	if b.credits != nil && b.credits.until <= now {
+		b.credits.close(c)
 	}
 	if b.period.End == 0 || now < b.period.End {
 		return
@@ -132,29 +132,36 @@ func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress
 }
 
 // takeBack is a refund for work that was done.
-func (b *budget) takeBack(c *counter, p *store.Part) {
+func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	epoch := p.Ticket.Epoch
 	inPeriod := b.period.End == 0 && b.period.Start >= epoch || b.period.Start <= epoch && epoch < b.period.End
-	if !inPeriod || p.Extras().Reset != b.resets {
+	charged := p.Extras().Reset == b.resets // After a Reset, only a count can have found it again.
+	if !inPeriod || !charged && b.missed == 0 {
 		return
 	}
-	b.refunded = min(b.refunded+p.Amount, store.MaxAmount)
-	if b.refund(c, p.Rule, p.Amount, store.Ticket{Epoch: b.period.Start}); b.missed > 0 || b.credits != nil {
-		// A count may have found its row, or a credit paid for it.
+	if b.refunded = min(b.refunded+p.Amount, store.MaxAmount); b.credits != nil {
+		b.credits.close(c)
+	}
+	if charged {
+		b.lower(c, p.Amount, st.wallTime())
+	}
+	if b.missed > 0 || b.credits != nil { // A count may have found its row, or a credit paid for it.
 		c.last, c.lock = recount{}, nil
 	}
 }
 
-func (b *budget) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
+func (b *budget) refund(st step, c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
 	if ticket.Epoch == b.period.Start {
-		amount = min(amount, c.settled-b.missed)
-		c.spend(-amount)
-		if b.credits != nil {
-			b.credits.noteLate(max(b.credits.until, b.period.Start), -amount)
-		}
-		b.setOverlap(c, c.overlap)
-		b.peak = max(b.peak-amount, min(b.peak, c.settled)) // Nobody was told of a mark that this charge crossed.
+		b.lower(c, amount, st.wallTime())
 	}
+}
+
+func (b *budget) lower(c *counter, amount, now int64) {
+	amount = min(amount, c.settled-b.missed)
+	c.spend(-amount)
+	b.credits.noteLate(now, -amount)
+	b.setOverlap(c, c.overlap)
+	b.peak = max(b.peak-amount, min(b.peak, c.settled)) // Nobody was told of a mark that this charge crossed.
 }
 
 func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ticket {
@@ -162,7 +169,7 @@ func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ti
 	rest := p.Used - b.charged[p.Ticket.ID].used
 	delete(b.charged, p.Ticket.ID)
 	if rest < 0 {
-		b.refund(c, p.Rule, -rest, store.Ticket{Epoch: b.period.Start})
+		b.lower(c, -rest, st.wallTime())
 	} else if c.expires != 0 || rest > 0 {
 		return b.chargeWork(st, c, p.Counter, progress{used: rest, at: cmp.Or(p.Extras().Ended, st.wallTime()), found: p.Ticket.Found})
 	}
@@ -223,6 +230,13 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 type credits struct {
 	credit, until int64
 	log           store.CreditLog
+}
+
+// close stops trusting the last recount's limit, and begins the log.
+func (cr *credits) close(c *counter) {
+	if !cr.log.Closed {
+		cr.log.Closed, cr.log.UsedThen, c.last = true, c.settled-c.overlap, recount{}
+	}
 }
 
 // noteLate logs a change of usage, if no limit is trusted. cr may be nil.

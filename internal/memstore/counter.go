@@ -37,7 +37,7 @@ type kind interface {
 
 	// charge spends for good, and refund undoes that if the charge still counts.
 	charge(st step, c *counter, id store.Counter, amount, found int64) store.Ticket
-	refund(c *counter, rule *store.Rule, amount int64, ticket store.Ticket)
+	refund(st step, c *counter, rule *store.Rule, amount int64, ticket store.Ticket)
 
 	// commit follows the removal of a reservation. held is its amount, which is
 	// still in the bound, or 0 if it was lost. It returns the ticket of any charge.
@@ -80,7 +80,7 @@ func (noKind) advance(step, *counter, *store.Rule)                             {
 func (noKind) describe(step, *counter, *store.Rule, int64, *store.State)       {}
 func (noKind) resetsIn(step, *store.Rule) time.Duration                        { return 0 }
 func (noKind) charge(step, *counter, store.Counter, int64, int64) store.Ticket { return store.Ticket{} }
-func (noKind) refund(*counter, *store.Rule, int64, store.Ticket)               {}
+func (noKind) refund(step, *counter, *store.Rule, int64, store.Ticket)         {}
 func (noKind) commit(step, *counter, *store.Part, int64) store.Ticket          { return store.Ticket{} }
 func (noKind) drop(step, *counter, store.Counter, *reservation)                {}
 func (noKind) reset(*counter)                                                  {}

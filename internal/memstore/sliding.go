@@ -77,7 +77,7 @@ func (s *sliding) chargePast(st step, c *counter, id store.Counter, amount int64
 	return s.charge(then, c, id, amount, store.Now)
 }
 
-func (s *sliding) refund(c *counter, rule *store.Rule, amount int64, ticket store.Ticket) {
+func (s *sliding) refund(_ step, c *counter, rule *store.Rule, amount int64, ticket store.Ticket) {
 	i := slices.IndexFunc(s.buckets, func(b bucket) bool { return b.leaves == leavesAt(rule, ticket.At) })
 	if i < 0 || ticket.Epoch != s.epoch {
 		return

@@ -126,7 +126,7 @@ func (b *tokenBucket) charge(st step, c *counter, id store.Counter, amount, _ in
 	return store.Ticket{Charged: true, Epoch: b.epoch, At: st.now}
 }
 
-func (b *tokenBucket) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
+func (b *tokenBucket) refund(_ step, c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
 	b.noteLow()
 	if amount = min(amount, c.bound); ticket.Epoch != b.epoch {
 		amount = 0

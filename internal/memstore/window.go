@@ -42,7 +42,7 @@ func (w *window) chargePast(st step, c *counter, id store.Counter, amount int64,
 	return w.charge(then, c, id, amount, store.Now)
 }
 
-func (w *window) refund(c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
+func (w *window) refund(_ step, c *counter, _ *store.Rule, amount int64, ticket store.Ticket) {
 	if ticket.Epoch != w.epoch {
 		return
 	}

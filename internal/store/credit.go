@@ -36,7 +36,7 @@ type CreditLog struct {
 	// Used is the period's likely usage now.
 	Used int64
 
-	// Closed says that the terms' Until has passed. UsedThen is the usage at that moment, and
+	// Closed says that the terms' Until has passed, or a refund has come. UsedThen is the usage at that moment, and
 	// Late what was charged or refunded after it.
 	Closed   bool
 	UsedThen int64

@@ -1,0 +1,55 @@
+package credit_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rediscaps/rediscaps/internal/rig"
+)
+
+func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
+	for _, recounts := range []bool{false, true} {
+		for _, readsInTime := range []bool{false, true} {
+			t.Run(fmt.Sprint("a recount before ", recounts, ", and after ", readsInTime), func(t *testing.T) {
+				eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+					p := g.Start(d.withCredits)
+					p.MustSpend(100)
+					require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(50).ID("on the top-up")))
+					d.change(func() { d.allowance = 1000 })
+					p.RecountAcme()
+					if p.MustSpend(200); recounts {
+						p.RecountAcme()
+					}
+					if require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up"))); readsInTime {
+						assertBalance(t, p, 1050, 50, 300)
+					}
+					g.Advance(35 * rig.OneDay)
+					assertBalance(t, p, 1050, 50, 0)
+				})
+			})
+		}
+	}
+}
+
+func TestARefundAfterAResetHoldsOnceTheRowIsGone(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		p := g.Start(d.withCredits, d.withTable)
+		for _, r := range []row{{id: "kept", amount: 90}, {id: "refunded", amount: 30}} {
+			require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(r.amount).ID(r.id)))
+			r.at = g.Now()
+			d.change(func() { d.rows = append(d.rows, r) })
+		}
+		p.ResetBudget()
+		assertBalance(t, p, 150, 50, 120)
+
+		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded")))
+		assertBalance(t, p, 150, 50, 120)
+		d.change(func() { d.rows = d.rows[:1] })
+		p.RecountAcme()
+		assertBalance(t, p, 150, 50, 90)
+		g.Advance(35 * rig.OneDay)
+		assertBalance(t, p, 150, 50, 0)
+	})
+}
