@@ -2,8 +2,10 @@ package purge_test
 
 import (
 	"context"
+	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -104,26 +106,32 @@ func TestAPurgeFindsTheTenantThroughAnyClient(t *testing.T) {
 	})
 }
 
-func TestAPurgeStartsAgainAfterASentinelFailover(t *testing.T) {
+func TestAPurgeStartsAgainAfterAFailover(t *testing.T) {
 	t.Parallel()
-	d, client := rig.StartSentinel(t)
+	primary := rig.OwnServer(t).Proc
+	replica, err := redisproc.Start(rig.RedisBinary(), "--replicaof", "127.0.0.1", primary.Port())
+	require.NoError(t, err)
+	t.Cleanup(replica.Stop)
+	var current atomic.Pointer[redisproc.Server]
+	current.Store(primary)
+	client := redis.NewClient(&redis.Options{Dialer: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, current.Load().Addr) // as a failover client does
+	}})
+	t.Cleanup(func() { _ = client.Close() })
 	w := &rig.Wire{Client: client, Server: &rig.Server{T: t}, Sent: make(map[string][]any)}
 	client.AddHook(w)
 	rig.AddAcmeKeys(t, client)
-	rig.Eventually(t, "the replica has them", func() bool { return d.Replica.Do("DBSIZE").Val() == int64(5000) })
+	rig.Eventually(t, "the replica has them", func() bool { return replica.Do("DBSIZE").Val() == int64(5000) })
 
-	begun := w.HoldAfter("unlink")
+	begun := w.HoldAfter("scan")
 	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(t.Context(), client, "shop", "acme") })
 	begun.Await()
-	// The primary dies last, since go-redis goes on failing dials for a second after many have failed.
-	rig.Eventually(t, "a failover begins", func() bool { return d.Sentinels[0].Do("SENTINEL", "FAILOVER", redisproc.MasterName).Err() == nil })
-	rig.Eventually(t, "the client has followed", func() bool {
-		return client.ConfigGet(t.Context(), "port").Val()["port"] == d.Replica.Port()
-	})
-	d.Primary.Kill()
+	require.NoError(t, replica.Do("REPLICAOF", "NO", "ONE").Err())
+	current.Store(replica)
+	primary.Kill()
 	begun.Open()
 	require.NoError(t, wait())
-	assert.Equal(t, int64(0), d.Replica.Do("DBSIZE").Val())
+	assert.Equal(t, int64(0), replica.Do("DBSIZE").Val())
 }
 
 func TestAPurgeFailsWhileItsSlotIsMovingAndThenFollowsIt(t *testing.T) {
