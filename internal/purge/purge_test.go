@@ -123,6 +123,7 @@ func TestAPurgeStartsAgainAfterAFailover(t *testing.T) {
 	rig.AddAcmeKeys(t, client)
 	rig.Eventually(t, "the replica has them", func() bool { return replica.Do("DBSIZE").Val() == int64(5000) })
 
+	require.NoError(t, rediscaps.PurgeTenant(t.Context(), client, "shop", "nobody")) // It loads the script.
 	begun := w.HoldAfter("scan")
 	wait := rig.Background(t, func() error { return rediscaps.PurgeTenant(t.Context(), client, "shop", "acme") })
 	begun.Await()

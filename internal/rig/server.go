@@ -150,7 +150,8 @@ func StartSentinel(t *testing.T) (*redisproc.Sentinel, *redis.Client) {
 	d, err := redisproc.StartSentinel(RedisBinary(), 1)
 	require.NoError(t, err)
 	t.Cleanup(d.Stop)
-	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs()})
+	// After PoolSize failed dials, go-redis fails further ones for up to a second, though the failover is done.
+	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: redisproc.MasterName, SentinelAddrs: d.Addrs(), PoolSize: 10_000})
 	t.Cleanup(func() { _ = client.Close() })
 	return d, client
 }
