@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -147,9 +148,10 @@ func (d direct) answersWithTLS(ctx context.Context) bool {
 	}
 	defer func() { _ = conn.Close() }()
 	host, _, _ := net.SplitHostPort(d.options.Addr)
-	err = tls.Client(conn, &tls.Config{ServerName: cmp.Or(host, "localhost")}).HandshakeContext(ctx)
+	// Any certificate is an answer, and loading the system's roots can outlast the timeout.
+	err = tls.Client(conn, &tls.Config{ServerName: cmp.Or(host, "localhost"), RootCAs: x509.NewCertPool()}).HandshakeContext(ctx)
 	_, hasCertificate := errors.AsType[*tls.CertificateVerificationError](err)
-	return err == nil || hasCertificate || isTLSAlert(err)
+	return hasCertificate || isTLSAlert(err)
 }
 
 // probeConn keeps the reason that a server gives when it turns a connection away.

@@ -77,8 +77,6 @@ func newFailoverClient(t *testing.T, options redis.FailoverOptions) *redis.Clien
 func TestAMistakeWithTLSIsNoOutage(t *testing.T) {
 	t.Parallel()
 	server := startTLSServer(t, "yes")
-	// The probe's handshake needs the system's roots, and loading them can take seconds under -race.
-	_, _ = x509.SystemCertPool()
 	// The server's reset has come by the time of the first write.
 	dialAndPause := func(ctx context.Context, network, addr string) (net.Conn, error) {
 		defer time.Sleep(30 * time.Millisecond)

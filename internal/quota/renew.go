@@ -16,7 +16,7 @@ import (
 // on its counter. It returns the parts that remain.
 func (e *Engine) renew(ctx context.Context, parts, later []store.Part, reports []report, lease time.Duration) (_ []store.Part, err error) {
 	sent, later := time.Now(), slices.Clone(later)
-	for i := len(parts) - 1; i >= 0; i-- {
+	for i := range slices.Backward(parts) {
 		p, extra := &parts[i], parts[i].Extras()
 		if at := slices.IndexFunc(later, func(next store.Part) bool { return canFold(p, &next) }); at >= 0 {
 			extra.Later, later = new(later[at]), slices.Delete(later, at, at+1)
