@@ -59,13 +59,15 @@ func ExampleCreditFunc() {
 func Example_trial() {
 	ctx, acme, plan := context.Background(), rediscaps.For("acme"), ""
 	planOf := func(context.Context, string) (string, error) { return plan, nil }
+	sumExports := capstest.NewTable().Spent
 
 	exports, err := rediscaps.NewLocalCountLimiter(rediscaps.CountConfig{
 		Limits: []rediscaps.Limit{{
 			Namespace: "shop", Name: "trial", Period: rediscaps.Lifetime,
 			Max: 2, Plans: map[string]int64{"pro": rediscaps.Unlimited},
 		}},
-		PlanFunc: planOf,
+		PlanFunc:  planOf,
+		SpentFunc: sumExports, // Without it, a flush gives everybody a new trial.
 	})
 	if err != nil {
 		log.Fatal(err)
@@ -87,6 +89,7 @@ func Example_trial() {
 // What is left of last month's allowance can be used in this one.
 func Example_rollover() {
 	const allowance = 100
+	allowanceIn := func(string, time.Time) int64 { return allowance }
 	signedUp := time.Now().AddDate(-1, 0, 0)
 	sumExports := func(_ context.Context, _ rediscaps.Key, _, end time.Time) (int64, error) { //nolint:unparam // it is a SpentFunc
 		if end.After(time.Now()) {
@@ -101,9 +104,10 @@ func Example_rollover() {
 		if !signedUp.Before(start) {
 			return nil, nil
 		}
-		used, err := sumExports(ctx, key, start.AddDate(0, -1, 0), start)
+		lastMonth := start.AddDate(0, -1, 0)
+		used, err := sumExports(ctx, key, lastMonth, start)
 		return []rediscaps.Credit{{
-			ID: start.Format("rollover-2006-01"), Amount: max(0, allowance-used),
+			ID: start.Format("rollover-2006-01"), Amount: max(0, allowanceIn(key.Tenant, lastMonth)-used),
 			Starts: start, Expires: start.AddDate(0, 1, 0),
 		}}, err
 	}

@@ -113,8 +113,8 @@ func (l *CountLimiter) Record(ctx context.Context, req Request) error {
 // periods that are still running. It needs no attributes, and a repeat gives nothing more. The
 // ID stays used. With a SpentFunc, the refund holds once the usage table no longer has the row.
 //
-// It gives nothing to a counter that was reset since the charge, nor to a cap, which needs
-// Release. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
+// It gives nothing to a cap, which needs Release. After a Reset, it gives back only what a count
+// has found again. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
 // reservation is open: cancel that.
 func (l *CountLimiter) Refund(ctx context.Context, req Request) error {
 	core := l.core

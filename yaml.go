@@ -6,7 +6,7 @@ var yamlSchema = yamljson.Schema{
 	Numbers:  []string{"max"},
 	Tables:   []string{"plans"},
 	Booleans: []string{"sliding", "refill", "concurrent", "global", "shadow", "fail_open"},
-	NotBlank: []string{"window", "period", "sliding", "refill", "concurrent", "global", "shadow", "fail_open"},
+	NotBlank: []string{"window", "period", "unit", "sliding", "refill", "concurrent", "global", "shadow", "fail_open"},
 	Aliases:  map[string]string{"failopen": "fail_open"}, // the name that YAML libraries derive from the Go field
 }
 
@@ -19,7 +19,7 @@ func (l Limit) MarshalYAML() (any, error) { return l.form(), nil }
 //
 // Unquoted text is read as it was typed: a name or a value of 007 or no is that
 // text, and a max of 010 or 10.000 is an [ErrConfig]. The field fail_open may be
-// spelled failopen. A window, a period or a flag with no value is an ErrConfig too,
+// spelled failopen. A window, a period, a unit or a flag with no value is an ErrConfig too,
 // except through sigs.k8s.io/yaml, which makes JSON's null of it first.
 func (l *Limit) UnmarshalYAML(unmarshal func(any) error) error {
 	data, err := yamlSchema.ToJSON(unmarshal)

@@ -118,12 +118,9 @@ func checkNodes(n *yaml.Node, data []byte, seen map[*yaml.Node]bool) *mistake {
 		return checkUnquoted(n, data)
 	}
 	keys := make(map[string]*yaml.Node)
-	for key, value := range pairs(n) {
+	for key := range pairs(n) {
 		if first := keys[key.Value]; first != nil {
 			return repeated(key, first)
-		}
-		if sameName(key.Value, "unit") && isNull(value) && value.Value == "" { // The limit would count requests.
-			return mistakeAt(key, `"unit" is blank: give it a value, or remove it`)
 		}
 		keys[key.Value] = key
 	}
