@@ -123,11 +123,12 @@ func (ln *lane) addSender() {
 // stalled reports whether the queue needs another sender. One that has just been
 // answered is about to take a batch, so a fresh reply buys some more time.
 func (ln *lane) stalled() bool {
-	wait := slowReply
-	if replied := ln.watchdog.lastReply.Load(); replied != nil && time.Since(*replied) < slowReply {
-		wait = verySlowReply
+	waited := time.Since(ln.lastSend)
+	if waited <= slowReply || waited > verySlowReply {
+		return waited > verySlowReply
 	}
-	return time.Since(ln.lastSend) > wait
+	replied := ln.watchdog.lastReply.Load()
+	return replied == nil || time.Since(*replied) >= slowReply
 }
 
 // filling returns the batch that the next call of cmd joins. Commands do not mix,

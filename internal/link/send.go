@@ -49,7 +49,7 @@ func (ln *lane) send(b *batch) {
 	}
 
 	s := sending{lane: ln, batch: b}
-	for parts := merge(calls, ln.mayMixTags(ctx, calls)); len(parts) > 0; {
+	for parts := merge(calls, ln.mayShare(ctx, calls)); len(parts) > 0; {
 		s.roundTrip(ctx, parts)
 		var again []*part
 		for _, p := range parts {

@@ -29,11 +29,14 @@ type singleServer struct {
 // ruleOut is for a single server that still refuses to mix slots.
 func (s *singleServer) ruleOut() { s.ruledOut.Store(true) }
 
-// mayMixTags reports whether calls with different hash tags may share a command.
+// mayShare reports whether all the calls may share a command, whatever their hash tags.
 // It asks the server only when that would gain something.
-func (ln *lane) mayMixTags(ctx context.Context, calls []*call) bool {
+func (ln *lane) mayShare(ctx context.Context, calls []*call) bool {
 	single := &ln.link.single
-	if len(calls) < 2 || !ln.link.plainClient || single.ruledOut.Load() {
+	if !slices.ContainsFunc(calls, func(c *call) bool { return c.key != calls[0].key }) {
+		return true
+	}
+	if !ln.link.plainClient || single.ruledOut.Load() {
 		return false
 	}
 	tag := hashTag(calls[0].key)

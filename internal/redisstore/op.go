@@ -27,13 +27,20 @@ type op struct {
 
 	answered, granted bool
 	err               error // of this op alone
+
+	last keyed // It outlasts recycle, and spares a busy counter the building of its key.
+}
+
+type keyed struct {
+	counter store.Counter
+	key     string
 }
 
 // spareOps holds those that have succeeded. After an error the link may still use one.
 var spareOps = sync.Pool{New: func() any { return new(op) }}
 
 func (o *op) recycle() {
-	*o = op{}
+	*o = op{last: o.last}
 	spareOps.Put(o)
 }
 
@@ -45,7 +52,10 @@ func (s *Store) run(ctx context.Context, command *link.Command[op], step store.S
 		o.Record, o.key = new(*step.Record), step.Record.Key
 	}
 	if len(step.Parts) > 0 {
-		o.key = step.Parts[0].Key()
+		if first := step.Parts[0].Counter; first != o.last.counter {
+			o.last = keyed{first, first.Key()}
+		}
+		o.key = o.last.key
 	}
 	o.Parts = append(o.one[:0], step.Parts...)
 	if err := link.Do(ctx, s.link, command, o.key, o); err != nil {
