@@ -7,20 +7,21 @@ import (
 )
 
 // counter has what all kinds share. Its numbers mean what those of store.State do.
+// What a grant writes comes first, and then what it reads, so that it touches few cache lines.
 type counter struct {
+	bound, settled int64
+	reservations   *reservation // the first of a list
+	due            time.Duration
+
 	kind    kind
 	expires time.Duration // 0 if it is not stored
+	last    recount       // its serial is 0 if there is none to rely on
 
-	bound, settled, freed, overlap, doubled, count int64
-
-	reservations *reservation // the first of a list
-	due          time.Duration
+	freed, overlap, doubled, count int64
 
 	lingering *lingering // or nil
-
-	last   recount // its serial is 0 if there is none to rely on
-	serial int64
-	lock   *lock
+	serial    int64
+	lock      *lock
 }
 
 // kind is what differs between the kinds of limit, with the state that only one

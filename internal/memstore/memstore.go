@@ -31,26 +31,29 @@ const (
 
 // Store implements [store.Store].
 type Store struct {
+	shards  *[shardCount]shard
 	began   time.Time
 	elapsed func() time.Duration
 	wall    func() time.Time
 	seed    maphash.Seed
 	serial  atomic.Int64 // of the last recount to begin
-	shards  [shardCount]shard
 
 	// expiring, if set, is called under a shard's lock before it drops what has expired.
 	expiring atomic.Pointer[func(sh *shard, now time.Duration)]
 }
 
+// A grant touches only the first four fields. The size is two cache lines, so those share one, and with no other shard.
 type shard struct {
 	mu       sync.Mutex
 	counters map[string]*counter
+	lastID   uint64
+	spare    *reservation // a list
+
+	stored   map[uint64]*reservation // those that are no part's Source, by id
 	records  records
 	cleaning bool // it has a timer
 	largest  int  // the most that the map has held
-	lastID   uint64
-	stored   map[uint64]*reservation // those that are no part's Source, by id
-	spare    *reservation            // a list
+	_        [56]byte
 }
 
 // New returns an empty store on the process's clock.
@@ -62,7 +65,7 @@ func New() *Store {
 // NewWithClock returns an empty store whose periods go by wall, and whose leases
 // and windows go by elapsed.
 func NewWithClock(wall func() time.Time, elapsed func() time.Duration) *Store {
-	return &Store{began: wall(), elapsed: elapsed, wall: wall, seed: maphash.MakeSeed()}
+	return &Store{shards: new([shardCount]shard), began: wall(), elapsed: elapsed, wall: wall, seed: maphash.MakeSeed()}
 }
 
 // step is one atomic step: a locked shard, and the time.

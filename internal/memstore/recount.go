@@ -12,9 +12,9 @@ import (
 type recount struct {
 	serial int64
 	began  time.Duration
-	base   store.Base
-	max    int64 // MaxFunc's result for that base
 	due    bool  // for another, however young it is
+	max    int64 // MaxFunc's result for the base
+	base   store.Base
 }
 
 func (r *recount) age(st step, rule *store.Rule) time.Duration {

@@ -45,18 +45,20 @@ func (s *Store) Take(ctx context.Context, step store.Step) (bool, error) {
 }
 
 // TakeQuickly implements [store.QuickSource]. It leaves to Take a cap that is unlimited, or due for a recount.
-func (s *Store) TakeQuickly(_ context.Context, id store.Counter, amount int64) (q store.Quick, _ store.Usage) {
+func (s *Store) TakeQuickly(_ context.Context, id store.Counter, amount int64) (q store.Quick, usage store.Usage) {
 	st := s.begin(id.Tenant)
 	defer st.mu.Unlock()
 	c := st.load(id)
 	last := c.recountFor(st, id.Rule)
 	most := limit(id.Rule, last)
 	if last == nil || last.age(st, id.Rule) >= id.Rule.RefreshAhead() || most == store.Unlimited || amount > most-c.bound {
-		return q, store.Usage{}
+		return q, usage
 	}
 	r := st.reserve(c, id, amount, id.Rule.Lease)
-	r.deadline = never
-	return store.Quick{Source: r, ID: r.id}, c.usage(id.Rule, most)
+	if r.deadline = never; id.Rule.Observed {
+		usage = c.usage(id.Rule, most)
+	}
+	return store.Quick{Source: r, ID: r.id}, usage
 }
 
 func (st step) fits(c *counter, p *store.Part, force bool) bool {

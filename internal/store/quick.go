@@ -4,6 +4,7 @@ import "context"
 
 // QuickSource grants the usual request, an amount on one cap, from this process's memory and
 // without a [Part]. It only ever grants: in any doubt it returns the zero Quick, and Take decides.
+// The Usage may be zero unless the rule is Observed.
 type QuickSource interface {
 	TakeQuickly(ctx context.Context, c Counter, amount int64) (Quick, Usage)
 }
