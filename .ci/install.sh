@@ -58,7 +58,7 @@ install() (
 	"use_$source"
 	GONOSUMDB=$(extended GONOSUMDB "$module")
 	# -trimpath lets the build cache serve every run, though the module cache is new.
-	export GONOSUMDB GOPATH=$work/go-$source GOMODCACHE=$work/go-$source/mod GOWORK=off GOFLAGS=-trimpath
+	export GONOSUMDB GOPATH=$work/go-$source GOMODCACHE=$work/go-$source/mod GOWORK=off GOFLAGS="${GOFLAGS:-} -trimpath"
 
 	cd "$(mktemp -d "$work/program-$source-XXXXXX")"
 	cp "$ci/install/testdata/$program/main.go" .
@@ -78,7 +78,7 @@ install_commands() (
 	echo "install: the commands, from git"
 	use_git
 	GONOSUMDB=$(extended GONOSUMDB "$module")
-	export GONOSUMDB GOPATH=$work/go-git GOMODCACHE=$work/go-git/mod GOBIN=$work/bin GOFLAGS=-trimpath
+	export GONOSUMDB GOPATH=$work/go-git GOMODCACHE=$work/go-git/mod GOBIN=$work/bin GOFLAGS="${GOFLAGS:-} -trimpath"
 
 	cd "$work"
 	(quietly go install "$module/server/cmd/rediscaps@$head" "$module/server/cmd/limitador-server@$head") ||
