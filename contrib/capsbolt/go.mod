@@ -3,7 +3,7 @@ module github.com/rediscaps/rediscaps/contrib/capsbolt
 go 1.26.0
 
 require (
-	github.com/rediscaps/rediscaps v0.0.0-20261230004343-ac8057b2627b
+	github.com/rediscaps/rediscaps v0.0.0-20261230014444-39c80963f243
 	github.com/stretchr/testify v1.12.1
 	go.etcd.io/bbolt v1.5.0
 )
