@@ -114,7 +114,7 @@ func (l *CountLimiter) Record(ctx context.Context, req Request) error {
 // ID stays used. With a SpentFunc, the refund holds once the usage table no longer has the row.
 //
 // It gives nothing to a cap, which needs Release. After a Reset, it gives back only what a count
-// has found again. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
+// has found again, and only if the row is deleted first. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
 // reservation is open: cancel that.
 func (l *CountLimiter) Refund(ctx context.Context, req Request) error {
 	core := l.core

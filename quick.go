@@ -23,6 +23,7 @@ type quickWork struct {
 	became atomic.Pointer[work] // or endedQuickly
 }
 
+// endedQuickly stands for work that has ended with no Reservation, so a late Report is an error.
 var endedQuickly = func() *work {
 	w := new(work)
 	w.access.Store(recycled)

@@ -11,9 +11,12 @@
 -- overlap. The next count may take the overlap off again, and nothing else.
 --
 -- Usage that is recorded afterwards adds to overlap too, unless it happened after the
--- time in the field rose, when a count last raised the usage. The field refunded is what
--- refunds have given back, and when. Counts may take that much off what is missed, as the
--- rows leave the table.
+-- time in the field rose, when a count last raised the usage.
+--
+-- The field refunded has what refunds still owe, which counts may take off what is missed
+-- as the rows leave the table, and the last refund's time. Then come two amounts for the
+-- next count alone. One was given back at once, and is owed again if that count finds its
+-- row. The other is from before a Reset, and may or may not have been found since.
 --
 -- The field peak is the most that was used under one limit in the period, so that
 -- each warning mark is crossed once.
@@ -29,7 +32,9 @@ kind_builders.budget = function()
     counter.settled = 0
     counter.missed = 0
     counter.overlap = 0
-    counter.refunded = 0
+    counter.owed = 0
+    counter.given = 0
+    counter.doubted = 0
     counter.peak = 0
     counter.unsaved = true
   end
@@ -61,7 +66,8 @@ kind_builders.budget = function()
       redis.call('HSET', counter.key, 'closed', counter.closed)
     end
     if counter.refunded_at > 0 then
-      redis.call('HSET', counter.key, 'refunded', string.format('%d %d', counter.refunded, counter.refunded_at))
+      redis.call('HSET', counter.key, 'refunded',
+        string.format('%d %d %d %d', counter.owed, counter.refunded_at, counter.given, counter.doubted))
     end
     counter.unsaved = false
   end
@@ -96,9 +102,11 @@ kind_builders.budget = function()
     local start, ends, next_ends = string.match(fields[6] or '', '^(%d+) (%d+) (%d+)$')
     local peak_max, peak = string.match(fields[8] or '', '^(%-?%d+) (%d+)$')
     local first_start, first_ends = string.match(fields[11] or '', '^(%d+) (%d+)$')
-    local refunded, refunded_at = string.match(fields[13] or '', '^(%d+) (%d+)$')
+    local owed, refunded_at, given, doubted = string.match(fields[13] or '', '^(%d+) (%d+) (%d+) (%d+)$')
     counter.reset = whole(fields[12])
-    counter.refunded = whole(refunded) or 0
+    counter.owed = whole(owed) or 0
+    counter.given = whole(given) or 0
+    counter.doubted = whole(doubted) or 0
     counter.refunded_at = whole(refunded_at) or 0
     counter.settled = math.min(whole(fields[5]) or 0, counter.bound)
     counter.missed = math.min(whole(fields[7]) or 0, counter.settled)
@@ -190,12 +198,20 @@ kind_builders.budget = function()
     if not in_period or not charged and counter.missed == 0 then
       return
     end
-    counter.refunded = math.min(counter.refunded + amount, LARGEST)
     counter.refunded_at = wall_time()
     if counter.credit then
       close_terms(counter)
     end
-    budget.refund(counter, charged and amount or 0, counter.epoch)
+    if charged then
+      local likely = counter.settled - counter.overlap
+      budget.refund(counter, amount, counter.epoch)
+      local given = likely - (counter.settled - counter.overlap)
+      counter.given = math.min(counter.given + given, LARGEST)
+      counter.owed = math.min(counter.owed + amount - given, LARGEST)
+    else
+      counter.doubted = math.min(counter.doubted + amount, LARGEST)
+    end
+    save(counter)
     if counter.missed > 0 or counter.credit then -- A count may have found its row, or a credit paid for it.
       redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
     end
@@ -258,9 +274,11 @@ kind_builders.budget = function()
       local during = counter.settled - before
       local forgiven = math.min(lock.overlap, counter.overlap, before)
       local surplus = math.min(counter.missed, before - found.count) - forgiven
-      local returned = math.max(0, math.min(counter.refunded, surplus))
-      counter.refunded = counter.refunded - returned
+      local returned = math.max(0, math.min(counter.owed + counter.doubted, surplus))
       local rise = math.max(0, found.count - (before - forgiven))
+      counter.owed = math.min(math.max(0, counter.owed - returned) + math.min(rise, counter.given), LARGEST)
+      counter.given = 0
+      counter.doubted = 0
       add_usage(counter, rise - forgiven - returned)
       counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))

@@ -41,7 +41,7 @@ kind_builders.window = function()
       counter.resets = counter.now + counter.rule.window
       counter.epoch = false
     end
-    if not counter.epoch then -- An older release opens a window without one.
+    if not counter.epoch then -- It is new, or was stored without one.
       counter.epoch = nonce
       redis.call('HSET', counter.key,
         'resets', digits(counter.resets), 'epoch', digits(nonce), 'bound', digits(counter.bound))

@@ -33,7 +33,7 @@ func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 	}
 }
 
-func TestARefundAfterAResetHoldsOnceTheRowIsGone(t *testing.T) {
+func TestARefundAfterAResetGivesBackWhatACountFoundAgain(t *testing.T) {
 	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
 		p := g.Start(d.withCredits, d.withTable)
 		for _, r := range []row{{id: "kept", amount: 90}, {id: "refunded", amount: 30}} {
@@ -44,10 +44,8 @@ func TestARefundAfterAResetHoldsOnceTheRowIsGone(t *testing.T) {
 		p.ResetBudget()
 		assertBalance(t, p, 150, 50, 120)
 
-		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded")))
-		assertBalance(t, p, 150, 50, 120)
 		d.change(func() { d.rows = d.rows[:1] })
-		p.RecountAcme()
+		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded")))
 		assertBalance(t, p, 150, 50, 90)
 		g.Advance(35 * rig.OneDay)
 		assertBalance(t, p, 150, 50, 0)

@@ -13,9 +13,9 @@ type budget struct {
 	period            store.Period
 	firstEnd, nextEnd int64
 
-	missed, found  int64
-	rose, refunded int64
-	resets         int64 // counts them
+	missed, found, rose int64
+	resets              int64 // counts them
+	refunds             refunds
 
 	peakMax, peak int64
 	peakBefore    int64 // before the step under way
@@ -26,13 +26,16 @@ type budget struct {
 	charged map[uint64]progress
 }
 
+// refunds are the amounts that counts may take off what is missed.
+type refunds struct{ owed, given, doubted int64 }
+
 // progress is what running work has reported so far.
 type progress struct{ used, at, found int64 }
 
 // forgetUsage keeps the reservations, since work is charged to the period in which it ends.
 func (b *budget) forgetUsage(c *counter) {
 	c.spend(-c.settled)
-	b.missed, c.overlap, b.refunded, b.peak, b.peakBefore = 0, 0, 0, 0, 0
+	b.missed, c.overlap, b.refunds, b.peak, b.peakBefore = 0, 0, refunds{}, 0, 0
 }
 
 func (b *budget) reset(c *counter) {
@@ -139,11 +142,15 @@ func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	if !inPeriod || !charged && b.missed == 0 {
 		return
 	}
-	if b.refunded = min(b.refunded+p.Amount, store.MaxAmount); b.credits != nil {
+	if b.credits != nil {
 		b.credits.close(c)
 	}
-	if charged {
+	if r, likely := &b.refunds, c.settled-c.overlap; charged {
 		b.lower(c, p.Amount, st.wallTime())
+		given := likely - (c.settled - c.overlap)
+		r.given, r.owed = min(r.given+given, store.MaxAmount), min(r.owed+p.Amount-given, store.MaxAmount)
+	} else {
+		r.doubted = min(r.doubted+p.Amount, store.MaxAmount)
 	}
 	if b.missed > 0 || b.credits != nil { // A count may have found its row, or a credit paid for it.
 		c.last, c.lock = recount{}, nil
@@ -211,9 +218,10 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		before := min(began.settled, c.settled)
 		during, forgiven := c.settled-before, min(began.overlap, c.overlap, before)
 		rise := max(0, found.Count-(before-forgiven))
-		returned := max(0, min(b.refunded, min(b.missed, before-found.Count)-forgiven))
+		returned := max(0, min(b.refunds.owed+b.refunds.doubted, min(b.missed, before-found.Count)-forgiven))
 		c.spend(rise - forgiven - returned)
-		b.missed, b.found, b.refunded = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise, b.refunded-returned
+		b.missed, b.found = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise
+		b.refunds = refunds{owed: min(max(0, b.refunds.owed-returned)+min(rise, b.refunds.given), store.MaxAmount)}
 		if rise > forgiven {
 			b.rose = st.wallTime()
 		}

@@ -113,9 +113,11 @@ func (c *coder) budget(b *budget) {
 		c.progress(p)
 	})
 	number(c, &b.rose)
-	number(c, &b.refunded)
+	number(c, &b.refunds.owed)
 	number(c, &b.resets)
 	optional(c, &b.credits, c.credits)
+	number(c, &b.refunds.given)
+	number(c, &b.refunds.doubted)
 }
 
 func (c *coder) credits(cr *credits) {

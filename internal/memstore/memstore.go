@@ -42,7 +42,7 @@ type Store struct {
 	expiring atomic.Pointer[func(sh *shard, now time.Duration)]
 }
 
-// A grant touches only the first four fields. The size is two cache lines, so those share one, and with no other shard.
+// shard is padded to two cache lines. A grant touches only its first four fields, and so one line.
 type shard struct {
 	mu       sync.Mutex
 	counters map[string]*counter

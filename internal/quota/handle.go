@@ -81,6 +81,7 @@ type side struct {
 	used      bool           // the try has parts here
 	duplicate bool           // the ID is one, but only shadows apply, so the work runs and is not charged
 	lost      bool           // a renewal has found a reservation missing
+	undone    bool           // the try has been rolled back, so it is no loss if the record lacks it
 	skipped   []recordedPart // what was granted while the store was down
 	vanished  []recordedPart // the try's amounts, if the store's record no longer has it
 }
@@ -212,7 +213,7 @@ func (s *side) see(stored *store.StoredRecord, own string) error {
 		return err
 	}
 	switch t := s.record.find(own); {
-	case own == "" || t == nil || r.find(own) != nil:
+	case own == "" || t == nil || r.find(own) != nil || s.undone:
 	case r.compacted():
 		r.restore(t, s.rules)
 	case t.State == tryOpen:

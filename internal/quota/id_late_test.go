@@ -2,6 +2,8 @@ package quota_test
 
 import (
 	"context"
+	"errors"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -103,4 +105,48 @@ func TestATryWithOnlyGlobalPartsIsNoOrphan(t *testing.T) {
 		require.NoError(t, running.Extend(t.Context()))
 		p.AssertBudget(0, 100)
 	})
+}
+
+func TestARefundNeverPaysForAnotherChargeWhoseRowIsLate(t *testing.T) {
+	t.Parallel()
+	for name, reset := range map[string]bool{"given at once": false, "gone before a Reset": true} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100)}, func(t *testing.T, g *rig.Gateway) {
+				var table atomic.Int64
+				p := g.Start(func(cfg *rediscaps.CountConfig) {
+					cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return table.Load(), nil }
+				})
+				table.Store(50)
+				p.AssertBudget(50, 0)
+				require.NoError(t, p.Spend(t.Context(), jobOf(50)))
+				if reset {
+					p.ResetBudget()
+					p.AssertBudget(50, 0)
+				}
+				require.NoError(t, p.Refund(t.Context(), job))
+				p.AssertBudget(50, 0)
+
+				p.MustSpend(50)
+				p.RecountAcme()
+				p.AssertBudget(100, 0)
+			})
+		})
+	}
+}
+
+func TestATryThatWasRolledBackIsNotTakenForOneOfTheSum(t *testing.T) {
+	t.Parallel()
+	slot := rediscaps.Limit{Namespace: "shop", Name: "own", Max: 1, Concurrent: true}
+	shared := rediscaps.Limit{Namespace: "shop", Name: "shared", Max: 1, Concurrent: true, Global: true}
+	s := rig.NewShop(t, rig.Hourly(100), slot, shared)
+	p, req := s.Start(), rig.Acme.ID("job")
+	for range 6 {
+		require.NoError(t, p.MustReserve(req).Cancel(t.Context()))
+	}
+	other := p.MustReserve(rediscaps.For("other"))
+	p.Once("apply", func(send func() error) error { // The rollback runs twice, and then there is room.
+		return errors.Join(send(), send(), other.Commit(t.Context()))
+	})
+	p.MustReserve(req.Wait(rig.Patience))
+	assert.Equal(t, rig.ByLimit{"hourly": 7, "own": 1, "shared": 1}, p.Taken(rig.Acme))
 }

@@ -55,7 +55,7 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	_, s.duplicate = errors.AsType[*Duplicate](err)
-	s.used = s.used || granted
+	s.used, s.undone = s.used || granted, s.undone && !granted
 	return granted, err
 }
 
@@ -186,6 +186,7 @@ func (h *handle) undo(ctx context.Context, req *Request, s *side, now bool) {
 			if t == nil || t.Holder != holder {
 				return step, nil // The new version is all that is needed.
 			}
+			s.undone = taken.first
 			return h.planUndo(r, t, taken.version, taken.first), nil
 		})
 		return err

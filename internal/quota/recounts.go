@@ -90,8 +90,9 @@ func (e *Engine) recountAsNeeded(ctx context.Context, attempts []attempt, q Quer
 		if recount == (awaited{}) {
 			continue
 		}
+		err = cmp.Or(err, e.awaitRecount(ctx, &attempts[i], recount, q))
 		// A strict call waits for all, so that its caller's next call joins none that has failed.
-		if err = cmp.Or(err, e.awaitRecount(ctx, &attempts[i], recount, q)); err != nil && !q.strict {
+		if err != nil && !q.strict {
 			break
 		}
 	}

@@ -27,20 +27,13 @@ type op struct {
 
 	answered, granted bool
 	err               error // of this op alone
-
-	last keyed // It outlasts recycle, and spares a busy counter the building of its key.
-}
-
-type keyed struct {
-	counter store.Counter
-	key     string
 }
 
 // spareOps holds those that have succeeded. After an error the link may still use one.
 var spareOps = sync.Pool{New: func() any { return new(op) }}
 
 func (o *op) recycle() {
-	*o = op{last: o.last}
+	*o = op{key: o.key} // The next step is often on the same counter.
 	spareOps.Put(o)
 }
 
@@ -49,13 +42,12 @@ func (s *Store) run(ctx context.Context, command *link.Command[op], step store.S
 	o := spareOps.Get().(*op) //nolint:forcetypeassert // the pool makes nothing else
 	o.Step, o.store = step, s
 	if step.Record != nil {
-		o.Record, o.key = new(*step.Record), step.Record.Key
+		o.Record = new(*step.Record)
 	}
-	if len(step.Parts) > 0 {
-		if first := step.Parts[0].Counter; first != o.last.counter {
-			o.last = keyed{first, first.Key()}
-		}
-		o.key = o.last.key
+	if len(step.Parts) == 0 {
+		o.key = step.Record.Key
+	} else if key := step.Parts[0].AppendKey(make([]byte, 0, store.KeySize)); string(key) != o.key {
+		o.key = string(key)
 	}
 	o.Parts = append(o.one[:0], step.Parts...)
 	if err := link.Do(ctx, s.link, command, o.key, o); err != nil {

@@ -20,10 +20,12 @@ type file interface {
 type watchedJournal struct {
 	file
 	failed  atomic.Int64 // the size of that write, or 0
-	probing sync.Mutex
+	writing sync.Mutex   // A Journal takes one write at a time.
 }
 
 func (j *watchedJournal) Write(changes map[string][]byte) error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
 	err, size := j.file.Write(changes), 0
 	if err != nil {
 		size = 1
@@ -38,15 +40,17 @@ func (j *watchedJournal) Write(changes map[string][]byte) error {
 // ready tries a write of its own after a failure, since a server that is not ready gets no
 // requests that would. It is as large as the failed one: a full file may have room for less.
 func (j *watchedJournal) ready() error {
-	j.probing.Lock()
-	defer j.probing.Unlock()
 	size := j.failed.Load()
 	if size == 0 {
 		return nil
 	}
-	err := cmp.Or(j.file.Write(map[string][]byte{probeKey: make([]byte, size)}), j.file.Write(map[string][]byte{probeKey: nil}))
-	if err == nil {
-		j.failed.CompareAndSwap(size, 0)
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	written := j.file.Write(map[string][]byte{probeKey: make([]byte, size)})
+	deleted := j.file.Write(map[string][]byte{probeKey: nil})
+	if err := cmp.Or(written, deleted); err != nil {
+		return err
 	}
-	return err
+	j.failed.Store(0)
+	return nil
 }
