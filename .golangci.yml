@@ -21,7 +21,12 @@ linters:
     - unconvert
     - unparam
     - usestdlibvars
+  disable:
+    - govet # .ci/run runs go vet itself.
   settings:
+    staticcheck:
+      # The usual set, less the last five: they analyse every dependency's code, which more than doubles the time.
+      checks: [all, -ST1000, -ST1003, -ST1016, -ST1020, -ST1021, -ST1022, -SA4017, -SA4018, -SA4023, -SA5012, -S1011]
     depguard:
       # Who may import what. Calls run one way, from the root down to a store.
       rules:

@@ -173,11 +173,11 @@ func (ns *namespace) translate(prefix string) []rediscaps.Limit {
 }
 
 func windowOf(limit *limits.Limit) time.Duration {
-	return time.Duration(min(limit.Seconds, longestWindow)) * time.Second
+	return time.Duration(min(limit.Seconds, longestWindow)) * time.Second //nolint:gosec // min bounds it
 }
 
 // amountOf returns n, or the most that the library counts.
-func amountOf(n uint64) int64 { return int64(min(n, uint64(rediscaps.MaxAmount))) }
+func amountOf(n uint64) int64 { return int64(min(n, uint64(rediscaps.MaxAmount))) } //nolint:gosec // min bounds it
 
 // unsigned converts one of the library's counts.
 func unsigned(n int64) uint64 { return uint64(max(0, n)) }
