@@ -128,7 +128,7 @@ func TestAMistakeIsNamedWithItsLine(t *testing.T) {
 		{"a.yaml", "limits:\n" + limit + "window: 1m\n", "5:", "outside the list"},
 		{"a.yaml", limit + "  windw: 1m\n", "4:", `unknown field "windw"`},
 		{"a.yaml", limit + "  window:\n", "4:", "blank"},
-		{"a.yaml", limit + "  period: month\n  unit:\n", "5:", `"unit" is blank`},
+		{"a.yaml", limit + "  period: month\n  unit:\n", "5:", `"unit": it is blank`},
 		{"a.yaml", limit + "  fail_open: true\n", "4:", "needs a Window"},
 		{"a.yaml", head + "\tmax: 1\n", "3:", "no tabs"},
 		{"a.yaml", head + "  max: \xff\n", "3:", "UTF-8"},

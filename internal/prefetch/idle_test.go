@@ -47,10 +47,11 @@ func TestTenantsThatComeOnceLeaveNothing(t *testing.T) {
 	assert.Zero(t, p.store.count(fetch))
 
 	require.Eventually(t, func() bool { return p.control.Remains() == 0 }, patience, 10*time.Millisecond)
+	require.NoError(t, p.client.Close()) // Its connections' buffers are larger than all the rest.
 	after := liveHeap()
 	t.Logf("%d tenants; live heap in KiB: %d before, %d at the end, %d when idle", *tenants, before>>10, busy>>10, after>>10)
 	if onRealServer() { // miniredis keeps its keys on the same heap.
-		assert.Less(t, after-before, int64(4<<20), "more than the client's buffers")
+		assert.Less(t, after-before, int64(4<<20))
 	}
 	runtime.KeepAlive(p)
 }

@@ -149,6 +149,7 @@ func (w *world) advance(d time.Duration) {
 // process is a limiter with its own client.
 type process struct {
 	*rediscaps.CountLimiter
+	client  redis.UniversalClient
 	world   *world
 	wire    *wire
 	store   *spy
@@ -176,10 +177,10 @@ func (w *world) start(options ...option) *process {
 	for _, set := range options {
 		set(&cfg)
 	}
-	client := w.dial()
-	client.AddHook(p.wire)
+	p.client = w.dial()
+	p.client.AddHook(p.wire)
 	var err error
-	p.CountLimiter, err = rediscaps.NewCountLimiter(client, cfg)
+	p.CountLimiter, err = rediscaps.NewCountLimiter(p.client, cfg)
 	require.NoError(w.t, err)
 
 	core := reflect.ValueOf(p.CountLimiter).Elem().FieldByName("core").Elem()
