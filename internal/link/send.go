@@ -185,7 +185,7 @@ func (s *sending) afterBrokenConnection(ctx context.Context, p *part) []*part {
 		return []*part{p}
 	case s.rejection != nil:
 		return p.finish(s.link.explain(s.rejection))
-	case s.batch.plain || p.retries == maxRetries:
+	case p.retries == maxRetries:
 		return s.fail(p, faultBroken)
 	}
 	p.retries++

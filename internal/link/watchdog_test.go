@@ -210,6 +210,22 @@ func TestAHugeReplyFailsNoOtherCallOfItsBatch(t *testing.T) {
 	}
 }
 
+func TestAReadIsSentAgainWhileItsConnectionsBreakAndTheServerIsWell(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, l *link.Link, s *stub) {
+		breaks := 3
+		s.before = func(_ string, keys []any) error {
+			if !slices.Contains(keys, any("unlucky")) || breaks == 0 {
+				return nil
+			}
+			breaks--
+			return io.EOF
+		}
+		op := &echo{key: "unlucky"}
+		require.NoError(t, link.Do(t.Context(), l, getCommand, op.key, op))
+		assert.Equal(t, "unlucky", op.reply)
+	})
+}
+
 func TestACallDoesNotStayQueuedBehindTwoSlowOnes(t *testing.T) {
 	onFakeClock(t, func(t *testing.T, l *link.Link, s *stub) {
 		s.before = func(_ string, keys []any) error {

@@ -121,9 +121,8 @@ func useEveryCommand(t *testing.T, s *rig.Shop, w *rig.Wire) {
 	require.NoError(t, stores.Cache.Delete(ctx, "acme", "1"))
 	require.NoError(t, stores.Cache.Clear(ctx, "acme"))
 
-	// After a broken connection a store probes the server.
+	// After a broken connection a store probes the server, and reads again.
 	w.Once("mget", func(func() error) error { return io.ErrUnexpectedEOF })
 	_, err := stores.Cache.Get(ctx, "acme", "2")
-	require.ErrorIs(t, err, rediscaps.ErrUnavailable)
-	rig.Eventually(t, "the store is back", func() bool { return stores.Cache.Set(ctx, "acme", "2", nil) == nil })
+	require.ErrorIs(t, err, rediscaps.ErrMiss)
 }
