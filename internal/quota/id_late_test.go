@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
+	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
@@ -149,4 +150,82 @@ func TestATryThatWasRolledBackIsNotTakenForOneOfTheSum(t *testing.T) {
 	})
 	p.MustReserve(req.Wait(rig.Patience))
 	assert.Equal(t, rig.ByLimit{"hourly": 7, "own": 1, "shared": 1}, p.Taken(rig.Acme))
+}
+
+func TestResumeFreesATryThatALateCommitHasMadeNeedless(t *testing.T) {
+	eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
+		old := p.MustReserve(jobOf(100))
+		g.Advance(rig.GatewayLease + time.Minute)
+		queued := p.MustReserve(jobOf(200).Lease(6 * time.Hour))
+		p.MustReport(old, 30)
+
+		_, err := p.Resume(t.Context(), job)
+		assertDuplicate(t, err, false)
+		p.AssertBudget(30, 0)
+		require.NoError(t, queued.Commit(t.Context()))
+		p.AssertBudget(30, 0)
+	})
+}
+
+func TestATryWithOnlyGlobalPartsIsFoundAfterACancelledOne(t *testing.T) {
+	t.Parallel()
+	limits := []rediscaps.Limit{rig.OnlyIf(rig.InTokens(rig.Hourly(1000)), rediscaps.Has("user")), rig.AsGlobal(rig.TokenBudget(1000))}
+	for name, open := range map[string]func(*rediscaps.CountLimiter, context.Context, rediscaps.Request) (*rediscaps.Reservation, error){
+		"Resume": (*rediscaps.CountLimiter).Resume, "Find": (*rediscaps.CountLimiter).Find,
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
+				p := g.Start()
+				require.NoError(t, p.MustReserve(jobOf(200).With("user", "ann")).Cancel(t.Context()))
+				p.MustReserve(jobOf(100))
+
+				held, err := open(p.CountLimiter, t.Context(), job)
+				require.NoError(t, err)
+				require.NoError(t, held.Commit(t.Context()))
+				p.AssertBudget(100, 0)
+				_, err = open(p.CountLimiter, t.Context(), job)
+				assertDuplicate(t, err, false)
+			})
+		})
+	}
+}
+
+func TestResumeTakesOverFromATryWhoseOwnRecordWasLost(t *testing.T) {
+	t.Parallel()
+	limits := []rediscaps.Limit{rig.InTokens(rig.Hourly(1000)), rig.AsGlobal(rig.TokenBudget(1000))}
+	g := rig.NewGateway(t, limits...)
+	api, worker := g.Start(), g.Start()
+	api.MustReserve(jobOf(100).Lease(6 * time.Hour))
+	require.NoError(t, g.Admin.Del(t.Context(), keys.IDPrefix("shop", "acme", false)+keys.Escape("job 1")).Err())
+
+	ownStep := api.HoldAfter("reserve")
+	retry := rig.Background(t, func() error {
+		_, err := api.Reserve(t.Context(), jobOf(100).Lease(6*time.Hour))
+		return err
+	})
+	ownStep.Await()
+	held, err := worker.Resume(t.Context(), job)
+	require.NoError(t, err)
+	ownStep.Open()
+	require.NoError(t, retry())
+
+	require.NoError(t, held.Commit(t.Context()))
+	worker.AssertBudget(100, 0)
+}
+
+func TestResumeFreesTheGlobalPartsOfATryThatCountsOnlyForItsTenant(t *testing.T) {
+	t.Parallel()
+	limits := []rediscaps.Limit{rig.OnlyIf(rig.InTokens(rig.Hourly(1000)), rediscaps.Has("user")), rig.AsGlobal(rig.TokenBudget(1000))}
+	rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		old := p.MustReserve(jobOf(100))
+		g.Advance(rig.GatewayLease + time.Minute)
+		p.MustReserve(jobOf(200).With("user", "ann").Lease(6 * time.Hour))
+		p.MustReport(old, 30)
+
+		held, err := p.Resume(t.Context(), job)
+		require.NoError(t, err)
+		require.NoError(t, held.Commit(t.Context()))
+		p.AssertBudget(30, 0)
+	})
 }

@@ -35,7 +35,7 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 		if errors.Is(err, errOverdue) {
 			err = cmp.Or(h.giveUp(ctx, s, false), err)
 		} else if isDuplicate(err, true) && s != h.own() && req.purpose != toGrow {
-			err = h.giveUpOrphan(ctx, s, err)
+			err = h.giveUpOrphan(ctx, s, req.purpose, err)
 		}
 	}
 	if err == nil && sent == nil { // It has run before, and its answer was lost.
@@ -61,14 +61,15 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 
 // giveUpOrphan settles the Global side's open try if the tenant's side has moved on to ours: its
 // process died between the two steps of its end. It returns errOverdue if so, else duplicate.
-func (h *handle) giveUpOrphan(ctx context.Context, global *side, duplicate error) error {
+func (h *handle) giveUpOrphan(ctx context.Context, global *side, why purpose, duplicate error) error {
 	orphan := global.seen().last().Name
 	own, err := h.read(ctx, h.own()) // Afresh: ours may be the try that was left behind.
 	if err != nil {
 		return err
 	}
 	// A try that the tenant's side has never had, as when only Global limits applied, may well be running.
-	if t := own.find(orphan); t == nil || t.State == tryOpen || own.last().Name != h.try {
+	// Only a Resume takes over from that.
+	if t := own.find(orphan); t == nil && why != toResume || t != nil && t.State == tryOpen || own.last().Name != h.try {
 		return duplicate
 	}
 	return cmp.Or(h.giveUpIf(ctx, global, func(t *try) bool { return t.Name == orphan }), errOverdue)

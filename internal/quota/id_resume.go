@@ -1,0 +1,217 @@
+package quota
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/rediscaps/rediscaps/internal/store"
+)
+
+// errOvertaken says that another handle has changed the try since this one read it.
+var errOvertaken = fmt.Errorf("%w: it has ended, lapsed or been resumed elsewhere", ErrLeaseLost)
+
+// Resume makes g the grant that any process has made under the ID, and takes that over. If
+// its lease has run out, it takes the amounts again. A lease of 0 keeps the one that it had.
+func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
+	h := e.newHandle(req.ID, req.Lease)
+	if err := h.flush(ctx); err != nil {
+		return err
+	}
+	err := errOvertaken
+	for round := 0; errors.Is(err, errOvertaken) && round < maxPlans; round++ {
+		err = h.resume(ctx, &req)
+	}
+	if found, ok := errors.AsType[*Duplicate](err); ok {
+		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
+			return ErrUnknownID
+		} else if isDuplicate(err, false) {
+			committed := cmp.Or(h.own().seen().Committed, h.global().seen().Committed)
+			return cmp.Or(h.giveUpNeedless(ctx, committed, h.all()...), err)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	g.engine, g.id, g.parts, g.lease = e, h, h.parts(), h.lease
+	if len(g.parts) == 0 {
+		return ErrUnknownID // Its limits count something else now.
+	}
+	return nil
+}
+
+// giveUpNeedless settles the last try on each of the sides, if it is still open although an
+// earlier one's commit has counted. No worker gets that try, so nobody else would end it.
+func (h *handle) giveUpNeedless(ctx context.Context, committed string, sides ...*side) error {
+	needless := func(t *try) bool { return t.State == tryOpen && t.Name != committed }
+	for _, s := range sides {
+		r, err := s.seen(), error(nil)
+		if r.Committed == "" {
+			r, err = h.read(ctx, s)
+		}
+		if err == nil && needless(r.last()) {
+			err = h.giveUpIf(ctx, s, needless)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Find makes g a handle that can end the ID's last try, whatever has become of that. It takes and writes nothing.
+func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
+	h := e.newHandle(req.ID, 0)
+	if err := h.flush(ctx); err != nil {
+		return err
+	}
+	h.try, h.holder, h.found = "", newVersion(), true
+	var last *try
+	for _, s := range h.all() {
+		r, err := h.read(ctx, s)
+		switch {
+		case err != nil:
+			return err
+		case last != nil && last.State != tryEnded:
+		case r.Committed != "":
+			if err = h.duplicate(ctx, new(Duplicate)); errors.Is(err, errVoid) {
+				return ErrUnknownID
+			}
+			return err
+		case last == nil || last.Name == "" || h.isLive(s, r.last()):
+			last = r.last()
+		}
+	}
+	h.try = last.Name
+	for _, s := range h.all() {
+		if t := s.record.find(h.try); t != nil {
+			s.used = true
+			h.noteBase(t)
+		}
+	}
+	if g.engine, g.id, g.parts = e, h, h.parts(); len(g.parts) == 0 {
+		return ErrUnknownID
+	}
+	return nil
+}
+
+// isLive reports whether a side's try may be resumed. The tenant's side decides for the tries that it has.
+func (h *handle) isLive(s *side, t *try) bool {
+	return t.State != tryEnded && (s == h.own() || h.own().seen().find(t.Name) == nil)
+}
+
+// all returns the sides that may have a record.
+func (h *handle) all() []*side {
+	if h.global().key == "" {
+		return []*side{h.own()}
+	}
+	return []*side{h.own(), h.global()}
+}
+
+func (h *handle) resume(ctx context.Context, req *Request) error {
+	h.try, h.holder, h.base = "", newVersion(), nil
+	var wanted []recordedPart // on the global side, if the try's first step there is missing
+	for _, s := range h.all() {
+		s.used = false
+		r, err := h.read(ctx, s)
+		if err != nil {
+			return err
+		}
+		switch last := r.last(); {
+		case r.Committed != "" && h.try == "":
+			return &Duplicate{}
+		case r.Committed != "":
+			if err := h.giveUpNeedless(ctx, r.Committed, s); err != nil {
+				return err
+			}
+			continue
+		case h.try == "" && !h.isLive(s, last): // A later try may have only global parts.
+			continue
+		case h.try == "":
+			h.try, wanted = last.Name, r.Global
+			h.lease = cmp.Or(h.lease, time.Duration(last.Lease)*time.Millisecond)
+		case r.find(h.try) == nil && len(wanted) == 0:
+			continue
+		}
+		if err := h.resumeSide(ctx, s, req, wanted); err != nil {
+			if s != h.own() && h.own().used { // It holds all of its amounts or none.
+				_ = h.giveUp(ctx, h.own(), true) // Otherwise its lease runs out.
+			}
+			return err
+		}
+	}
+	if h.try == "" {
+		return ErrUnknownID
+	}
+	return nil
+}
+
+func (h *handle) resumeSide(ctx context.Context, s *side, req *Request, wanted []recordedPart) error {
+	if t := s.record.find(h.try); t != nil && t.State == tryOpen && !s.record.overdue(t) {
+		parts, err := h.renewSide(ctx, s, nil, true)
+		if s.used = err == nil; err != nil || !slices.ContainsFunc(parts, func(p store.Part) bool { return p.Lost }) {
+			return err
+		}
+	}
+	if err := h.giveUp(ctx, s, s.used); err != nil {
+		return err
+	}
+	if t := s.record.find(h.try); t != nil {
+		h.noteBase(t)
+	}
+	err := h.takeAgain(ctx, s, req, wanted)
+	s.used = err == nil && s.record.find(h.try) != nil
+	return err
+}
+
+// takeAgain takes what a lapsed try has given up, or wanted if the side does not have the try.
+func (h *handle) takeAgain(ctx context.Context, s *side, req *Request, wanted []recordedPart) error {
+	t := s.seen().find(h.try)
+	if t != nil && t.State == tryOpen {
+		return errOvertaken
+	} else if t != nil {
+		wanted = slices.DeleteFunc(slices.Clone(t.Parts), func(p recordedPart) bool { return p.Charged })
+	}
+	parts, _, _ := h.load(s, totals(wanted))
+	parts = slices.DeleteFunc(parts, func(p store.Part) bool { return t != nil && !p.Rule.Kind.Leased }) // A window gave nothing up.
+	switch {
+	case len(parts) == 0 && t == nil:
+		return nil
+	case len(parts) == 0:
+		_, err := h.renewSide(ctx, s, nil, true)
+		return err
+	}
+	again := *req
+	again.handle, again.purpose, again.Lease = h, toResume, h.lease
+	if req.Wait == 0 {
+		return h.engine.takeInStore(ctx, &again, parts, nil)
+	}
+	return h.engine.queues.wait(ctx, parts, req.Wait, func(w *waiter) error {
+		again.waiter = w
+		return h.engine.takeInStore(ctx, &again, parts, nil)
+	})
+}
+
+// noteBase takes the reports that renewals have stored in the try.
+func (h *handle) noteBase(t *try) {
+	for _, earlier := range h.reportsIn(t.Parts) {
+		h.base = append(slices.DeleteFunc(h.base, func(r report) bool { return r.Rule == earlier.Rule }), earlier)
+	}
+}
+
+// parts returns one for each counter of the try, with the sum of its amounts.
+func (h *handle) parts() (all []store.Part) {
+	for _, s := range h.inUse() {
+		if t := s.record.find(h.try); t != nil {
+			parts, _, _ := h.load(s, totals(t.Parts))
+			all = append(all, parts...)
+		}
+	}
+	for i := range all {
+		all[i].Ticket.Leased, all[i].Usage.Max = all[i].Rule.Kind.Leased, store.Unlimited
+	}
+	return all
+}
