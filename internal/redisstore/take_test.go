@@ -27,8 +27,8 @@ func TestAUsualGrantTakesTheShortPathOfTheScript(t *testing.T) {
 			reply []int64
 			err   error
 		)
-		p.Wire.Once("reserve", func(send func() error) error {
-			reply, err = s.Admin.Do(t.Context(), p.Wire.Sent["reserve"]...).Int64Slice()
+		p.Once("reserve", func(send func() error) error {
+			reply, err = s.Admin.Do(t.Context(), p.Sent["reserve"]...).Int64Slice()
 			return send()
 		})
 		p.MustReserve(req)
