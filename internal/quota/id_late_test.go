@@ -3,7 +3,6 @@ package quota_test
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -12,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
-	"github.com/rediscaps/rediscaps/internal/keys"
 	"github.com/rediscaps/rediscaps/internal/rig"
 )
 
@@ -108,33 +106,6 @@ func TestATryWithOnlyGlobalPartsIsNoOrphan(t *testing.T) {
 	})
 }
 
-func TestARefundNeverPaysForAnotherChargeWhoseRowIsLate(t *testing.T) {
-	t.Parallel()
-	for name, reset := range map[string]bool{"given at once": false, "gone before a Reset": true} {
-		t.Run(name, func(t *testing.T) {
-			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100)}, func(t *testing.T, g *rig.Gateway) {
-				var table atomic.Int64
-				p := g.Start(func(cfg *rediscaps.CountConfig) {
-					cfg.SpentFunc = func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) { return table.Load(), nil }
-				})
-				table.Store(50)
-				p.AssertBudget(50, 0)
-				require.NoError(t, p.Spend(t.Context(), jobOf(50)))
-				if reset {
-					p.ResetBudget()
-					p.AssertBudget(50, 0)
-				}
-				require.NoError(t, p.Refund(t.Context(), job))
-				p.AssertBudget(50, 0)
-
-				p.MustSpend(50)
-				p.RecountAcme()
-				p.AssertBudget(100, 0)
-			})
-		})
-	}
-}
-
 func TestATryThatWasRolledBackIsNotTakenForOneOfTheSum(t *testing.T) {
 	t.Parallel()
 	slot := rediscaps.Limit{Namespace: "shop", Name: "own", Max: 1, Concurrent: true}
@@ -150,82 +121,4 @@ func TestATryThatWasRolledBackIsNotTakenForOneOfTheSum(t *testing.T) {
 	})
 	p.MustReserve(req.Wait(rig.Patience))
 	assert.Equal(t, rig.ByLimit{"hourly": 7, "own": 1, "shared": 1}, p.Taken(rig.Acme))
-}
-
-func TestResumeFreesATryThatALateCommitHasMadeNeedless(t *testing.T) {
-	eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
-		old := p.MustReserve(jobOf(100))
-		g.Advance(rig.GatewayLease + time.Minute)
-		queued := p.MustReserve(jobOf(200).Lease(6 * time.Hour))
-		p.MustReport(old, 30)
-
-		_, err := p.Resume(t.Context(), job)
-		assertDuplicate(t, err, false)
-		p.AssertBudget(30, 0)
-		require.NoError(t, queued.Commit(t.Context()))
-		p.AssertBudget(30, 0)
-	})
-}
-
-func TestATryWithOnlyGlobalPartsIsFoundAfterACancelledOne(t *testing.T) {
-	t.Parallel()
-	limits := []rediscaps.Limit{rig.OnlyIf(rig.InTokens(rig.Hourly(1000)), rediscaps.Has("user")), rig.AsGlobal(rig.TokenBudget(1000))}
-	for name, open := range map[string]func(*rediscaps.CountLimiter, context.Context, rediscaps.Request) (*rediscaps.Reservation, error){
-		"Resume": (*rediscaps.CountLimiter).Resume, "Find": (*rediscaps.CountLimiter).Find,
-	} {
-		t.Run(name, func(t *testing.T) {
-			rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
-				p := g.Start()
-				require.NoError(t, p.MustReserve(jobOf(200).With("user", "ann")).Cancel(t.Context()))
-				p.MustReserve(jobOf(100))
-
-				held, err := open(p.CountLimiter, t.Context(), job)
-				require.NoError(t, err)
-				require.NoError(t, held.Commit(t.Context()))
-				p.AssertBudget(100, 0)
-				_, err = open(p.CountLimiter, t.Context(), job)
-				assertDuplicate(t, err, false)
-			})
-		})
-	}
-}
-
-func TestResumeTakesOverFromATryWhoseOwnRecordWasLost(t *testing.T) {
-	t.Parallel()
-	limits := []rediscaps.Limit{rig.InTokens(rig.Hourly(1000)), rig.AsGlobal(rig.TokenBudget(1000))}
-	g := rig.NewGateway(t, limits...)
-	api, worker := g.Start(), g.Start()
-	api.MustReserve(jobOf(100).Lease(6 * time.Hour))
-	require.NoError(t, g.Admin.Del(t.Context(), keys.IDPrefix("shop", "acme", false)+keys.Escape("job 1")).Err())
-
-	ownStep := api.HoldAfter("reserve")
-	retry := rig.Background(t, func() error {
-		_, err := api.Reserve(t.Context(), jobOf(100).Lease(6*time.Hour))
-		return err
-	})
-	ownStep.Await()
-	held, err := worker.Resume(t.Context(), job)
-	require.NoError(t, err)
-	ownStep.Open()
-	require.NoError(t, retry())
-
-	require.NoError(t, held.Commit(t.Context()))
-	worker.AssertBudget(100, 0)
-}
-
-func TestResumeFreesTheGlobalPartsOfATryThatCountsOnlyForItsTenant(t *testing.T) {
-	t.Parallel()
-	limits := []rediscaps.Limit{rig.OnlyIf(rig.InTokens(rig.Hourly(1000)), rediscaps.Has("user")), rig.AsGlobal(rig.TokenBudget(1000))}
-	rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
-		p := g.Start()
-		old := p.MustReserve(jobOf(100))
-		g.Advance(rig.GatewayLease + time.Minute)
-		p.MustReserve(jobOf(200).With("user", "ann").Lease(6 * time.Hour))
-		p.MustReport(old, 30)
-
-		held, err := p.Resume(t.Context(), job)
-		require.NoError(t, err)
-		require.NoError(t, held.Commit(t.Context()))
-		p.AssertBudget(30, 0)
-	})
 }

@@ -30,7 +30,7 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 			return ErrUnknownID
 		} else if isDuplicate(err, false) {
 			committed := cmp.Or(h.own().seen().Committed, h.global().seen().Committed)
-			return cmp.Or(h.giveUpNeedless(ctx, committed, h.all()...), err)
+			return cmp.Or(h.freeEstimates(ctx, committed, h.all()...), err)
 		}
 	}
 	if err != nil {
@@ -43,47 +43,52 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 	return nil
 }
 
-// giveUpNeedless settles the last try on each of the sides, if it is still open although an
-// earlier one's commit has counted. No worker gets that try, so nobody else would end it.
-func (h *handle) giveUpNeedless(ctx context.Context, committed string, sides ...*side) error {
-	needless := func(t *try) bool { return t.State == tryOpen && t.Name != committed }
+// freeEstimates frees what each side's last try has reserved of budgets, if it is still open although
+// an earlier one's commit has counted. It has nothing left to pay, and if it is a queued job no worker
+// will end it. It keeps its slots, since it may as well be running.
+func (h *handle) freeEstimates(ctx context.Context, committed string, sides ...*side) error {
 	for _, s := range sides {
-		r, err := s.seen(), error(nil)
-		if r.Committed == "" {
-			r, err = h.read(ctx, s)
-		}
-		if err == nil && needless(r.last()) {
-			err = h.giveUpIf(ctx, s, needless)
-		}
+		parts, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
+			t, estimates := r.last(), new(try)
+			if t.State != tryOpen || t.Name == committed || r.overdue(t) {
+				return store.Step{}, errNoChange
+			}
+			t.Parts = slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
+				p := h.partOf(&recorded)
+				isEstimate := p.Rule != nil && p.Rule.Kind.Metered && p.Ticket.Leased
+				if isEstimate {
+					estimates.Parts = append(estimates.Parts, recorded)
+				}
+				return isEstimate
+			})
+			if len(estimates.Parts) == 0 {
+				return store.Step{}, errNoChange
+			}
+			return h.settle(s, estimates, &closing{Ending: Ending{Failed: true}}, nil), nil
+		})
 		if err != nil {
 			return err
 		}
+		h.engine.reportEnded(ctx, parts)
 	}
 	return nil
 }
 
-// Find makes g a handle that can end the ID's last try, whatever has become of that. It takes and writes nothing.
+// Find makes g a handle that can end the ID's last try, whatever has become of that. It takes and renews nothing.
 func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
 	h := e.newHandle(req.ID, 0)
 	if err := h.flush(ctx); err != nil {
 		return err
 	}
 	h.try, h.holder, h.found = "", newVersion(), true
-	var last *try
-	for _, s := range h.all() {
-		r, err := h.read(ctx, s)
-		switch {
-		case err != nil:
-			return err
-		case last != nil && last.State != tryEnded:
-		case r.Committed != "":
-			if err = h.duplicate(ctx, new(Duplicate)); errors.Is(err, errVoid) {
-				return ErrUnknownID
-			}
-			return err
-		case last == nil || last.Name == "" || h.isLive(s, r.last()):
-			last = r.last()
+	last, err := h.readLastTry(ctx)
+	if found, ok := errors.AsType[*Duplicate](err); ok {
+		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
+			return ErrUnknownID
 		}
+	}
+	if err != nil {
+		return err
 	}
 	h.try = last.Name
 	for _, s := range h.all() {
@@ -98,9 +103,30 @@ func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
 	return nil
 }
 
-// isLive reports whether a side's try may be resumed. The tenant's side decides for the tries that it has.
-func (h *handle) isLive(s *side, t *try) bool {
-	return t.State != tryEnded && (s == h.own() || h.own().seen().find(t.Name) == nil)
+// readLastTry reads the ID's records, and returns its last try or a Duplicate. The tenant's
+// side decides, unless a later try had only Global parts.
+func (h *handle) readLastTry(ctx context.Context) (*try, error) {
+	// Tries reach the tenant's side first. Read last, it lacks only those with no part there.
+	for _, s := range slices.Backward(h.all()) {
+		if _, err := h.read(ctx, s); err != nil {
+			return nil, err
+		}
+	}
+	own, global := h.own().seen(), h.global().seen()
+	last, other := own.last(), global.last()
+	onlyGlobal := other.Name != "" && own.find(other.Name) == nil
+	followed := onlyGlobal && (last.Name == "" || global.find(last.Name) != nil)
+	switch {
+	case own.Committed != "":
+		return nil, &Duplicate{}
+	case last.State != tryEnded && !followed:
+		return last, nil
+	case global.Committed != "":
+		return nil, &Duplicate{}
+	case followed, onlyGlobal && other.State != tryEnded:
+		return other, nil
+	}
+	return last, nil
 }
 
 // all returns the sides that may have a record.
@@ -113,38 +139,29 @@ func (h *handle) all() []*side {
 
 func (h *handle) resume(ctx context.Context, req *Request) error {
 	h.try, h.holder, h.base = "", newVersion(), nil
+	h.own().used, h.global().used = false, false
+	last, err := h.readLastTry(ctx)
+	if err != nil {
+		return err
+	} else if last.State == tryEnded {
+		return ErrUnknownID
+	}
+	h.try, h.lease = last.Name, cmp.Or(h.lease, time.Duration(last.Lease)*time.Millisecond)
 	var wanted []recordedPart // on the global side, if the try's first step there is missing
 	for _, s := range h.all() {
-		s.used = false
-		r, err := h.read(ctx, s)
-		if err != nil {
-			return err
-		}
-		switch last := r.last(); {
-		case r.Committed != "" && h.try == "":
-			return &Duplicate{}
+		switch r := s.seen(); {
 		case r.Committed != "":
-			if err := h.giveUpNeedless(ctx, r.Committed, s); err != nil {
-				return err
-			}
-			continue
-		case h.try == "" && !h.isLive(s, last): // A later try may have only global parts.
-			continue
-		case h.try == "":
-			h.try, wanted = last.Name, r.Global
-			h.lease = cmp.Or(h.lease, time.Duration(last.Lease)*time.Millisecond)
-		case r.find(h.try) == nil && len(wanted) == 0:
-			continue
+			err = h.freeEstimates(ctx, r.Committed, s)
+		case r.find(h.try) != nil || len(wanted) > 0:
+			err = h.resumeSide(ctx, s, req, wanted)
+			wanted = r.Global
 		}
-		if err := h.resumeSide(ctx, s, req, wanted); err != nil {
+		if err != nil {
 			if s != h.own() && h.own().used { // It holds all of its amounts or none.
 				_ = h.giveUp(ctx, h.own(), true) // Otherwise its lease runs out.
 			}
 			return err
 		}
-	}
-	if h.try == "" {
-		return ErrUnknownID
 	}
 	return nil
 }

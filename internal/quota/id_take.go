@@ -69,7 +69,11 @@ func (h *handle) giveUpOrphan(ctx context.Context, global *side, why purpose, du
 	}
 	// A try that the tenant's side has never had, as when only Global limits applied, may well be running.
 	// Only a Resume takes over from that.
-	if t := own.find(orphan); t == nil && why != toResume || t != nil && t.State == tryOpen || own.last().Name != h.try {
+	abandoned := why == toResume
+	if t := own.find(orphan); t != nil {
+		abandoned = t.State != tryOpen
+	}
+	if !abandoned || own.last().Name != h.try {
 		return duplicate
 	}
 	return cmp.Or(h.giveUpIf(ctx, global, func(t *try) bool { return t.Name == orphan }), errOverdue)
