@@ -37,9 +37,9 @@ func (e *DuplicateError) Is(target error) bool { return target == ErrDuplicate }
 // over. It needs no attributes, and renews the lease: req's own, or else the one that it had.
 // If that has run out, it takes the amounts again, and a refusal is a [*LimitError].
 //
-// It is a [*DuplicateError] if the ID has been committed; what a retry has reserved under it
-// meanwhile is then freed. It is an [ErrNotFound] if the ID is unknown or was cancelled: then
-// Reserve again.
+// It is a [*DuplicateError] if the ID has been committed; what a retry has reserved of a
+// budget meanwhile is then freed. It is an [ErrNotFound] if the ID is unknown or was cancelled:
+// then Reserve again.
 //
 // An older handle's Cancel now does nothing, and its Extend and Grow give [ErrLeaseLost].
 // The first Commit by any handle counts. The new handle's reports start at 0, and add to what
@@ -112,10 +112,11 @@ func (l *CountLimiter) Record(ctx context.Context, req Request) error {
 
 // Refund gives back all that req's ID was charged, in any of its tries, to the windows and
 // periods that are still running. It needs no attributes, and a repeat gives nothing more. The
-// ID stays used. With a SpentFunc, the refund holds once the usage table no longer has the row.
+// ID stays used. With a SpentFunc, delete the usage row first: a count that still finds it
+// may take it for other usage, which stays charged until the period ends.
 //
 // It gives nothing to a cap, which needs Release. After a Reset, it gives back only what a count
-// has found again, and only if the row is deleted first. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
+// has found again. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
 // reservation is open: cancel that.
 func (l *CountLimiter) Refund(ctx context.Context, req Request) error {
 	core := l.core

@@ -16,7 +16,9 @@
 -- The field refunded has what refunds still owe, which counts may take off what is missed
 -- as the rows leave the table, and the last refund's time. Then come two amounts for the
 -- next count alone. One was given back at once, and is owed again if that count finds its
--- row. The other is from before a Reset, and may or may not have been found since.
+-- row. The other is from before a Reset, and may or may not have been found since. Last is
+-- the number of recounts that are due. A refund lets a count that is under way end, so that
+-- many refunds starve none, and asks for one more.
 --
 -- The field peak is the most that was used under one limit in the period, so that
 -- each warning mark is crossed once.
@@ -35,6 +37,7 @@ kind_builders.budget = function()
     counter.owed = 0
     counter.given = 0
     counter.doubted = 0
+    counter.recounts_due = 0
     counter.peak = 0
     counter.unsaved = true
   end
@@ -66,8 +69,8 @@ kind_builders.budget = function()
       redis.call('HSET', counter.key, 'closed', counter.closed)
     end
     if counter.refunded_at > 0 then
-      redis.call('HSET', counter.key, 'refunded',
-        string.format('%d %d %d %d', counter.owed, counter.refunded_at, counter.given, counter.doubted))
+      redis.call('HSET', counter.key, 'refunded', string.format('%d %d %d %d %d',
+        counter.owed, counter.refunded_at, counter.given, counter.doubted, counter.recounts_due))
     end
     counter.unsaved = false
   end
@@ -102,11 +105,12 @@ kind_builders.budget = function()
     local start, ends, next_ends = string.match(fields[6] or '', '^(%d+) (%d+) (%d+)$')
     local peak_max, peak = string.match(fields[8] or '', '^(%-?%d+) (%d+)$')
     local first_start, first_ends = string.match(fields[11] or '', '^(%d+) (%d+)$')
-    local owed, refunded_at, given, doubted = string.match(fields[13] or '', '^(%d+) (%d+) (%d+) (%d+)$')
+    local owed, refunded_at, given, doubted, due = string.match(fields[13] or '', '^(%d+) (%d+) (%d+) (%d+) (%d+)$')
     counter.reset = whole(fields[12])
     counter.owed = whole(owed) or 0
     counter.given = whole(given) or 0
     counter.doubted = whole(doubted) or 0
+    counter.recounts_due = whole(due) or 0
     counter.refunded_at = whole(refunded_at) or 0
     counter.settled = math.min(whole(fields[5]) or 0, counter.bound)
     counter.missed = math.min(whole(fields[7]) or 0, counter.settled)
@@ -135,9 +139,10 @@ kind_builders.budget = function()
         set_period(counter, 0, 0, 0)
       end
     end
+    local read_in_last_period = counter.next_ends == 0
     if counter.ends == 0 then
       counter.age = false
-    elseif counter.next_ends == 0 and counter.age then -- The limit was last read in another period.
+    elseif counter.age and (read_in_last_period or counter.recounts_due > 0) then
       counter.age = math.max(counter.age, counter.rule.refresh)
     end
   end
@@ -202,19 +207,26 @@ kind_builders.budget = function()
     if counter.credit then
       close_terms(counter)
     end
+    local given = 0
     if charged then
       local likely = counter.settled - counter.overlap
       budget.refund(counter, amount, counter.epoch)
-      local given = likely - (counter.settled - counter.overlap)
+      given = likely - (counter.settled - counter.overlap)
       counter.given = math.min(counter.given + given, LARGEST)
       counter.owed = math.min(counter.owed + amount - given, LARGEST)
     else
       counter.doubted = math.min(counter.doubted + amount, LARGEST)
     end
-    save(counter)
-    if counter.missed > 0 or counter.credit then -- A count may have found its row, or a credit paid for it.
+    -- If no count comes in this period, the table decides whether the rest goes back to a credit.
+    note_late(counter, -math.min(amount - given, counter.missed))
+    if counter.credit then -- A recount that is under way has read the log without this refund.
       redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
+    elseif redis.call('HGET', counter.key, 'recount') then
+      counter.recounts_due = 2
+    elseif counter.missed > 0 then -- A count may have found its row.
+      counter.recounts_due = 1
     end
+    save(counter)
   end
 
   -- restore raises the usage to what was seen elsewhere in a period that is still running.
@@ -266,6 +278,7 @@ kind_builders.budget = function()
 
     local dropped = math.min(lock.freed, counter.freed)
     counter.bound = math.max(counter.settled, counter.bound - dropped)
+    counter.recounts_due = math.max(0, counter.recounts_due - 1)
     local drift = 0
     if found.count then
       -- A usage table may be written late, so a count takes off only the overlap that
@@ -276,9 +289,10 @@ kind_builders.budget = function()
       local surplus = math.min(counter.missed, before - found.count) - forgiven
       local returned = math.max(0, math.min(counter.owed + counter.doubted, surplus))
       local rise = math.max(0, found.count - (before - forgiven))
+      local still_doubted = math.min(counter.doubted, counter.owed + counter.doubted - returned)
+      counter.doubted = counter.recounts_due > 0 and still_doubted or 0
       counter.owed = math.min(math.max(0, counter.owed - returned) + math.min(rise, counter.given), LARGEST)
       counter.given = 0
-      counter.doubted = 0
       add_usage(counter, rise - forgiven - returned)
       counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))

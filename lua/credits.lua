@@ -29,18 +29,38 @@ local function decode_credits(counter, terms, closed)
   end
 end
 
+-- shorten joins the two neighbours in a log that are closest in time, since a boundary is
+-- least likely to lie between them.
+local function shorten(log)
+  local entries, closest, least = {}, nil, math.huge
+  for at, amount in string.gmatch(log, ';(%d+) (%-?%d+)') do
+    entries[#entries + 1] = { at = tonumber(at), amount = tonumber(amount) }
+  end
+  for i = 2, #entries do
+    local gap = math.abs(entries[i].at - entries[i - 1].at)
+    if gap <= least then
+      closest = i
+      least = gap
+    end
+  end
+  entries[closest].amount = math.min(entries[closest].amount + entries[closest - 1].amount, LARGEST)
+  table.remove(entries, closest - 1)
+  for i, entry in ipairs(entries) do
+    entries[i] = string.format(';%d %d', entry.at, entry.amount)
+  end
+  return string.match(log, '^[^;]*') .. table.concat(entries)
+end
+
 -- note_late logs a change of usage, if no limit is trusted.
 local function note_late(counter, amount, at)
   if not counter.closed or amount == 0 then
     return
   end
-  local _, entries = string.gsub(counter.closed, ';', ';')
-  if entries >= MAX_LATE then
-    local earlier, last = string.match(counter.closed, '^(.*);%d+ (%-?%d+)$')
-    counter.closed = earlier or '0'
-    amount = math.min(amount + (tonumber(last) or 0), LARGEST)
-  end
   counter.closed = counter.closed .. string.format(';%d %d', at or wall_time(), amount)
+  local _, entries = string.gsub(counter.closed, ';%d+ %-?%d+', '')
+  if entries > MAX_LATE then
+    counter.closed = shorten(counter.closed)
+  end
 end
 
 -- store_credits takes a recount's ledger, which is '' if the counter has no credits.

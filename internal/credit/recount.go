@@ -214,7 +214,7 @@ func (r *Recount) catchUp(l *ledger) error {
 		}
 		l.beginSpan(at, r.Credits)
 	}
-	l.follow(used, late, store.Unlimited)
+	l.follow(used, late, store.Unlimited) // For the refunds of the span that is running. Settle enters its usage.
 	return nil
 }
 

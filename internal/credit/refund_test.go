@@ -3,10 +3,12 @@ package credit_test
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps/internal/rig"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
@@ -34,20 +36,44 @@ func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 }
 
 func TestARefundAfterAResetGivesBackWhatACountFoundAgain(t *testing.T) {
-	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
-		p := g.Start(d.withCredits, d.withTable)
-		for _, r := range []row{{id: "kept", amount: 90}, {id: "refunded", amount: 30}} {
-			require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(r.amount).ID(r.id)))
-			r.at = g.Now()
-			d.change(func() { d.rows = append(d.rows, r) })
-		}
-		p.ResetBudget()
-		assertBalance(t, p, 150, 50, 120)
+	for name, readsInTime := range map[string]bool{"read in time": true, "idle until next month": false} {
+		t.Run(name, func(t *testing.T) {
+			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+				p := g.Start(d.withCredits, d.withTable)
+				for _, r := range []row{{id: "kept", amount: 90}, {id: "refunded", amount: 30}} {
+					require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(r.amount).ID(r.id)))
+					r.at = g.Now()
+					d.change(func() { d.rows = append(d.rows, r) })
+				}
+				p.ResetBudget()
+				assertBalance(t, p, 150, 50, 120)
 
-		d.change(func() { d.rows = d.rows[:1] })
-		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded")))
-		assertBalance(t, p, 150, 50, 90)
-		g.Advance(35 * rig.OneDay)
-		assertBalance(t, p, 150, 50, 0)
+				d.change(func() { d.rows = d.rows[:1] })
+				if require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded"))); readsInTime {
+					assertBalance(t, p, 150, 50, 90)
+				}
+				g.Advance(35 * rig.OneDay)
+				assertBalance(t, p, 150, 50, 0)
+			})
+		})
+	}
+}
+
+func TestMoreRefundsThanTheLogHoldsStayInTheirMonth(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		const refunds = store.MaxLate + 10
+		d.allowance, d.credits[0].Amount = 0, 200
+		p := g.Start(d.withCredits)
+		g.AdvanceTo(rig.February.Add(-time.Hour))
+		for i := range refunds {
+			require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(1).ID(fmt.Sprint(i))))
+		}
+		job := p.MustReserve(rig.AcmeTokens(5).Lease(6 * time.Hour))
+		for i := range refunds {
+			require.NoError(t, p.Refund(t.Context(), rig.Acme.ID(fmt.Sprint(i))))
+		}
+		g.Advance(2 * time.Hour)
+		require.NoError(t, job.Commit(t.Context()))
+		assertBalance(t, p, 200, 200, 5)
 	})
 }

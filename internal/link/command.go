@@ -44,7 +44,7 @@ type Command[T any] struct {
 	// Script returns the script to run for op and any ops merged with it. It
 	// is nil for a plain command, which has a Name. While a Cluster moves a slot,
 	// a plain command that has only keys, such as MGET, is sent key by key. Its
-	// reply may be large, so it gets more time, and it must have no Orphan.
+	// reply may be large, so it gets more time. It must be safe to repeat, and have no Orphan.
 	Script func(op *T) *Script
 	Name   string
 

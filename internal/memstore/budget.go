@@ -27,7 +27,22 @@ type budget struct {
 }
 
 // refunds are the amounts that counts may take off what is missed.
-type refunds struct{ owed, given, doubted int64 }
+type refunds struct {
+	owed    int64 // as the rows leave the table
+	given   int64 // given back at once, and owed again if the next count finds the rows
+	doubted int64 // charged before a Reset, and perhaps found since
+
+	recountsDue int // 2 if a refund came during one
+}
+
+// counted follows a count that has taken returned off the usage, and added rise.
+func (r *refunds) counted(returned, rise int64) {
+	if r.doubted = min(r.doubted, r.owed+r.doubted-returned); r.recountsDue == 0 {
+		r.doubted = 0
+	}
+	r.owed = min(max(0, r.owed-returned)+min(rise, r.given), store.MaxAmount)
+	r.given = 0
+}
 
 // progress is what running work has reported so far.
 type progress struct{ used, at, found int64 }
@@ -57,6 +72,7 @@ func (b *budget) setOverlap(c *counter, overlap int64) {
 
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.peakBefore = b.peak
+	c.last.due = c.last.due || b.refunds.recountsDue > 0
 	now := st.wallTime()
 	if b.credits != nil && b.credits.until <= now {
 		b.credits.close(c)
@@ -145,15 +161,24 @@ func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	if b.credits != nil {
 		b.credits.close(c)
 	}
-	if r, likely := &b.refunds, c.settled-c.overlap; charged {
+	r, given := &b.refunds, int64(0)
+	if charged {
+		likely := c.settled - c.overlap
 		b.lower(c, p.Amount, st.wallTime())
-		given := likely - (c.settled - c.overlap)
+		given = likely - (c.settled - c.overlap)
 		r.given, r.owed = min(r.given+given, store.MaxAmount), min(r.owed+p.Amount-given, store.MaxAmount)
 	} else {
 		r.doubted = min(r.doubted+p.Amount, store.MaxAmount)
 	}
-	if b.missed > 0 || b.credits != nil { // A count may have found its row, or a credit paid for it.
+	// If no count comes in this period, the table decides whether the rest goes back to a credit.
+	b.credits.noteLate(st.wallTime(), -min(p.Amount-given, b.missed))
+	switch {
+	case b.credits != nil: // A recount that is under way has read the log without this refund.
 		c.last, c.lock = recount{}, nil
+	case c.lock != nil:
+		r.recountsDue, c.last.due = 2, true
+	case b.missed > 0: // A count may have found its row.
+		r.recountsDue, c.last.due = 1, true
 	}
 }
 
@@ -212,6 +237,7 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	c.bound -= began.freed
 	c.freed -= began.freed
 
+	b.refunds.recountsDue = max(0, b.refunds.recountsDue-1)
 	if found.Count != store.NoCount {
 		// A usage table may be written late, so a count takes off only the overlap that
 		// had ended before it. What was charged while it ran goes on top.
@@ -221,7 +247,7 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		returned := max(0, min(b.refunds.owed+b.refunds.doubted, min(b.missed, before-found.Count)-forgiven))
 		c.spend(rise - forgiven - returned)
 		b.missed, b.found = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise
-		b.refunds = refunds{owed: min(max(0, b.refunds.owed-returned)+min(rise, b.refunds.given), store.MaxAmount)}
+		b.refunds.counted(returned, rise)
 		if rise > forgiven {
 			b.rose = st.wallTime()
 		}
@@ -232,28 +258,4 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	b.raisePeak(c, found.Max)
 	b.keep(st, c, id)
 	return drift, true
-}
-
-// credits is what a budget keeps for its credits, as in lua/credits.lua.
-type credits struct {
-	credit, until int64
-	log           store.CreditLog
-}
-
-// close stops trusting the last recount's limit, and begins the log.
-func (cr *credits) close(c *counter) {
-	if !cr.log.Closed {
-		cr.log.Closed, cr.log.UsedThen, c.last = true, c.settled-c.overlap, recount{}
-	}
-}
-
-// noteLate logs a change of usage, if no limit is trusted. cr may be nil.
-func (cr *credits) noteLate(at, amount int64) {
-	if cr == nil || !cr.log.Closed || amount == 0 {
-		return
-	}
-	if n := len(cr.log.Late); n >= store.MaxLate {
-		amount, cr.log.Late = min(amount+cr.log.Late[n-1].Amount, store.MaxAmount), cr.log.Late[:n-1]
-	}
-	cr.log.Late = append(cr.log.Late, store.Charge{At: at, Amount: amount})
 }

@@ -46,5 +46,5 @@ type CreditLog struct {
 // Charge is a change of a budget's usage, at a time in Unix milliseconds.
 type Charge struct{ At, Amount int64 }
 
-// MaxLate bounds a CreditLog's Late. Further charges are added to the last.
+// MaxLate bounds a CreditLog's Late. Beyond it, charges that are close in time are joined.
 const MaxLate = 64
