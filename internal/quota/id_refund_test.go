@@ -3,6 +3,7 @@ package quota_test
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -104,4 +105,65 @@ func TestARefundDuringEachCountFailsNoRequest(t *testing.T) {
 		table.during.Store(nil)
 		p.AssertBudget(500+10*(charges-refunded.Load())+3, 0)
 	})
+}
+
+func TestRefundsAmidCountsAndLateRowsEndAtTheTablesSum(t *testing.T) {
+	t.Parallel()
+	for seed := range rig.Seeds(20) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(100_000)}, func(t *testing.T, g *rig.Gateway) {
+				playRefunds(t, g, rand.New(rand.NewPCG(seed, 0)))
+			})
+		})
+	}
+}
+
+func playRefunds(t *testing.T, g *rig.Gateway, random *rand.Rand) {
+	type charge struct {
+		req    rediscaps.Request
+		amount int64
+	}
+	var (
+		table        sumTable
+		late, landed []charge
+		charged      int64
+	)
+	p := g.Start(table.use)
+	landOne := func() {
+		if len(late) > 0 {
+			table.Add(late[0].amount)
+			late, landed = late[1:], append(landed, late[0])
+		}
+	}
+	refundOne := func() {
+		if len(landed) > 0 {
+			table.Add(-landed[0].amount)
+			assert.NoError(t, p.Refund(t.Context(), landed[0].req))
+			charged, landed = charged-landed[0].amount, landed[1:]
+		}
+	}
+	for step := range 40 {
+		switch amount := 1 + random.Int64N(100); random.IntN(7) {
+		case 0, 1:
+			req := rig.AcmeTokens(amount).ID(fmt.Sprint(step))
+			require.NoError(t, p.Spend(t.Context(), req))
+			charged, late = charged+amount, append(late, charge{req, amount})
+		case 2, 3:
+			landOne()
+		case 4:
+			refundOne()
+		case 5:
+			table.Add(amount) // Only a count can know of it.
+		default:
+			table.during.Store(&refundOne)
+			p.RecountAcme()
+			table.during.Store(nil)
+			require.GreaterOrEqual(t, p.Budget().Used, charged, "step %d", step)
+		}
+	}
+	for len(late) > 0 {
+		landOne()
+	}
+	p.RecountAcme()
+	p.AssertBudget(table.Load(), 0)
 }
