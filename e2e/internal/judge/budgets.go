@@ -75,8 +75,8 @@ func (k counter) told(c *history.Create) bool {
 	})
 }
 
-// underWayAtCount returns the calls that a count of the usage table may have had in it before they were
-// charged. The next count forgives them, and so takes off one whose row it does not find.
+// underWayAtCount returns the calls that had only one of their row and their charge at a count of the usage
+// table. A count forgives such calls by their sum, so a Spend whose row is late can be taken off in another's place.
 func (k counter) underWayAtCount() map[*history.Create]bool {
 	if !k.reseeded() {
 		return nil
@@ -90,9 +90,6 @@ func (k counter) underWayAtCount() map[*history.Create]bool {
 	calls := make(map[*history.Create]bool)
 	for _, c := range k.calls {
 		whole := history.Span{From: c.From, To: c.Ended}
-		if c.Method == history.Spend && !anyNear(k.Losses, 0, whole) {
-			whole.To = c.To // It is charged at once.
-		}
 		if c.Outcome == history.Granted && (unanswered(c) || anyNear(counts, 0, whole) || anyNear(k.Rollbacks, 0, whole)) {
 			calls[c] = true
 		}

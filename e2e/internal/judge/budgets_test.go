@@ -72,6 +72,9 @@ func TestNothingOverABudgetGoesUntold(t *testing.T) {
 		"a Spend":                      {first().exact(0, 300, 6).last(spent), untold},
 		"a Spend that Redis lost":      {first().exact(0, 300, 6).last(spent).lost(50), ""},
 		"a Spend that a count forgave": {first().exact(0, 300, 6).last(spent).recounted(0), ""},
+		"a count before a Spend's row": {first().exact(0, 300, 6).last(spent).recounted(250), ""},
+		"a count after a Spend's row":  {first().exact(0, 300, 6).last(spent).recounted(400), untold},
+		"a count during a Do":          {first().exact(0, 300, 6).recounted(250), untold},
 	} {
 		t.Run(name, func(t *testing.T) { requireBreach(t, c.breach, errors.Join(judge.Limits(&c.History).Breaches...)) })
 	}
