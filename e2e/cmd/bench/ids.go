@@ -35,7 +35,7 @@ func spendTokens(limits *rediscaps.CountLimiter, ctx context.Context, req redisc
 	return limits.Spend(ctx, req.NFor(budgetLimit.Unit, 1500))
 }
 
-// printStoredIDs prints the bytes that Redis keeps for an ID, and one tenant's speed before and after it has many.
+// printStoredIDs prints the bytes that Redis keeps for an ID, and one tenant's speed with none and with many.
 func printStoredIDs(ctx context.Context, server *redisproc.Server, opts options) error {
 	e := &env{addr: server.Addr, pool: opts.pool, tenants: []string{rig.Tenant(0)}}
 	defer e.close()
@@ -64,22 +64,45 @@ func printStoredIDs(ctx context.Context, server *redisproc.Server, opts options)
 		markdown.Row(c.name, fmt.Sprintf("%.0f", (after-before)/float64(sampled)))
 	}
 
-	markdown.Heading(nameDoBudgetID+", "+hotTenant.String(), "IDs at the start", "ops/s", "p99 µs", "Redis µs/op")
-	for _, n := range []int{0, opts.storedIDs} {
-		if err := errors.Join(server.Do("FLUSHALL").Err(), store(spend, n)); err != nil {
-			return err
-		}
-		r := make(results)
-		for range opts.rounds {
-			s, err := timed(ctx, server, do, hotTenant, opts.duration)
+	if err := errors.Join(server.Do("FLUSHALL").Err(), store(spend, opts.storedIDs)); err != nil {
+		return err
+	}
+	return compareWithEmptyServer(ctx, server, do, opts)
+}
+
+// compareWithEmptyServer times do in turns with the same on a new server, since a machine's speed drifts.
+func compareWithEmptyServer(ctx context.Context, full *redisproc.Server, do operation, opts options) error {
+	empty, err := redisproc.Start(rig.RedisBinary())
+	if err != nil {
+		return err
+	}
+	defer empty.Stop()
+	e := &env{addr: empty.Addr, pool: opts.pool, tenants: []string{rig.Tenant(0)}}
+	defer e.close()
+	doOnEmpty, err := ours{limit: budgetLimit, call: withID(doAndReport)}.open(ctx, e)
+	if err != nil {
+		return err
+	}
+	turns := []struct {
+		ids    string
+		server *redisproc.Server
+		do     operation
+	}{{"0", empty, doOnEmpty}, {strconv.Itoa(opts.storedIDs), full, do}}
+	r := make(results)
+	for range opts.rounds {
+		for _, turn := range turns {
+			s, err := timed(ctx, turn.server, turn.do, hotTenant, opts.duration)
 			if err != nil {
 				return err
 			}
-			r[""] = append(r[""], s)
+			r[turn.ids] = append(r[turn.ids], s)
 		}
-		markdown.Row(strconv.Itoa(n), fmt.Sprintf("%.0f", r.speed("")),
-			fmt.Sprintf("%.0f", r.median("", func(s sample) float64 { return s.p99 })),
-			fmt.Sprintf("%.1f", r.median("", func(s sample) float64 { return s.redisCPU })))
+	}
+	markdown.Heading(nameDoBudgetID+", "+hotTenant.String(), "IDs at the start", "ops/s", "p99 µs", "Redis µs/op")
+	for _, turn := range turns {
+		markdown.Row(turn.ids, fmt.Sprintf("%.0f", r.speed(turn.ids)),
+			fmt.Sprintf("%.0f", r.median(turn.ids, func(s sample) float64 { return s.p99 })),
+			fmt.Sprintf("%.1f", r.median(turn.ids, func(s sample) float64 { return s.redisCPU })))
 	}
 	return nil
 }
