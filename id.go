@@ -37,9 +37,9 @@ func (e *DuplicateError) Is(target error) bool { return target == ErrDuplicate }
 // over. It needs no attributes, and renews the lease: req's own, or else the one that it had.
 // If that has run out, it takes the amounts again, and a refusal is a [*LimitError].
 //
-// It is a [*DuplicateError] if the ID has been committed; what a retry has reserved of a
-// budget meanwhile is then freed. It is an [ErrNotFound] if the ID is unknown or was cancelled:
-// then Reserve again.
+// It is a [*DuplicateError] if the ID has been committed; a retry that is still open then
+// gives up its estimates on budgets, and pays them nothing. It is an [ErrNotFound] if the ID is
+// unknown or was cancelled: then Reserve again.
 //
 // An older handle's Cancel now does nothing, and its Extend and Grow give [ErrLeaseLost].
 // The first Commit by any handle counts. The new handle's reports start at 0, and add to what

@@ -200,25 +200,25 @@ kind_builders.budget = function()
   function budget.take_back(counter, amount, epoch, reset)
     local in_period = counter.ends == 0 and counter.start >= epoch or counter.start <= epoch and epoch < counter.ends
     local charged = reset == (counter.reset or 0) -- After a Reset, only a count can have found it again.
-    if not in_period or not charged and counter.missed == 0 then
+    if not charged and counter.missed == 0 then
+      redis.call('HDEL', counter.key, 'recount') -- One that is under way may have read the row.
+      return
+    elseif not in_period then
       return
     end
     counter.refunded_at = wall_time()
     if counter.credit then
       close_terms(counter)
     end
-    local given = 0
     if charged then
       local likely = counter.settled - counter.overlap
       budget.refund(counter, amount, counter.epoch)
-      given = likely - (counter.settled - counter.overlap)
+      local given = likely - (counter.settled - counter.overlap)
       counter.given = math.min(counter.given + given, LARGEST)
       counter.owed = math.min(counter.owed + amount - given, LARGEST)
     else
       counter.doubted = math.min(counter.doubted + amount, LARGEST)
     end
-    -- If no count comes in this period, the table decides whether the rest goes back to a credit.
-    note_late(counter, -math.min(amount - given, counter.missed))
     if counter.credit then -- A recount that is under way has read the log without this refund.
       redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
     elseif redis.call('HGET', counter.key, 'recount') then
@@ -278,7 +278,8 @@ kind_builders.budget = function()
 
     local dropped = math.min(lock.freed, counter.freed)
     counter.bound = math.max(counter.settled, counter.bound - dropped)
-    counter.recounts_due = math.max(0, counter.recounts_due - 1)
+    local met_refund = counter.recounts_due > 1
+    counter.recounts_due = met_refund and (found.count or 0) > 0 and 1 or 0 -- It may have read the refund's row.
     local drift = 0
     if found.count then
       -- A usage table may be written late, so a count takes off only the overlap that
@@ -293,6 +294,9 @@ kind_builders.budget = function()
       counter.doubted = counter.recounts_due > 0 and still_doubted or 0
       counter.owed = math.min(math.max(0, counter.owed - returned) + math.min(rise, counter.given), LARGEST)
       counter.given = 0
+      if met_refund then -- That hides as much of what was charged meanwhile.
+        during = math.max(during, counter.overlap - forgiven)
+      end
       add_usage(counter, rise - forgiven - returned)
       counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))

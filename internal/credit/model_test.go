@@ -83,6 +83,7 @@ type tenant struct {
 	credits   []rediscaps.Credit
 	rows      []row
 	queries   int
+	failure   error // of MaxFunc
 }
 
 func (d *tenant) change(f func()) {
@@ -92,9 +93,9 @@ func (d *tenant) change(f func()) {
 }
 
 func (d *tenant) withCredits(cfg *rediscaps.CountConfig) {
-	cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (allowance int64, _ error) {
-		d.change(func() { allowance = d.allowance })
-		return allowance, nil
+	cfg.MaxFunc = func(context.Context, rediscaps.Key, rediscaps.Limit) (allowance int64, err error) {
+		d.change(func() { allowance, err = d.allowance, d.failure })
+		return allowance, err
 	}
 	cfg.CreditFunc = func(context.Context, rediscaps.Key) (credits []rediscaps.Credit, _ error) {
 		d.change(func() { credits = slices.Clone(d.credits) })

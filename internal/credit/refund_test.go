@@ -1,15 +1,24 @@
 package credit_test
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/rig"
 	"github.com/rediscaps/rediscaps/internal/store"
 )
+
+// withoutRecounts runs f while the plans cannot be read, so that the store's log is all there is of its refunds.
+func (d *tenant) withoutRecounts(f func()) {
+	d.change(func() { d.failure = errors.New("the plans' table is down") })
+	defer d.change(func() { d.failure = nil })
+	f()
+}
 
 func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 	for _, recounts := range []bool{false, true} {
@@ -24,7 +33,8 @@ func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 					if p.MustSpend(200); recounts {
 						p.RecountAcme()
 					}
-					if require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up"))); readsInTime {
+					d.withoutRecounts(func() { require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up"))) })
+					if readsInTime {
 						assertBalance(t, p, 1050, 50, 300)
 					}
 					g.Advance(35 * rig.OneDay)
@@ -69,11 +79,33 @@ func TestMoreRefundsThanTheLogHoldsStayInTheirMonth(t *testing.T) {
 			require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(1).ID(fmt.Sprint(i))))
 		}
 		job := p.MustReserve(rig.AcmeTokens(5).Lease(6 * time.Hour))
-		for i := range refunds {
-			require.NoError(t, p.Refund(t.Context(), rig.Acme.ID(fmt.Sprint(i))))
-		}
+		d.withoutRecounts(func() {
+			for i := range refunds {
+				require.NoError(t, p.Refund(t.Context(), rig.Acme.ID(fmt.Sprint(i))))
+			}
+		})
 		g.Advance(2 * time.Hour)
 		require.NoError(t, job.Commit(t.Context()))
 		assertBalance(t, p, 200, 200, 5)
+	})
+}
+
+func TestARefundOfAJobThatACountSawMovesNoOtherUsageToACredit(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		d.allowance = 0
+		d.credits = append(d.credits, rediscaps.Credit{ID: "trial", Amount: 40, Starts: g.Now(), Expires: g.Now().Add(time.Hour)})
+		p := g.Start(d.withCredits, d.withTable)
+		write := func(amount int64) { d.change(func() { d.rows = append(d.rows, row{at: g.Now(), amount: amount}) }) }
+		p.MustSpend(40)
+		write(40)
+		g.Advance(2 * time.Hour)
+		job := p.MustReserve(rig.AcmeTokens(45).ID("job"))
+		write(45)
+		p.RecountAcme()
+		require.NoError(t, job.Commit(t.Context()))
+
+		d.change(func() { d.rows = d.rows[:1] })
+		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("job")))
+		assertBalance(t, p, 90, 90, 40)
 	})
 }

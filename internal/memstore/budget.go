@@ -32,7 +32,7 @@ type refunds struct {
 	given   int64 // given back at once, and owed again if the next count finds the rows
 	doubted int64 // charged before a Reset, and perhaps found since
 
-	recountsDue int // 2 if a refund came during one
+	recountsDue int64 // 2 if a refund came during one
 }
 
 // counted follows a count that has taken returned off the usage, and added rise.
@@ -155,23 +155,24 @@ func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	epoch := p.Ticket.Epoch
 	inPeriod := b.period.End == 0 && b.period.Start >= epoch || b.period.Start <= epoch && epoch < b.period.End
 	charged := p.Extras().Reset == b.resets // After a Reset, only a count can have found it again.
-	if !inPeriod || !charged && b.missed == 0 {
+	if !charged && b.missed == 0 {
+		c.lock = nil // A recount that is under way may have read the row.
+		return
+	} else if !inPeriod {
 		return
 	}
 	if b.credits != nil {
 		b.credits.close(c)
 	}
-	r, given := &b.refunds, int64(0)
+	r := &b.refunds
 	if charged {
 		likely := c.settled - c.overlap
 		b.lower(c, p.Amount, st.wallTime())
-		given = likely - (c.settled - c.overlap)
+		given := likely - (c.settled - c.overlap)
 		r.given, r.owed = min(r.given+given, store.MaxAmount), min(r.owed+p.Amount-given, store.MaxAmount)
 	} else {
 		r.doubted = min(r.doubted+p.Amount, store.MaxAmount)
 	}
-	// If no count comes in this period, the table decides whether the rest goes back to a credit.
-	b.credits.noteLate(st.wallTime(), -min(p.Amount-given, b.missed))
 	switch {
 	case b.credits != nil: // A recount that is under way has read the log without this refund.
 		c.last, c.lock = recount{}, nil
@@ -237,7 +238,10 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	c.bound -= began.freed
 	c.freed -= began.freed
 
-	b.refunds.recountsDue = max(0, b.refunds.recountsDue-1)
+	metRefund := b.refunds.recountsDue > 1
+	if b.refunds.recountsDue = 0; metRefund && found.Count > 0 { // It may have read the refund's row.
+		b.refunds.recountsDue = 1
+	}
 	if found.Count != store.NoCount {
 		// A usage table may be written late, so a count takes off only the overlap that
 		// had ended before it. What was charged while it ran goes on top.
@@ -245,6 +249,9 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		during, forgiven := c.settled-before, min(began.overlap, c.overlap, before)
 		rise := max(0, found.Count-(before-forgiven))
 		returned := max(0, min(b.refunds.owed+b.refunds.doubted, min(b.missed, before-found.Count)-forgiven))
+		if metRefund { // That hides as much of what was charged meanwhile.
+			during = max(during, c.overlap-forgiven)
+		}
 		c.spend(rise - forgiven - returned)
 		b.missed, b.found = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise
 		b.refunds.counted(returned, rise)

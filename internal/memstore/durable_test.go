@@ -17,6 +17,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/memstore"
+	"github.com/rediscaps/rediscaps/internal/rig"
 	"github.com/rediscaps/rediscaps/internal/store"
 	"github.com/rediscaps/rediscaps/internal/storetest"
 )
@@ -440,4 +441,33 @@ func TestAJournalThatCannotBeReadIsLeftAsItIs(t *testing.T) {
 		require.ErrorContains(t, err, c.says)
 		assert.Equal(t, 1, j.writes)
 	}
+}
+
+func TestTheRecountThatARefundHasMadeDueOutlastsARestart(t *testing.T) {
+	rig.OnLocalStore(t, []rediscaps.Limit{rig.TokenBudget(1000)}, func(t *testing.T, g *rig.Gateway) {
+		var (
+			p         *rig.Process
+			inTable   int64
+			afterRead = func() {}
+		)
+		start := func(j *journal) {
+			p = g.Start(func(cfg *rediscaps.CountConfig) {
+				cfg.Journal, cfg.SpentFunc = j, func(context.Context, rediscaps.Key, time.Time, time.Time) (int64, error) {
+					defer afterRead()
+					return inTable, nil
+				}
+			})
+		}
+		j, job := newJournal(), rig.AcmeTokens(100).ID("job")
+		start(j)
+		require.NoError(t, p.Spend(t.Context(), job))
+		inTable, afterRead = 100, sync.OnceFunc(func() {
+			inTable = 0
+			assert.NoError(t, p.Refund(t.Context(), job))
+		})
+		p.RecountAcme()
+
+		start(j.copy())
+		p.AssertBudget(0, 0)
+	})
 }

@@ -118,6 +118,7 @@ func (c *coder) budget(b *budget) {
 	optional(c, &b.credits, c.credits)
 	number(c, &b.refunds.given)
 	number(c, &b.refunds.doubted)
+	number(c, &b.refunds.recountsDue)
 }
 
 func (c *coder) credits(cr *credits) {

@@ -192,6 +192,9 @@ func (h *handle) amountOf(t *try, rule *store.Rule, how *closing) (sum int64) {
 
 // settle ends a try's parts, and leaves in it what they were charged. It returns the step.
 func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.Step {
+	if t.Waived {
+		reports = slices.DeleteFunc(slices.Clone(reports), func(r report) bool { return r.Rule.Kind.Periodic })
+	}
 	for _, r := range reports {
 		wanted := recordPart(r.Counter, 0)
 		if r.Rule.Kind.Metered && h.sideOf(r.Rule) == s && !t.hasCounterOf(&wanted) {
@@ -270,67 +273,6 @@ func (h *handle) giveUpIf(ctx context.Context, s *side, abandoned func(*try) boo
 	h.engine.reportEnded(ctx, parts)
 	_, err = h.read(ctx, s)
 	return err
-}
-
-// Refund gives back all that an ID was charged, to the windows and periods that are still running.
-func (e *Engine) Refund(ctx context.Context, id ID) (refunded []store.Part, _ error) {
-	h := e.newHandle(&id, 0)
-	if err := h.flush(ctx); err != nil {
-		return nil, err
-	}
-	known := false
-	for _, s := range h.all() {
-		r, err := h.read(ctx, s)
-		if err == nil && s == h.own() && r.Committed != "" {
-			if err = h.duplicate(ctx, new(Duplicate)); isDuplicate(err, false) {
-				err = nil
-			} else if isDuplicate(err, true) {
-				err = ErrOpen
-			} else if errors.Is(err, errVoid) {
-				return e.Refund(ctx, id)
-			}
-		}
-		if err != nil {
-			return refunded, err
-		}
-		known = known || len(r.Tries) > 0
-		parts, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) { return h.planRefund(r) })
-		if err != nil {
-			return refunded, err
-		}
-		for i := range parts {
-			if p := &parts[i]; p.State != nil {
-				e.budgets.replace(p.Counter, p.State)
-			}
-		}
-		e.noteFreed(parts)
-		refunded = append(refunded, parts...)
-	}
-	if !known {
-		return nil, ErrUnknownID
-	}
-	return refunded, nil
-}
-
-func (h *handle) planRefund(r *record) (step store.Step, _ error) {
-	if r.Committed == "" && r.last().State != tryEnded {
-		return step, ErrOpen
-	}
-	for _, t := range r.Tries {
-		for i := range t.Parts {
-			recorded := &t.Parts[i]
-			// An open try beside the one that has counted corrects its own charges when it ends.
-			if p := h.partOf(recorded); p.Rule != nil && p.Ticket.Charged && p.Amount > 0 && t.State != tryOpen {
-				p.Action, p.Extra = store.Refund, &store.Extra{Reset: recorded.Reset}
-				step.Parts = append(step.Parts, p)
-				recorded.setTicket(store.Ticket{})
-			}
-		}
-	}
-	if len(step.Parts) == 0 {
-		return step, errNoChange
-	}
-	return step, nil
 }
 
 func isDuplicate(err error, running bool) bool {

@@ -29,8 +29,7 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
 			return ErrUnknownID
 		} else if isDuplicate(err, false) {
-			committed := cmp.Or(h.own().seen().Committed, h.global().seen().Committed)
-			return cmp.Or(h.freeEstimates(ctx, committed, h.all()...), err)
+			return cmp.Or(h.waiveLastTry(ctx), err)
 		}
 	}
 	if err != nil {
@@ -43,19 +42,20 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 	return nil
 }
 
-// freeEstimates frees what each side's last try has reserved of budgets, if it is still open although
-// an earlier one's commit has counted. It has nothing left to pay, and if it is a queued job no worker
-// will end it. It keeps its slots, since it may as well be running.
-func (h *handle) freeEstimates(ctx context.Context, committed string, sides ...*side) error {
-	for _, s := range sides {
-		parts, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
+// waiveLastTry frees what the last try has reserved of budgets, if it is still open although an
+// earlier one's commit has counted. If it is a queued job, no worker will end it. It keeps its
+// slots, since it may as well be running.
+func (h *handle) waiveLastTry(ctx context.Context) error {
+	committed := cmp.Or(h.own().seen().Committed, h.global().seen().Committed)
+	for _, s := range h.all() {
+		_, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
 			t, estimates := r.last(), new(try)
 			if t.State != tryOpen || t.Name == committed || r.overdue(t) {
 				return store.Step{}, errNoChange
 			}
-			t.Parts = slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
+			t.Waived, t.Parts = true, slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
 				p := h.partOf(&recorded)
-				isEstimate := p.Rule != nil && p.Rule.Kind.Metered && p.Ticket.Leased
+				isEstimate := p.Rule != nil && p.Rule.Kind.Periodic && p.Ticket.Leased
 				if isEstimate {
 					estimates.Parts = append(estimates.Parts, recorded)
 				}
@@ -69,7 +69,6 @@ func (h *handle) freeEstimates(ctx context.Context, committed string, sides ...*
 		if err != nil {
 			return err
 		}
-		h.engine.reportEnded(ctx, parts)
 	}
 	return nil
 }
@@ -115,15 +114,11 @@ func (h *handle) readLastTry(ctx context.Context) (*try, error) {
 	own, global := h.own().seen(), h.global().seen()
 	last, other := own.last(), global.last()
 	onlyGlobal := other.Name != "" && own.find(other.Name) == nil
-	followed := onlyGlobal && (last.Name == "" || global.find(last.Name) != nil)
 	switch {
-	case own.Committed != "":
+	case own.Committed != "" || global.Committed != "":
 		return nil, &Duplicate{}
-	case last.State != tryEnded && !followed:
-		return last, nil
-	case global.Committed != "":
-		return nil, &Duplicate{}
-	case followed, onlyGlobal && other.State != tryEnded:
+	case onlyGlobal && (last.Name == "" || global.find(last.Name) != nil), // It came after the tenant's last.
+		onlyGlobal && last.State == tryEnded && other.State != tryEnded:
 		return other, nil
 	}
 	return last, nil
@@ -149,19 +144,17 @@ func (h *handle) resume(ctx context.Context, req *Request) error {
 	h.try, h.lease = last.Name, cmp.Or(h.lease, time.Duration(last.Lease)*time.Millisecond)
 	var wanted []recordedPart // on the global side, if the try's first step there is missing
 	for _, s := range h.all() {
-		switch r := s.seen(); {
-		case r.Committed != "":
-			err = h.freeEstimates(ctx, r.Committed, s)
-		case r.find(h.try) != nil || len(wanted) > 0:
-			err = h.resumeSide(ctx, s, req, wanted)
-			wanted = r.Global
+		r := s.seen()
+		if r.find(h.try) == nil && len(wanted) == 0 {
+			continue
 		}
-		if err != nil {
+		if err := h.resumeSide(ctx, s, req, wanted); err != nil {
 			if s != h.own() && h.own().used { // It holds all of its amounts or none.
 				_ = h.giveUp(ctx, h.own(), true) // Otherwise its lease runs out.
 			}
 			return err
 		}
+		wanted = r.Global
 	}
 	return nil
 }

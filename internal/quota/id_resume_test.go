@@ -51,23 +51,29 @@ func TestResumeLeavesARunningRetryItsSlots(t *testing.T) {
 	}
 }
 
-func TestARetryThatOutlivesTheFirstCommitCostsNothingThoughResumeCameBy(t *testing.T) {
-	eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
-		old := p.MustReserve(jobOf(100))
-		g.Advance(rig.GatewayLease + time.Minute)
-		retry := p.MustReserve(jobOf(100))
-		require.NoError(t, retry.Report("tokens", 80))
-		require.NoError(t, retry.Extend(t.Context()))
-		p.MustReport(old, 90)
+func TestARunningRetryPaysNothingOnceResumeHasFreedItsEstimate(t *testing.T) {
+	for name, end := range map[string]func(*rediscaps.Reservation, context.Context) error{
+		"Commit": (*rediscaps.Reservation).Commit, "Cancel": (*rediscaps.Reservation).Cancel, "killed": (*rediscaps.Reservation).Extend,
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
+				old := p.MustReserve(jobOf(100))
+				g.Advance(rig.GatewayLease + time.Minute)
+				retry := p.MustReserve(jobOf(100))
+				require.NoError(t, retry.Report("tokens", 80))
+				require.NoError(t, retry.Extend(t.Context()))
+				p.MustReport(old, 90)
 
-		_, err := p.Resume(t.Context(), job)
-		assertDuplicate(t, err, false)
-		require.NoError(t, retry.Extend(t.Context()))
-		p.MustReport(retry, 90)
-		g.Advance(rig.GatewayLease + time.Minute)
-		p.RecountAcme()
-		p.AssertBudget(90, 0)
-	})
+				_, err := p.Resume(t.Context(), job)
+				assertDuplicate(t, err, false)
+				require.NoError(t, retry.Extend(t.Context()))
+				require.NoError(t, end(retry, t.Context()))
+				g.Advance(rig.GatewayLease + time.Minute)
+				p.RecountAcme()
+				p.AssertBudget(90, 0)
+			})
+		})
+	}
 }
 
 func TestATryWithOnlyGlobalPartsIsFoundAfterAnother(t *testing.T) {
@@ -92,6 +98,8 @@ func TestATryWithOnlyGlobalPartsIsFoundAfterAnother(t *testing.T) {
 					p.AssertBudget(100, 0)
 					_, err = open(p.CountLimiter, t.Context(), job)
 					assertDuplicate(t, err, false)
+					require.NoError(t, p.Refund(t.Context(), job))
+					p.AssertBudget(0, 0)
 				})
 			})
 		}
@@ -121,7 +129,7 @@ func TestResumeTakesOverFromATryWhoseOwnRecordWasLost(t *testing.T) {
 	worker.AssertBudget(100, 0)
 }
 
-func TestResumeFreesTheGlobalPartsOfATryThatCountsOnlyForItsTenant(t *testing.T) {
+func TestAnIDThatWasCommittedOnlyGloballyIsADuplicateToResume(t *testing.T) {
 	t.Parallel()
 	limits := []rediscaps.Limit{rig.OnlyIf(rig.InTokens(rig.Hourly(1000)), rediscaps.Has("user")), rig.AsGlobal(rig.TokenBudget(1000))}
 	rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
@@ -131,9 +139,8 @@ func TestResumeFreesTheGlobalPartsOfATryThatCountsOnlyForItsTenant(t *testing.T)
 		p.MustReserve(jobOf(200).With("user", "ann").Lease(6 * time.Hour))
 		p.MustReport(old, 30)
 
-		held, err := p.Resume(t.Context(), job)
-		require.NoError(t, err)
-		require.NoError(t, held.Commit(t.Context()))
+		_, err := p.Resume(t.Context(), job)
+		assertDuplicate(t, err, false)
 		p.AssertBudget(30, 0)
 	})
 }

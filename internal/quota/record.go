@@ -46,6 +46,9 @@ type try struct {
 	// Holder is the handle that has taken it over, if any has.
 	Holder string `json:"h,omitempty"`
 
+	// Waived says that it has lost its estimates on budgets to another try's commit, and pays them nothing.
+	Waived bool `json:"w,omitempty"`
+
 	// Lease is an open or lapsed try's, in milliseconds. It runs out at Ends on the record's clock, and
 	// was last renewed at the store's time Renewed. Both are 0 if that was the step that wrote the record.
 	Lease   int64 `json:"l,omitempty"`
