@@ -23,10 +23,8 @@ type ledger struct {
 
 	Allowance int64 `json:"allowance"`
 
-	// Used is the period's usage that has been entered. Over is the part that nothing
-	// covered, and Draws the part that credits did, in order.
+	// Used is the period's usage that has been entered. Draws is the part beyond the allowance, in order.
 	Used  int64  `json:"used,omitempty"`
-	Over  int64  `json:"over,omitempty"`
 	Draws []draw `json:"draws,omitempty"`
 
 	// Accounts are in the order in which they are drawn from.
@@ -35,6 +33,9 @@ type ledger struct {
 	// Forgot is when the last of the credits ended that have no account, though they may have given something.
 	Forgot int64 `json:"forgot,omitempty"`
 }
+
+// uncovered is the ID of a draw that no credit has paid for.
+const uncovered = ""
 
 type draw struct {
 	ID     string `json:"id"`
@@ -51,9 +52,12 @@ type account struct {
 
 func (a *account) rest() int64 { return max(0, a.Amount-a.Given) }
 
+// drawn returns what credits have given in the period.
 func (l *ledger) drawn() (sum int64) {
 	for _, d := range l.Draws {
-		sum += d.Amount
+		if d.ID != uncovered {
+			sum += d.Amount
+		}
 	}
 	return sum
 }
@@ -95,22 +99,23 @@ func (l *ledger) charge(amount int64) {
 	amount -= min(amount, l.allowanceRest())
 	for _, a := range l.Accounts {
 		taken := min(amount, a.rest())
-		if taken == 0 {
-			continue
-		}
-		if n := len(l.Draws); n == 0 || l.Draws[n-1].ID != a.ID {
-			l.Draws = append(l.Draws, draw{ID: a.ID})
-		}
-		l.Draws[len(l.Draws)-1].Amount += taken
+		l.addDraw(a.ID, taken)
 		a.Given, amount = a.Given+taken, amount-taken
 	}
-	l.Over += amount
+	l.addDraw(uncovered, amount)
 }
 
-// giveBack undoes what nothing covered, then the latest draws, and then the allowance's part.
+func (l *ledger) addDraw(id string, amount int64) {
+	if n := len(l.Draws); n > 0 && l.Draws[n-1].ID == id {
+		l.Draws[n-1].Amount += amount
+	} else if amount > 0 {
+		l.Draws = append(l.Draws, draw{ID: id, Amount: amount})
+	}
+}
+
+// giveBack undoes the latest draws, and then the allowance's part. So a credit never
+// pays for what was uncovered before it.
 func (l *ledger) giveBack(amount int64) {
-	uncovered := min(amount, l.Over)
-	l.Over, amount = l.Over-uncovered, amount-uncovered
 	for amount > 0 && len(l.Draws) > 0 {
 		last := &l.Draws[len(l.Draws)-1]
 		restored := min(amount, last.Amount)
@@ -124,7 +129,7 @@ func (l *ledger) giveBack(amount int64) {
 }
 
 func (l *ledger) beginPeriod(period store.Period) {
-	l.Start, l.End, l.Used, l.Over, l.Draws = period.Start, period.End, 0, 0, nil
+	l.Start, l.End, l.Used, l.Draws = period.Start, period.End, 0, nil
 }
 
 // moveEnd follows a new anchor.

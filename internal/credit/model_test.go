@@ -64,9 +64,7 @@ func (m *model) charge(r row, allowance int64, credits []rediscaps.Credit) {
 }
 
 func (m *model) refund(amount int64) {
-	for _, first := range []func(string) bool{
-		func(p string) bool { return p == byNothing }, func(p string) bool { return p != byAllowance }, func(string) bool { return true },
-	} {
+	for _, first := range []func(string) bool{func(p string) bool { return p != byAllowance }, func(string) bool { return true }} {
 		for i := len(m.paid) - 1; i >= 0 && amount > 0; i-- {
 			if first(m.paid[i]) {
 				m.given[m.paid[i]]--

@@ -53,7 +53,7 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	l.beginSpan(r.Now, r.Credits)
 	terms := &store.CreditTerms{Until: l.Until}
 	found.Max, terms.Credit = l.limit()
-	if len(l.Accounts) > 0 || len(l.Draws) > 0 || l.Until < l.End || l.Forgot != 0 {
+	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Until < l.End || l.Forgot != 0 {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
 		terms.Ledger, terms.Used = string(text), l.Used
 	}

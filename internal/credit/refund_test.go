@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rediscaps/rediscaps"
@@ -107,5 +108,18 @@ func TestARefundOfAJobThatACountSawMovesNoOtherUsageToACredit(t *testing.T) {
 		d.change(func() { d.rows = d.rows[:1] })
 		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("job")))
 		assertBalance(t, p, 90, 90, 40)
+	})
+}
+
+func TestARefundRestoresATopUpThatWasBoughtAfterAnOverrun(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		d.credits[0].Starts = g.Now().Add(time.Hour)
+		p := g.Start(d.withCredits)
+		require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(130)))
+		g.Advance(2 * time.Hour)
+		require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(20).ID("on the top-up")))
+
+		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up")))
+		assert.EqualValues(t, 50, p.MustAvailable(rig.Acme))
 	})
 }
