@@ -115,6 +115,9 @@ func (l *CountLimiter) Record(ctx context.Context, req Request) error {
 // ID stays used. With a SpentFunc, delete the usage row first: a count that still finds it
 // may take it for other usage, which stays charged until the period ends.
 //
+// On a budget with credits it also waits for a recount, so no callback of that budget may call it.
+// After an [ErrUnavailable], call it again.
+//
 // It gives nothing to a cap, which needs Release. After a Reset, it gives back only what a count
 // has found again. It is an [ErrNotFound] if the ID is unknown, and an [ErrInvalid] while its
 // reservation is open: cancel that.

@@ -14,11 +14,12 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// withoutRecounts runs f while the plans cannot be read, so that the store's log is all there is of its refunds.
-func (d *tenant) withoutRecounts(f func()) {
+// refundWithoutRecount refunds while the plans cannot be read, so that only the store's log has it.
+func (d *tenant) refundWithoutRecount(t *testing.T, p *rig.Process, id string) {
+	t.Helper()
 	d.change(func() { d.failure = errors.New("the plans' table is down") })
 	defer d.change(func() { d.failure = nil })
-	f()
+	require.ErrorIs(t, p.Refund(t.Context(), rig.Acme.ID(id)), rediscaps.ErrUnavailable)
 }
 
 func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
@@ -34,8 +35,7 @@ func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 					if p.MustSpend(200); recounts {
 						p.RecountAcme()
 					}
-					d.withoutRecounts(func() { require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up"))) })
-					if readsInTime {
+					if d.refundWithoutRecount(t, p, "on the top-up"); readsInTime {
 						assertBalance(t, p, 1050, 50, 300)
 					}
 					g.Advance(35 * rig.OneDay)
@@ -47,8 +47,8 @@ func TestARefundRestoresTheLastCreditWheneverRecountsRan(t *testing.T) {
 }
 
 func TestARefundAfterAResetGivesBackWhatACountFoundAgain(t *testing.T) {
-	for name, readsInTime := range map[string]bool{"read in time": true, "idle until next month": false} {
-		t.Run(name, func(t *testing.T) {
+	for _, how := range []string{"read in time", "idle until next month", "at the second call"} {
+		t.Run(how, func(t *testing.T) {
 			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
 				p := g.Start(d.withCredits, d.withTable)
 				for _, r := range []row{{id: "kept", amount: 90}, {id: "refunded", amount: 30}} {
@@ -60,7 +60,10 @@ func TestARefundAfterAResetGivesBackWhatACountFoundAgain(t *testing.T) {
 				assertBalance(t, p, 150, 50, 120)
 
 				d.change(func() { d.rows = d.rows[:1] })
-				if require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded"))); readsInTime {
+				if how == "at the second call" {
+					d.refundWithoutRecount(t, p, "refunded")
+				}
+				if require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("refunded"))); how == "read in time" {
 					assertBalance(t, p, 150, 50, 90)
 				}
 				g.Advance(35 * rig.OneDay)
@@ -80,11 +83,9 @@ func TestMoreRefundsThanTheLogHoldsStayInTheirMonth(t *testing.T) {
 			require.NoError(t, p.Spend(t.Context(), rig.AcmeTokens(1).ID(fmt.Sprint(i))))
 		}
 		job := p.MustReserve(rig.AcmeTokens(5).Lease(6 * time.Hour))
-		d.withoutRecounts(func() {
-			for i := range refunds {
-				require.NoError(t, p.Refund(t.Context(), rig.Acme.ID(fmt.Sprint(i))))
-			}
-		})
+		for i := range refunds {
+			d.refundWithoutRecount(t, p, fmt.Sprint(i))
+		}
 		g.Advance(2 * time.Hour)
 		require.NoError(t, job.Commit(t.Context()))
 		assertBalance(t, p, 200, 200, 5)

@@ -3,6 +3,7 @@ package quota
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/rediscaps/rediscaps/internal/store"
 )
@@ -29,8 +30,7 @@ func (e *Engine) Refund(ctx context.Context, id ID) (refunded []store.Part, _ er
 		e.noteFreed(parts)
 		refunded = append(refunded, parts...)
 	}
-	e.recountCredits(ctx, refunded)
-	return refunded, nil
+	return refunded, h.recountCredits(ctx)
 }
 
 // checkRefund reports whether the ID has been committed, and completes that commit.
@@ -91,10 +91,17 @@ func (h *handle) planRefund(r *record) (step store.Step, _ error) {
 // recountCredits runs the recounts that a refund has made due on budgets with credits. What only a count
 // can take off would otherwise stay drawn from a credit, if the tenant is idle until the period ends.
 // It also keeps a run of refunds from voiding every recount that the tenant's requests wait for.
-func (e *Engine) recountCredits(ctx context.Context, refunded []store.Part) {
-	for _, p := range refunded {
-		if p.Rule.CreditFunc != nil {
-			_, _ = e.look(ctx, []store.Part{{Counter: p.Counter}}, Query{need: needRecent}) // The refund stands, and a failure is reported.
+func (h *handle) recountCredits(ctx context.Context) error {
+	for _, s := range h.all() {
+		var recorded []recordedPart // also those that an earlier call has refunded, whose recount may have failed
+		for _, t := range s.seen().Tries {
+			recorded = append(recorded, t.Parts...)
+		}
+		parts, _, _ := h.load(s, totals(recorded))
+		parts = slices.DeleteFunc(parts, func(p store.Part) bool { return p.Rule.CreditFunc == nil })
+		if _, err := h.engine.look(ctx, parts, Query{need: needRecent}); err != nil {
+			return err
 		}
 	}
+	return nil
 }

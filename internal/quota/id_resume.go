@@ -43,14 +43,13 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 }
 
 // waiveLastTry frees what the last try has reserved of budgets, if it is still open although an
-// earlier one's commit has counted. If it is a queued job, no worker will end it. It keeps its
-// slots, since it may as well be running.
+// earlier one's commit has counted on that side. If it is a queued job, no worker will end it. It
+// keeps its slots, since it may as well be running.
 func (h *handle) waiveLastTry(ctx context.Context) error {
-	committed := cmp.Or(h.own().seen().Committed, h.global().seen().Committed)
 	for _, s := range h.all() {
 		_, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
 			t, estimates := r.last(), new(try)
-			if t.State != tryOpen || t.Name == committed || r.overdue(t) {
+			if r.Committed == "" || r.Committed == t.Name || t.State != tryOpen || r.overdue(t) {
 				return store.Step{}, errNoChange
 			}
 			t.Waived, t.Parts = true, slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {

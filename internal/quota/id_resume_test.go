@@ -144,3 +144,20 @@ func TestAnIDThatWasCommittedOnlyGloballyIsADuplicateToResume(t *testing.T) {
 		p.AssertBudget(30, 0)
 	})
 }
+
+func TestResumeWaivesNothingOnABudgetThatNoTryHasPaid(t *testing.T) {
+	t.Parallel()
+	limits := []rediscaps.Limit{rig.AsGlobal(rig.InTokens(rig.Hourly(1000))), rig.OnlyIf(rig.TokenBudget(1000), rediscaps.Has("user"))}
+	rig.EachStore(t, limits, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start()
+		old := p.MustReserve(jobOf(100))
+		g.Advance(rig.GatewayLease + time.Minute)
+		retry := p.MustReserve(jobOf(100).With("user", "ann"))
+		p.MustReport(old, 30)
+
+		_, err := p.Resume(t.Context(), job)
+		assertDuplicate(t, err, false)
+		p.MustReport(retry, 80)
+		assert.EqualValues(t, 80, p.CounterOf(rig.Acme.With("user", "ann"), limits[1].Name).Used)
+	})
+}
