@@ -177,9 +177,9 @@ func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	case b.credits != nil: // A recount that is under way has read the log without this refund.
 		c.last, c.lock = recount{}, nil
 	case c.lock != nil:
-		r.recountsDue, c.last.due = 2, true
+		r.recountsDue = 2
 	case b.missed > 0: // A count may have found its row.
-		r.recountsDue, c.last.due = 1, true
+		r.recountsDue = 1
 	}
 }
 

@@ -35,13 +35,7 @@ func (e *Engine) Refund(ctx context.Context, id ID) (refunded []store.Part, _ er
 
 // checkRefund reports whether the ID has been committed, and completes that commit.
 func (h *handle) checkRefund(ctx context.Context) (committed bool, _ error) {
-	if err := h.flush(ctx); err != nil {
-		return false, err
-	}
-	last, err := h.readLastTry(ctx)
-	if found, ok := errors.AsType[*Duplicate](err); ok {
-		err = h.duplicate(ctx, found)
-	}
+	last, err := h.lookUp(ctx)
 	switch {
 	case isDuplicate(err, false):
 		return true, nil

@@ -138,12 +138,7 @@ func TestRefundsCauseNoRecountsWithoutASpentFunc(t *testing.T) {
 
 func TestARefundGivesBackARetryThatLapsedAfterTheFirstCommit(t *testing.T) {
 	eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
-		old := p.MustReserve(jobOf(100))
-		g.Advance(rig.GatewayLease + time.Minute)
-		retry := p.MustReserve(jobOf(100))
-		require.NoError(t, retry.Report("tokens", 80))
-		require.NoError(t, retry.Extend(t.Context()))
-		p.MustReport(old, 90)
+		overtakenRetry(t, g, p)
 		g.Advance(rig.GatewayLease + time.Minute)
 		p.RecountAcme()
 

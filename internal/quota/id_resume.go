@@ -47,24 +47,7 @@ func (e *Engine) Resume(ctx context.Context, g *Grant, req Request) error {
 // keeps its slots, since it may as well be running.
 func (h *handle) waiveLastTry(ctx context.Context) error {
 	for _, s := range h.all() {
-		_, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
-			t, estimates := r.last(), new(try)
-			if r.Committed == "" || r.Committed == t.Name || t.State != tryOpen || r.overdue(t) {
-				return store.Step{}, errNoChange
-			}
-			t.Waived, t.Parts = true, slices.DeleteFunc(t.Parts, func(recorded recordedPart) bool {
-				p := h.partOf(&recorded)
-				isEstimate := p.Rule != nil && p.Rule.Kind.Periodic && p.Ticket.Leased
-				if isEstimate {
-					estimates.Parts = append(estimates.Parts, recorded)
-				}
-				return isEstimate
-			})
-			if len(estimates.Parts) == 0 {
-				return store.Step{}, errNoChange
-			}
-			return h.settle(s, estimates, &closing{Ending: Ending{Failed: true}}, nil), nil
-		})
+		_, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) { return h.planWaiver(s, r) })
 		if err != nil {
 			return err
 		}
@@ -72,20 +55,34 @@ func (h *handle) waiveLastTry(ctx context.Context) error {
 	return nil
 }
 
+func (h *handle) planWaiver(s *side, r *record) (store.Step, error) {
+	t := r.last()
+	if r.Committed == "" || r.Committed == t.Name || t.State != tryOpen || r.overdue(t) {
+		return store.Step{}, errNoChange
+	}
+	var estimates, kept []recordedPart
+	for i := range t.Parts {
+		if p := h.partOf(&t.Parts[i]); p.Rule != nil && p.Rule.Kind.Periodic && p.Ticket.Leased {
+			estimates = append(estimates, t.Parts[i])
+		} else {
+			kept = append(kept, t.Parts[i])
+		}
+	}
+	if len(estimates) == 0 {
+		return store.Step{}, errNoChange
+	}
+	t.Waived, t.Parts = true, kept
+	return h.settle(s, &try{Parts: estimates}, &closing{Ending: Ending{Failed: true}}, nil), nil
+}
+
 // Find makes g a handle that can end the ID's last try, whatever has become of that. It takes and renews nothing.
 func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
 	h := e.newHandle(req.ID, 0)
-	if err := h.flush(ctx); err != nil {
-		return err
-	}
 	h.try, h.holder, h.found = "", newVersion(), true
-	last, err := h.readLastTry(ctx)
-	if found, ok := errors.AsType[*Duplicate](err); ok {
-		if err = h.duplicate(ctx, found); errors.Is(err, errVoid) {
-			return ErrUnknownID
-		}
-	}
-	if err != nil {
+	last, err := h.lookUp(ctx)
+	if errors.Is(err, errVoid) {
+		return ErrUnknownID
+	} else if err != nil {
 		return err
 	}
 	h.try = last.Name
@@ -99,6 +96,18 @@ func (e *Engine) Find(ctx context.Context, g *Grant, req Request) error {
 		return ErrUnknownID
 	}
 	return nil
+}
+
+// lookUp is readLastTry after the steps that the store has missed. It completes a commit that it finds.
+func (h *handle) lookUp(ctx context.Context) (*try, error) {
+	if err := h.flush(ctx); err != nil {
+		return nil, err
+	}
+	last, err := h.readLastTry(ctx)
+	if found, ok := errors.AsType[*Duplicate](err); ok {
+		return nil, h.duplicate(ctx, found)
+	}
+	return last, err
 }
 
 // readLastTry reads the ID's records, and returns its last try or a Duplicate. The tenant's

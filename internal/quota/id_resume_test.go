@@ -51,18 +51,25 @@ func TestResumeLeavesARunningRetryItsSlots(t *testing.T) {
 	}
 }
 
+// overtakenRetry returns a retry that had stored a report of 80 when the first try committed 90.
+func overtakenRetry(t *testing.T, g *rig.Gateway, p *rig.Process) *rediscaps.Reservation {
+	t.Helper()
+	old := p.MustReserve(jobOf(100))
+	g.Advance(rig.GatewayLease + time.Minute)
+	retry := p.MustReserve(jobOf(100))
+	require.NoError(t, retry.Report("tokens", 80))
+	require.NoError(t, retry.Extend(t.Context()))
+	p.MustReport(old, 90)
+	return retry
+}
+
 func TestARunningRetryPaysNothingOnceResumeHasFreedItsEstimate(t *testing.T) {
 	for name, end := range map[string]func(*rediscaps.Reservation, context.Context) error{
 		"Commit": (*rediscaps.Reservation).Commit, "Cancel": (*rediscaps.Reservation).Cancel, "killed": (*rediscaps.Reservation).Extend,
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachLayout(t, func(t *testing.T, g *rig.Gateway, p *rig.Process) {
-				old := p.MustReserve(jobOf(100))
-				g.Advance(rig.GatewayLease + time.Minute)
-				retry := p.MustReserve(jobOf(100))
-				require.NoError(t, retry.Report("tokens", 80))
-				require.NoError(t, retry.Extend(t.Context()))
-				p.MustReport(old, 90)
+				retry := overtakenRetry(t, g, p)
 
 				_, err := p.Resume(t.Context(), job)
 				assertDuplicate(t, err, false)
