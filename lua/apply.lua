@@ -234,7 +234,7 @@ end
 
 function key_actions.reset(key, entry)
   local counter = rules[entry.rule].credits and load(key, rules[entry.rule])
-  if counter and counter.closed then -- What an earlier period has drawn from credits stands.
+  if counter and counter.log then -- What an earlier period has drawn from credits stands.
     counter.rule.kind.hold(counter, 0)
   end
   forget(key, 'basis', 'other', 'recount', 'resets', 'epoch', 'period')

@@ -9,8 +9,8 @@
 --          unless finish.lua prolongs it
 -- Reply    one of the codes below; a serial; the time left on the lock; the
 --          server's time; a budget's start, and the end that its period first had;
---          1 if the server has no identity; the likely usage; the fields credits and
---          closed, or 0 for each
+--          1 if the server has no identity; the likely usage; the field credits, and
+--          what it is to read of the field log, or 0 for each
 --
 -- include: lock
 
@@ -25,8 +25,8 @@ local in_flight = counter.bound > counter.settled
 local function answer(code, serial, left)
   return {
     code, serial, left or 0, wall_time(), counter.start or 0, counter.first_ends or 0, is_blind() and 1 or 0,
-    counter.settled - counter.overlap, counter.credit and redis.call('HGET', counter.key, 'credits') or 0,
-    counter.closed or 0,
+    likely_usage(counter), counter.credit and redis.call('HGET', counter.key, 'credits') or 0,
+    counter.log and split_log(counter.log) or 0,
   }
 end
 
@@ -59,6 +59,7 @@ local lock = {
 }
 
 keep_for(counter, rule.keep)
+mark_log_read(counter)
 redis.call('HSET', counter.key, 'serial', digits(serial), 'owner', attempt.owner, 'due', digits(due),
   'recount', format_lock(lock))
 return answer(STARTED, serial)

@@ -65,8 +65,8 @@ kind_builders.budget = function()
       'first', string.format('%d %d', counter.start, counter.first_ends),
       'peak', string.format('%d %d', counter.peak_max, counter.new_peak or counter.peak),
       'missed', digits(counter.missed), 'overlap', digits(counter.overlap), 'found', digits(counter.found))
-    if counter.closed then
-      redis.call('HSET', counter.key, 'closed', counter.closed)
+    if counter.log then
+      redis.call('HSET', counter.key, 'log', counter.log)
     end
     if counter.refunded_at > 0 then
       redis.call('HSET', counter.key, 'refunded', string.format('%d %d %d %d %d',
@@ -81,13 +81,12 @@ kind_builders.budget = function()
       counter.peak = 0
       counter.peak_max = max
     end
-    counter.new_peak = math.max(counter.peak, counter.settled - counter.overlap)
+    counter.new_peak = math.max(counter.peak, likely_usage(counter))
   end
 
-  local function add_usage(counter, amount, at)
+  local function add_usage(counter, amount)
     local before = counter.bound
     add_to_bound(counter, amount)
-    note_late(counter, counter.bound - before, at)
     counter.settled = counter.settled + counter.bound - before
   end
 
@@ -98,7 +97,7 @@ kind_builders.budget = function()
 
   function budget.fetch(key, marker)
     return redis.pcall('HMGET', key, 'clock', 'bound', 'basis', marker,
-      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first', 'reset', 'refunded', 'credit', 'closed')
+      'settled', 'period', 'missed', 'peak', 'overlap', 'found', 'first', 'reset', 'refunded', 'credit', 'log')
   end
 
   function budget.decode(counter, fields)
@@ -142,7 +141,7 @@ kind_builders.budget = function()
     local read_in_last_period = counter.next_ends == 0
     if counter.ends == 0 then
       counter.age = false
-    elseif counter.age and (read_in_last_period or counter.recounts_due > 0) then
+    elseif counter.age and (read_in_last_period or counter.recounts_due > 0 or counter.log) then
       counter.age = math.max(counter.age, counter.rule.refresh)
     end
   end
@@ -156,16 +155,21 @@ kind_builders.budget = function()
 
   -- found is the counter's when the call began, if a count may have come since.
   function budget.charge(counter, amount, _, ended, found)
+    if ended and counter.credit and ended < counter.credit_since then
+      start_log(counter) -- Other credits were live then.
+    end
     if ended and counter.ends > 0 and ended < counter.start then
-      note_late(counter, amount, ended)
+      log_change(counter, amount, ended)
       amount = 0 -- It belongs to a period that is over.
       counter.did = false
     end
-    add_usage(counter, amount, ended)
+    local before = likely_usage(counter)
+    add_usage(counter, amount)
     if found then
       local since = counter.found - found
       set_overlap(counter, counter.overlap + (since < 0 and amount or math.min(amount, since)))
     end
+    log_change(counter, likely_usage(counter) - before, ended)
     if counter.ends == 0 then
       ended = ended or wall_time()
       set_period(counter, math.max(counter.start, ended), 0, 0)
@@ -189,39 +193,49 @@ kind_builders.budget = function()
 
   function budget.refund(counter, amount, epoch)
     local refunded = epoch == counter.epoch and math.min(amount, counter.settled - counter.missed) or 0
+    local before = likely_usage(counter)
     add_usage(counter, -refunded)
     set_overlap(counter, counter.overlap)
+    log_change(counter, likely_usage(counter) - before)
     -- Nobody was told of a mark that this charge crossed.
     counter.peak = math.max(counter.peak - refunded, math.min(counter.peak, counter.settled))
     save(counter)
   end
 
+  -- Refunded usage may have been paid by a credit that has expired, or by none. Only the
+  -- ledger can tell, so its room stays reserved until a recount has entered the refund.
+  local function hold_back(counter, amount)
+    add_to_bound(counter, amount)
+    counter.freed = counter.freed + amount
+    redis.call('HSET', counter.key, 'freed', digits(counter.freed))
+  end
+
   -- A charge that came while no period was known has its own time as its epoch.
   function budget.take_back(counter, amount, epoch, reset)
-    local in_period = counter.ends == 0 and counter.start >= epoch or counter.start <= epoch and epoch < counter.ends
     local charged = reset == (counter.reset or 0) -- After a Reset, only a count can have found it again.
-    if not charged and counter.missed == 0 then
-      redis.call('HDEL', counter.key, 'recount') -- One that is under way may have read the row.
-      return
-    elseif not in_period then
+    local counting = redis.call('HGET', counter.key, 'recount') -- It may have read the row.
+    if not charged and counting and counter.ends == 0 then
+      set_period(counter, wall_time(), 0, 0)
+    end
+    local in_period = counter.ends == 0 and counter.start >= epoch or counter.start <= epoch and epoch < counter.ends
+    if not in_period or not charged and not counting and counter.missed == 0 then
       return
     end
     counter.refunded_at = wall_time()
-    if counter.credit then
-      close_terms(counter)
-    end
+    start_log(counter)
     if charged then
-      local likely = counter.settled - counter.overlap
+      local before = likely_usage(counter)
       budget.refund(counter, amount, counter.epoch)
-      local given = likely - (counter.settled - counter.overlap)
+      local given = before - likely_usage(counter)
       counter.given = math.min(counter.given + given, LARGEST)
       counter.owed = math.min(counter.owed + amount - given, LARGEST)
+      if counter.credit then
+        hold_back(load_ledger(counter), given)
+      end
     else
       counter.doubted = math.min(counter.doubted + amount, LARGEST)
     end
-    if counter.credit then -- A recount that is under way has read the log without this refund.
-      redis.call('HDEL', counter.key, 'basis', 'other', 'recount')
-    elseif redis.call('HGET', counter.key, 'recount') then
+    if counting then
       counter.recounts_due = 2
     elseif counter.missed > 0 then -- A count may have found its row.
       counter.recounts_due = 1
@@ -231,6 +245,7 @@ kind_builders.budget = function()
 
   -- restore raises the usage to what was seen elsewhere in a period that is still running.
   function budget.restore(counter, used, start, ends)
+    local lost = 0
     if ends <= wall_time() then
       return
     elseif counter.ends == 0 then -- It has had no recount, so what it holds came on top.
@@ -238,10 +253,12 @@ kind_builders.budget = function()
         forget_usage(counter)
       end
       set_period(counter, start, ends, 0)
-      add_usage(counter, used)
+      lost = used
     elseif counter.start < ends then
-      add_usage(counter, math.max(0, used - counter.settled))
+      lost = math.max(0, used - counter.settled)
     end
+    add_usage(counter, lost)
+    log_change(counter, lost)
     counter.peak = math.max(counter.peak, used)
     counter.peak_max = counter.max or counter.peak_max
     save(counter)
@@ -268,9 +285,6 @@ kind_builders.budget = function()
       return false -- The period that was counted is over.
     end
     local first = counter.ends == 0
-    if found.trusted then
-      store_credits(counter, found)
-    end
     if counter.start < found.start then
       forget_usage(counter)
     end
@@ -278,9 +292,10 @@ kind_builders.budget = function()
 
     local dropped = math.min(lock.freed, counter.freed)
     counter.bound = math.max(counter.settled, counter.bound - dropped)
+    counter.freed = counter.freed - dropped
     local met_refund = counter.recounts_due > 1
     counter.recounts_due = met_refund and (found.count or 0) > 0 and 1 or 0 -- It may have read the refund's row.
-    local drift = 0
+    local drift, returned = 0, 0
     if found.count then
       -- A usage table may be written late, so a count takes off only the overlap that
       -- had ended before it. What was charged while it ran goes on top.
@@ -288,7 +303,7 @@ kind_builders.budget = function()
       local during = counter.settled - before
       local forgiven = math.min(lock.overlap, counter.overlap, before)
       local surplus = math.min(counter.missed, before - found.count) - forgiven
-      local returned = math.max(0, math.min(counter.owed + counter.doubted, surplus))
+      returned = math.max(0, math.min(counter.owed + counter.doubted, surplus))
       local rise = math.max(0, found.count - (before - forgiven))
       local still_doubted = math.min(counter.doubted, counter.owed + counter.doubted - returned)
       counter.doubted = counter.recounts_due > 0 and still_doubted or 0
@@ -309,9 +324,12 @@ kind_builders.budget = function()
       end
       drift = first and 0 or math.max(0, rise - forgiven)
     end
+    if found.trusted then
+      store_credits(counter, found, returned)
+    end
+    hold_back(counter, counter.log and returned or 0)
     raise_peak(counter, found.max)
     save(counter)
-    redis.call('HSET', counter.key, 'freed', digits(counter.freed - dropped))
     return drift
   end
 

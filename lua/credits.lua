@@ -1,78 +1,122 @@
 -- What a budget keeps for its credits. Their arithmetic is in internal/credit.
 --
 -- The field credits is that package's ledger. The field credit has the time until which
--- the last recount's limit holds, and the credits' part of that limit. Once that time has
--- passed, or a refund has come, the field closed has the usage at that moment, and then
--- ";TIME AMOUNT" for each later change, until the next recount.
+-- the last recount's limit holds, the credits' part of that limit, and the time of the
+-- last boundary before it.
+--
+-- Usually the next recount needs only the new total. It needs the order of the changes once
+-- the limit's time is up, a refund has come, or usage from before that boundary. The field log
+-- then has the usage at that moment, and ";TIME AMOUNT" for each later change. A recount
+-- puts a "|" after those that it has read.
 --
 -- include: counter
 
-local MAX_LATE = 64
+local MAX_CHANGES = 64
 
-local function close_terms(counter)
-  if not counter.closed then
-    counter.closed = digits(counter.settled - counter.overlap)
+local function likely_usage(counter)
+  return counter.settled - counter.overlap
+end
+
+local function start_log(counter)
+  if counter.credit and not counter.log then
+    counter.log = digits(likely_usage(counter))
     counter.unsaved = true
   end
 end
 
 -- decode_credits needs the usage as it was before any period ended.
-local function decode_credits(counter, terms, closed)
-  local trusted, credit = string.match(terms or '', '^(%d+) (%d+)$')
+local function decode_credits(counter, terms, log)
+  local trusted, credit, since = string.match(terms or '', '^(%d+) (%d+) (%d+)$')
   counter.credit = tonumber(credit) or false
-  counter.closed = trusted and closed or false
+  counter.credit_since = tonumber(since) or 0
+  counter.log = trusted and string.match(log or '', '^%d.*') or false
   if trusted and tonumber(trusted) <= wall_time() then
-    close_terms(counter)
-  end
-  if counter.closed then
+    start_log(counter)
     counter.age = false
   end
 end
 
--- shorten joins the two neighbours in a log that are closest in time, since a boundary is
--- least likely to lie between them.
-local function shorten(log)
-  local entries, closest, least = {}, nil, math.huge
-  for at, amount in string.gmatch(log, ';(%d+) (%-?%d+)') do
-    entries[#entries + 1] = { at = tonumber(at), amount = tonumber(amount) }
+local function parse_changes(text)
+  local changes = {}
+  for at, amount in string.gmatch(text, ';(%d+) (%-?%d+)') do
+    changes[#changes + 1] = { at = tonumber(at), amount = tonumber(amount) }
   end
-  for i = 2, #entries do
-    local gap = math.abs(entries[i].at - entries[i - 1].at)
-    if gap <= least then
-      closest = i
-      least = gap
+  return changes
+end
+
+local function format_change(at, amount)
+  return string.format(';%d %d', at, amount)
+end
+
+-- shorten leaves at most MAX_CHANGES. It joins the neighbours that are closest in time, since
+-- a boundary is least likely to lie between them.
+local function shorten(text)
+  local changes = parse_changes(text)
+  while #changes > MAX_CHANGES do
+    local closest, least = nil, math.huge
+    for i = 2, #changes do
+      local gap = math.abs(changes[i].at - changes[i - 1].at)
+      if gap <= least then
+        closest = i
+        least = gap
+      end
+    end
+    changes[closest].amount = math.min(changes[closest].amount + changes[closest - 1].amount, LARGEST)
+    table.remove(changes, closest - 1)
+  end
+  for i, change in ipairs(changes) do
+    changes[i] = format_change(change.at, change.amount)
+  end
+  return table.concat(changes)
+end
+
+-- split_log returns what the last recount to begin has read, and the changes since.
+local function split_log(log)
+  local read = string.match(log, '^.*|') or string.match(log, '^%d+')
+  return read, string.sub(log, #read + 1)
+end
+
+-- log_change notes a change of the likely usage, if there is a log.
+local function log_change(counter, amount, at)
+  if counter.log and amount ~= 0 then
+    local read, unread = split_log(counter.log)
+    counter.log = read .. shorten(unread .. format_change(at or wall_time(), amount))
+  end
+end
+
+-- mark_log_read is for a recount that begins.
+local function mark_log_read(counter)
+  if counter.log then
+    counter.log = string.match(counter.log, '^%d+') .. shorten(counter.log) .. '|'
+    redis.call('HSET', counter.key, 'log', counter.log)
+  end
+end
+
+-- log_after returns the log for the next recount, or false if that needs none.
+local function log_after(counter, found, unread)
+  local usage, needed = likely_usage(counter), found.trusted <= wall_time()
+  for _, change in ipairs(parse_changes(unread)) do
+    needed = needed or change.amount < 0 or change.at < found.since
+    if change.at >= counter.start then
+      usage = usage - change.amount
     end
   end
-  entries[closest].amount = math.min(entries[closest].amount + entries[closest - 1].amount, LARGEST)
-  table.remove(entries, closest - 1)
-  for i, entry in ipairs(entries) do
-    entries[i] = string.format(';%d %d', entry.at, entry.amount)
-  end
-  return string.match(log, '^[^;]*') .. table.concat(entries)
+  return needed and digits(math.max(0, usage)) .. unread
 end
 
--- note_late logs a change of usage, if no limit is trusted.
-local function note_late(counter, amount, at)
-  if not counter.closed or amount == 0 then
-    return
-  end
-  counter.closed = counter.closed .. string.format(';%d %d', at or wall_time(), amount)
-  local _, entries = string.gsub(counter.closed, ';%d+ %-?%d+', '')
-  if entries > MAX_LATE then
-    counter.closed = shorten(counter.closed)
-  end
-end
-
--- store_credits takes a recount's ledger, which is '' if the counter has no credits.
-local function store_credits(counter, found)
-  if counter.closed then
-    redis.call('HDEL', counter.key, 'closed', 'other') -- Another process's limit may rest on the old terms.
-    counter.closed = false
+-- store_credits takes a recount's ledger, which is '' if the counter has no credits, and
+-- what its count has taken off the usage. It leaves counter.log for the caller to write.
+local function store_credits(counter, found, returned)
+  local _, unread = split_log(counter.log or '0')
+  if counter.log then
+    redis.call('HDEL', counter.key, 'log', 'basis', 'other') -- Another process's limit may rest on the old terms.
+    counter.log = false
   end
   if found.ledger ~= '' then
     keep_for(counter, found.keep + counter.rule.keep)
     redis.call('HSET', counter.key, 'credits', found.ledger,
-      'credit', string.format('%d %d', found.trusted, found.credit))
+      'credit', string.format('%d %d %d', found.trusted, found.credit, found.since))
+    counter.log = log_after(counter, found, returned > 0 and unread .. format_change(wall_time(), -returned) or unread)
   elseif counter.credit then
     redis.call('HDEL', counter.key, 'credits', 'credit')
   end

@@ -3,9 +3,10 @@
 -- Each renewal stores the report in a field beside the reservation, with the time
 -- and the counter's found when the work began. The sweep that drops the reservation
 -- charges the report. It leaves a note of that for the rest of the period, so that
--- work that does end after all pays only the difference.
+-- work that does end after all pays only the difference. In the next period it pays in
+-- full, so a budget with credits keeps the note for longer, to give back what they paid.
 --
--- include: counter
+-- include: credits
 
 local function progress_field(reservation_field)
   return 'u' .. string.sub(reservation_field, 2)
@@ -38,12 +39,19 @@ local function end_progress(counter, field)
   end
   redis.call('HDEL', counter.key, field)
   local used, at = string.match(text, '^(%d+) (%d+) charged$')
-  return used and tonumber(at) >= counter.start and tonumber(used) or 0
+  if used and tonumber(at) < counter.start then
+    start_log(counter)
+    log_change(counter, -tonumber(used), tonumber(at))
+    return 0
+  end
+  return tonumber(used) or 0
 end
 
--- prune_progress removes a field that is from an earlier period.
+-- prune_progress removes an old field whose reservation has gone.
 local function prune_progress(counter, field, text)
-  if (tonumber(string.match(text, '^%d+ (%d+)')) or -1) < (counter.start or 0) then
+  local oldest = (counter.start or 0) - (counter.credit and counter.rule.window or 0)
+  if (tonumber(string.match(text, '^%d+ (%d+)')) or -1) < oldest
+    and not redis.call('HGET', counter.key, 'r' .. string.sub(field, 2)) then
     redis.call('HDEL', counter.key, field)
   end
 end

@@ -17,7 +17,7 @@ import (
 func (d *tenant) spend(g *rig.Gateway, p *rig.Process, amount int64) {
 	g.T.Helper()
 	p.MustSpend(amount)
-	d.change(func() { d.rows = append(d.rows, row{at: g.Now(), amount: amount}) })
+	d.write(g.Now(), amount)
 	g.Advance(time.Minute)
 }
 

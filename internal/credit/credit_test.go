@@ -243,6 +243,8 @@ func TestTheLedgerIsBoundedAndWhatItForgetsGivesNothingAgain(t *testing.T) {
 	p.RecountAcme()
 	assertBalance(t, p, 11, 11, 0)
 	for _, fields := range g.Hashes() {
-		assert.LessOrEqual(t, strings.Count(fields["credits"], `"id"`), 1003)
+		books, accounts, _ := strings.Cut(fields["credits"], `"credits":`)
+		assert.LessOrEqual(t, strings.Count(accounts, `"id"`), 1003)
+		assert.LessOrEqual(t, strings.Count(books, `"id"`), 600, "the last period's draws")
 	}
 }

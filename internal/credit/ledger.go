@@ -15,23 +15,31 @@ import (
 
 // ledger is stored with the counter as JSON, which docs/storage.md describes. Times are in Unix milliseconds.
 type ledger struct {
-	// The period, and the span of it for which the terms hold.
-	Start int64 `json:"start"`
-	End   int64 `json:"end"`
+	book
+
+	// The span of the period for which the terms hold.
 	At    int64 `json:"at"`
 	Until int64 `json:"until"`
 
-	Allowance int64 `json:"allowance"`
-
-	// Used is the period's usage that has been entered. Draws is the part beyond the allowance, in order.
-	Used  int64  `json:"used,omitempty"`
-	Draws []draw `json:"draws,omitempty"`
+	// Last is the period before, for the changes that come late.
+	Last *book `json:"last,omitempty"`
 
 	// Accounts are in the order in which they are drawn from.
 	Accounts []*account `json:"credits"`
 
 	// Forgot is when the last of the credits ended that have no account, though they may have given something.
 	Forgot int64 `json:"forgot,omitempty"`
+}
+
+// book is one period's usage, and what has paid for it.
+type book struct {
+	Start     int64 `json:"start"`
+	End       int64 `json:"end"`
+	Allowance int64 `json:"allowance"`
+
+	// Used is the usage that has been entered. Draws is the part beyond the allowance, in order.
+	Used  int64  `json:"used,omitempty"`
+	Draws []draw `json:"draws,omitempty"`
 }
 
 // uncovered is the ID of a draw that no credit has paid for.
@@ -53,8 +61,8 @@ type account struct {
 func (a *account) rest() int64 { return max(0, a.Amount-a.Given) }
 
 // drawn returns what credits have given in the period.
-func (l *ledger) drawn() (sum int64) {
-	for _, d := range l.Draws {
+func (b *book) drawn() (sum int64) {
+	for _, d := range b.Draws {
 		if d.ID != uncovered {
 			sum += d.Amount
 		}
@@ -62,7 +70,7 @@ func (l *ledger) drawn() (sum int64) {
 	return sum
 }
 
-func (l *ledger) allowanceRest() int64 { return max(0, l.Allowance-(l.Used-l.drawn())) }
+func (b *book) allowanceRest() int64 { return max(0, b.Allowance-(b.Used-b.drawn())) }
 
 func (l *ledger) creditRest() (sum int64) {
 	for _, a := range l.Accounts {
@@ -74,11 +82,10 @@ func (l *ledger) creditRest() (sum int64) {
 // enter brings the period's usage to used.
 func (l *ledger) enter(used int64) {
 	if used = max(0, used); used < l.Used {
-		l.giveBack(l.Used - used)
+		l.giveBack(&l.book, l.Used-used)
 	} else {
 		l.charge(used - l.Used)
 	}
-	l.Used = used
 }
 
 // follow adds the changes before a time to used, and returns the later ones. It enters each refund
@@ -96,34 +103,65 @@ func (l *ledger) follow(used int64, changes []store.Charge, until int64) (int64,
 }
 
 func (l *ledger) charge(amount int64) {
-	amount -= min(amount, l.allowanceRest())
+	amount = l.use(amount)
 	for _, a := range l.Accounts {
-		taken := min(amount, a.rest())
-		l.addDraw(a.ID, taken)
-		a.Given, amount = a.Given+taken, amount-taken
+		amount -= l.drawFrom(a, min(amount, a.rest()))
 	}
 	l.addDraw(uncovered, amount)
 }
 
-func (l *ledger) addDraw(id string, amount int64) {
-	if n := len(l.Draws); n > 0 && l.Draws[n-1].ID == id {
-		l.Draws[n-1].Amount += amount
+// chargeAt is charge for usage from before the span, which the credits of its time pay for. credits
+// are in the order of drawing.
+func (l *ledger) chargeAt(b *book, usage store.Charge, credits []store.Credit) {
+	amount := b.use(usage.Amount)
+	for _, c := range credits {
+		if amount == 0 || c.Starts > usage.At || c.HasExpired(usage.At) {
+			continue
+		}
+		a := l.account(c.ID)
+		if a == nil && c.HasExpired(l.Forgot) {
+			continue
+		} else if a == nil {
+			a = &account{ID: c.ID, Expires: c.Expires}
+			l.Accounts = append(l.Accounts, a)
+		}
+		amount -= b.drawFrom(a, min(amount, max(0, c.Amount-a.Given)))
+	}
+	b.addDraw(uncovered, amount)
+}
+
+// use adds usage, and returns the part that is beyond the allowance.
+func (b *book) use(amount int64) (beyond int64) {
+	beyond = max(0, amount-b.allowanceRest())
+	b.Used += amount
+	return beyond
+}
+
+func (b *book) drawFrom(a *account, amount int64) int64 {
+	a.Given += amount
+	b.addDraw(a.ID, amount)
+	return amount
+}
+
+func (b *book) addDraw(id string, amount int64) {
+	if n := len(b.Draws); n > 0 && b.Draws[n-1].ID == id {
+		b.Draws[n-1].Amount += amount
 	} else if amount > 0 {
-		l.Draws = append(l.Draws, draw{ID: id, Amount: amount})
+		b.Draws = append(b.Draws, draw{ID: id, Amount: amount})
 	}
 }
 
-// giveBack undoes the latest draws, and then the allowance's part. So a credit never
+// giveBack undoes a period's latest draws, and then the allowance's part. So a credit never
 // pays for what was uncovered before it.
-func (l *ledger) giveBack(amount int64) {
-	for amount > 0 && len(l.Draws) > 0 {
-		last := &l.Draws[len(l.Draws)-1]
+func (l *ledger) giveBack(b *book, amount int64) {
+	for b.Used -= amount; amount > 0 && len(b.Draws) > 0; {
+		last := &b.Draws[len(b.Draws)-1]
 		restored := min(amount, last.Amount)
 		if a := l.account(last.ID); a != nil {
 			a.Given -= restored
 		}
 		if last.Amount, amount = last.Amount-restored, amount-restored; last.Amount == 0 {
-			l.Draws = l.Draws[:len(l.Draws)-1]
+			b.Draws = b.Draws[:len(b.Draws)-1]
 		}
 	}
 }

@@ -82,6 +82,8 @@ type tenant struct {
 	rows      []row
 	queries   int
 	failure   error // of MaxFunc
+
+	duringRecount func() // runs in the next one
 }
 
 func (d *tenant) change(f func()) {
@@ -96,7 +98,10 @@ func (d *tenant) withCredits(cfg *rediscaps.CountConfig) {
 		return allowance, err
 	}
 	cfg.CreditFunc = func(context.Context, rediscaps.Key) (credits []rediscaps.Credit, _ error) {
-		d.change(func() { credits = slices.Clone(d.credits) })
+		var during func()
+		if d.change(func() { credits, during, d.duringRecount = slices.Clone(d.credits), d.duringRecount, nil }); during != nil {
+			during()
+		}
 		return credits, nil
 	}
 }
@@ -131,6 +136,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 		hasTable = seed%2 == 0
 		ctx      = t.Context()
 		known    []row // whose IDs the store has
+		flushed  bool
 		history  string
 	)
 	p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
@@ -140,7 +146,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 	})
 	days := func(most int) time.Duration { return time.Duration(random.IntN(most))*rig.OneDay + 30*time.Second }
 	book := func(r row) {
-		r.at = g.Now()
+		r.at = cmp.Or(r.at, g.Now())
 		m.charge(r, d.allowance, d.credits)
 		d.change(func() { d.rows, known = append(d.rows, r), append(known, r) })
 	}
@@ -160,7 +166,11 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			_ = held.Commit(ctx) // It may be an overrun by now.
 			book(r)
 		case what < 8:
-			require.NoError(t, p.Record(ctx, req))
+			// Up to its month's start. What a count may have found is drawn by the count's time.
+			if r.at = g.Now(); what == 7 && !flushed {
+				r.at = r.at.AddDate(0, 0, -random.IntN(r.at.Day()))
+			}
+			require.NoError(t, p.Record(ctx, req.At(r.at)))
 			book(r)
 		case what < 11:
 			c := rediscaps.Credit{ID: r.id, Amount: 2 * r.amount, Starts: g.Now().Add(time.Duration(what/10) * days(20))}
@@ -181,8 +191,8 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			}
 		case what < 15 && hasTable && !g.Local:
 			g.Flush()
-			m, known = &model{given: map[string]int64{}}, nil
-			for _, r := range d.rows {
+			m, known, flushed = &model{given: map[string]int64{}}, nil, true
+			for _, r := range slices.SortedStableFunc(slices.Values(d.rows), func(a, b row) int { return a.at.Compare(b.at) }) {
 				m.charge(r, d.allowance, d.credits)
 			}
 		default:

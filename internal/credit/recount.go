@@ -51,11 +51,11 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 
 	l.Allowance = r.Allowance
 	l.beginSpan(r.Now, r.Credits)
-	terms := &store.CreditTerms{Until: l.Until}
+	terms := &store.CreditTerms{Since: r.lastBoundary(), Until: l.Until}
 	found.Max, terms.Credit = l.limit()
 	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Until < l.End || l.Forgot != 0 {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
-		terms.Ledger, terms.Used = string(text), l.Used
+		terms.Ledger = string(text)
 	}
 	for _, a := range l.Accounts {
 		left := store.Century
@@ -66,6 +66,18 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	}
 	found.Credits = terms
 	return rebuilt, nil
+}
+
+func (r *Recount) lastBoundary() int64 {
+	last := r.Period.Start
+	for _, c := range r.Credits {
+		if c.HasExpired(r.Now) {
+			last = max(last, c.Expires)
+		} else if c.Starts <= r.Now {
+			last = max(last, c.Starts)
+		}
+	}
+	return last
 }
 
 func drawOrder(a, b store.Credit) int {
@@ -89,9 +101,9 @@ func (r *Recount) open() (l *ledger, fromTable bool, err error) {
 		return l, false, err
 	}
 
-	r.Stored.Closed, r.Stored.Late = false, nil
+	r.Stored.Started, r.Stored.Changes = false, nil
 	if r.Spent == nil || r.Counted && r.Stored.Ledger == "" { // The last recount knew of no credit.
-		l = &ledger{Allowance: r.Allowance}
+		l = &ledger{book: book{Allowance: r.Allowance}}
 		l.beginPeriod(r.Period)
 		l.beginSpan(r.Now, nil)
 		return l, false, nil
@@ -101,7 +113,7 @@ func (r *Recount) open() (l *ledger, fromTable bool, err error) {
 
 // beginReplay returns an empty ledger that begins with the first credit that matters to the period from.
 func (r *Recount) beginReplay(from int64) *ledger {
-	l := &ledger{Allowance: r.Allowance}
+	l := &ledger{book: book{Allowance: r.Allowance}}
 	for _, c := range slices.Backward(r.Credits) { // What an expired one gave, a live one did not.
 		if c.HasExpired(from) {
 			l.Forgot = max(l.Forgot, c.Expires)
@@ -144,7 +156,7 @@ func (r *Recount) recall(l *ledger) error {
 func (r *Recount) reset(l *ledger) error {
 	if r.Spent == nil {
 		if l.End > r.Now { // What credits gave in a period that is over stands.
-			r.Stored.Closed, r.Stored.Late = false, nil
+			r.Stored.Started, r.Stored.Changes = false, nil
 			l.enter(0)
 			l.beginPeriod(r.Period)
 			l.beginSpan(r.Now, r.Credits)
@@ -153,7 +165,7 @@ func (r *Recount) reset(l *ledger) error {
 	}
 
 	// What the table still has stays with whatever paid for it. The rest is given back, as in a refund.
-	r.Stored.Closed, r.Stored.Late = false, nil
+	r.Stored.Started, r.Stored.Changes = false, nil
 	start := r.Period.Start
 	if start > l.Start {
 		l.moveEnd(start) // Later usage belongs to the new period.
@@ -182,11 +194,10 @@ func (r *Recount) periodAt(at int64) store.Period {
 
 // catchUp enters the usage at each boundary that has passed, and at each refund.
 func (r *Recount) catchUp(l *ledger) error {
-	used, late := l.Used, r.Stored.Late
-	if r.Stored.Closed {
-		used = r.Stored.UsedThen
+	used, late, err := r.enterBackdated(l)
+	if err != nil {
+		return err
 	}
-	late = slices.SortedStableFunc(slices.Values(late), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) })
 	for l.Until <= r.Now {
 		used, late = l.follow(used, late, l.Until)
 		// The table matters where a credit could pay for it, or in the period that is running.
@@ -204,17 +215,63 @@ func (r *Recount) catchUp(l *ledger) error {
 			if len(late) > 0 {
 				limit = min(limit, late[0].At)
 			}
-			var err error
 			if at, err = r.skipQuiet(l, at, limit); err != nil {
 				return err
 			}
 			period := r.periodAt(at)
 			period.Start, used = max(period.Start, at), 0
+			l.Last = new(l.book)
 			l.beginPeriod(period)
 		}
 		l.beginSpan(at, r.Credits)
 	}
 	l.follow(used, late, store.Unlimited) // For the refunds of the span that is running. Settle enters its usage.
+	return nil
+}
+
+// enterBackdated enters the logged changes that belong before the ledger's span. It returns
+// the others in the order of their times, and the usage that they start from.
+func (r *Recount) enterBackdated(l *ledger) (used int64, rest []store.Charge, _ error) {
+	if used = l.Used; r.Stored.Started {
+		used = r.Stored.UsedThen
+	}
+	for _, change := range slices.SortedStableFunc(slices.Values(r.Stored.Changes), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) }) {
+		switch {
+		case change.At < l.Start:
+			if err := r.correctLast(l, change); err != nil {
+				return 0, nil, err
+			}
+		case change.At < l.At && change.Amount > 0:
+			l.enter(max(l.Used, used)) // What came before it stays where it was.
+			l.chargeAt(&l.book, change, r.Credits)
+			used += change.Amount
+		default:
+			rest = append(rest, change)
+		}
+	}
+	return used, rest, nil
+}
+
+// correctLast enters a change in the period before. With a table it does so only as far as that
+// agrees, since the count at the period's end may have found it already.
+func (r *Recount) correctLast(l *ledger, change store.Charge) error {
+	last := l.Last
+	if last == nil || change.At < last.Start || change.At >= last.End {
+		return nil
+	}
+	used := max(0, last.Used+change.Amount)
+	if r.Spent != nil {
+		spent, err := r.Spent(store.Period{Start: last.Start, End: last.End})
+		if err != nil {
+			return err
+		}
+		used = min(max(spent, min(used, last.Used)), max(used, last.Used))
+	}
+	if used < last.Used {
+		l.giveBack(last, last.Used-used)
+	} else {
+		l.chargeAt(last, store.Charge{At: change.At, Amount: used - last.Used}, r.Credits)
+	}
 	return nil
 }
 

@@ -1,8 +1,11 @@
 package credit_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -75,7 +78,7 @@ func TestARefundAfterAResetGivesBackWhatACountFoundAgain(t *testing.T) {
 
 func TestMoreRefundsThanTheLogHoldsStayInTheirMonth(t *testing.T) {
 	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
-		const refunds = store.MaxLate + 10
+		const refunds = store.MaxChanges + 10
 		d.allowance, d.credits[0].Amount = 0, 200
 		p := g.Start(d.withCredits)
 		g.AdvanceTo(rig.February.Add(-time.Hour))
@@ -95,14 +98,13 @@ func TestMoreRefundsThanTheLogHoldsStayInTheirMonth(t *testing.T) {
 func TestARefundOfAJobThatACountSawMovesNoOtherUsageToACredit(t *testing.T) {
 	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
 		d.allowance = 0
-		d.credits = append(d.credits, rediscaps.Credit{ID: "trial", Amount: 40, Starts: g.Now(), Expires: g.Now().Add(time.Hour)})
+		d.addTrial(g)
 		p := g.Start(d.withCredits, d.withTable)
-		write := func(amount int64) { d.change(func() { d.rows = append(d.rows, row{at: g.Now(), amount: amount}) }) }
 		p.MustSpend(40)
-		write(40)
+		d.write(g.Now(), 40)
 		g.Advance(2 * time.Hour)
 		job := p.MustReserve(rig.AcmeTokens(45).ID("job"))
-		write(45)
+		d.write(g.Now(), 45)
 		p.RecountAcme()
 		require.NoError(t, job.Commit(t.Context()))
 
@@ -122,5 +124,62 @@ func TestARefundRestoresATopUpThatWasBoughtAfterAnOverrun(t *testing.T) {
 
 		require.NoError(t, p.Refund(t.Context(), rig.Acme.ID("on the top-up")))
 		assert.EqualValues(t, 50, p.MustAvailable(rig.Acme))
+	})
+}
+
+// refundDuringCounts starts a process that has spent 10 under each of n IDs. Once start is called, each of
+// its counts meets the refund of one, by a caller of its own. left says how many are still to come.
+func (d *tenant) refundDuringCounts(g *rig.Gateway, n int64) (p *rig.Process, start func(), left *atomic.Int64) {
+	t, left := g.T, new(atomic.Int64)
+	var refunds sync.WaitGroup
+	t.Cleanup(refunds.Wait)
+	used := func() (sum int64) { // A listing waits for no recount.
+		for c, err := range p.ListTenant(context.Background(), "acme") {
+			assert.NoError(t, err)
+			sum += c.Used
+		}
+		return sum
+	}
+	p = g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
+		credits := cfg.CreditFunc
+		cfg.CreditFunc = func(ctx context.Context, key rediscaps.Key) ([]rediscaps.Credit, error) {
+			if left.Load() > 0 {
+				before, id := used(), fmt.Sprint(left.Add(-1))
+				refunds.Go(func() { assert.NoError(t, p.Refund(context.Background(), rig.Acme.ID(id))) })
+				rig.Eventually(t, "the refund reaches the store", func() bool { return used() < before })
+			}
+			return credits(ctx, key)
+		}
+	})
+	for i := range n {
+		require.NoError(t, p.Spend(context.Background(), rig.AcmeTokens(10).ID(fmt.Sprint(i))))
+	}
+	return p, func() { left.Store(n) }, left
+}
+
+func TestARefundDuringEachRecountFailsNoRequest(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		d.allowance, d.credits[0].Amount = 0, 1000
+		p, start, left := d.refundDuringCounts(g, 40)
+		start()
+		p.RecountAcme()
+		p.MustSpend(1)
+		rig.Eventually(t, "the last refund", func() bool { return p.MustAvailable(rig.Acme) == 999 })
+		assert.Zero(t, left.Load())
+	})
+}
+
+func TestARefundDuringARecountGivesNoRoomForACreditThatHasExpired(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		d.allowance, d.credits[0].Amount, d.credits[0].Expires = 0, 400, g.Now().Add(time.Hour)
+		p, start, left := d.refundDuringCounts(g, 40)
+		g.Advance(2 * time.Hour)
+		p.RecountAcme()
+		start()
+		p.RecountAcme()
+		for left.Load() > 0 {
+			p.MustRefuse(rig.AcmeTokens(1))
+		}
+		assert.Zero(t, p.MustAvailable(rig.Acme))
 	})
 }

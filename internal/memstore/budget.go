@@ -61,7 +61,11 @@ func (b *budget) reset(c *counter) {
 func (b *budget) setPeriod(period store.Period, nextEnd int64) {
 	if period.Start != b.period.Start || b.period.End == 0 {
 		b.firstEnd = period.End
-		maps.DeleteFunc(b.charged, func(_ uint64, p progress) bool { return p.at < period.Start })
+		oldest := period.Start
+		if b.credits != nil {
+			oldest = min(oldest, b.period.Start)
+		}
+		maps.DeleteFunc(b.charged, func(_ uint64, p progress) bool { return p.at < oldest })
 	}
 	b.period, b.nextEnd = period, nextEnd
 }
@@ -72,10 +76,11 @@ func (b *budget) setOverlap(c *counter, overlap int64) {
 
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.peakBefore = b.peak
-	c.last.due = c.last.due || b.refunds.recountsDue > 0
+	c.last.due = c.last.due || b.refunds.recountsDue > 0 || b.credits != nil && b.credits.log.Started
 	now := st.wallTime()
 	if b.credits != nil && b.credits.until <= now {
-		b.credits.close(c)
+		b.credits.startLog(c)
+		c.last = recount{}
 	}
 	if b.period.End == 0 || now < b.period.End {
 		return
@@ -118,7 +123,7 @@ func (b *budget) raisePeak(c *counter, limit int64) {
 	if limit != b.peakMax {
 		b.peakMax, b.peak, b.peakBefore = limit, 0, 0
 	}
-	b.peak = max(b.peak, c.settled-c.overlap)
+	b.peak = max(b.peak, c.likely())
 }
 
 func (b *budget) charge(st step, c *counter, id store.Counter, amount, found int64) store.Ticket {
@@ -134,13 +139,18 @@ func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64,
 }
 
 func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) store.Ticket {
-	b.credits.noteLate(work.at, work.used)
+	if b.credits != nil && work.at < b.credits.since { // Other credits were live then.
+		b.credits.startLog(c)
+	}
 	if b.period.End != 0 && work.at < b.period.Start {
+		b.credits.logChange(work.at, work.used)
 		return store.Ticket{} // It belongs to a period that is over.
 	}
+	before := c.likely()
 	if c.spend(work.used); work.found != store.Now {
 		b.setOverlap(c, c.overlap+min(work.used, max(0, b.found-work.found)))
 	}
+	b.credits.logChange(work.at, c.likely()-before)
 	if last := c.recountFor(st, id.Rule); b.period.End == 0 {
 		b.period.Start = max(b.period.Start, work.at)
 	} else if last != nil { // Otherwise the limit is not known, and the recount raises the peak.
@@ -152,34 +162,37 @@ func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress
 
 // takeBack is a refund for work that was done.
 func (b *budget) takeBack(st step, c *counter, p *store.Part) {
+	charged := p.Extras().Reset == b.resets // After a Reset, only a count can have found it again.
+	counting := c.lock != nil               // It may have read the row.
+	if !charged && counting && b.period.End == 0 {
+		b.period.Start = st.wallTime()
+	}
 	epoch := p.Ticket.Epoch
 	inPeriod := b.period.End == 0 && b.period.Start >= epoch || b.period.Start <= epoch && epoch < b.period.End
-	charged := p.Extras().Reset == b.resets // After a Reset, only a count can have found it again.
-	if !charged && b.missed == 0 {
-		c.lock = nil // A recount that is under way may have read the row.
-		return
-	} else if !inPeriod {
+	if !inPeriod || !charged && !counting && b.missed == 0 {
 		return
 	}
-	if b.credits != nil {
-		b.credits.close(c)
-	}
+	b.credits.startLog(c)
 	r := &b.refunds
 	if charged {
-		likely := c.settled - c.overlap
-		b.lower(c, p.Amount, st.wallTime())
-		given := likely - (c.settled - c.overlap)
+		given := b.lower(c, p.Amount, st.wallTime())
 		r.given, r.owed = min(r.given+given, store.MaxAmount), min(r.owed+p.Amount-given, store.MaxAmount)
+		b.holdBack(c, given)
 	} else {
 		r.doubted = min(r.doubted+p.Amount, store.MaxAmount)
 	}
-	switch {
-	case b.credits != nil: // A recount that is under way has read the log without this refund.
-		c.last, c.lock = recount{}, nil
-	case c.lock != nil:
+	if counting {
 		r.recountsDue = 2
-	case b.missed > 0: // A count may have found its row.
+	} else if b.missed > 0 { // A count may have found its row.
 		r.recountsDue = 1
+	}
+}
+
+// holdBack keeps the room of refunded usage reserved until a recount has entered the refund in the
+// ledger. It may have been paid by a credit that has expired, or by none.
+func (b *budget) holdBack(c *counter, amount int64) {
+	if b.credits != nil {
+		c.freed += c.raise(amount)
 	}
 }
 
@@ -189,19 +202,26 @@ func (b *budget) refund(st step, c *counter, _ *store.Rule, amount int64, ticket
 	}
 }
 
-func (b *budget) lower(c *counter, amount, now int64) {
+// lower returns by how much the likely usage has fallen.
+func (b *budget) lower(c *counter, amount, now int64) int64 {
+	before := c.likely()
 	amount = min(amount, c.settled-b.missed)
 	c.spend(-amount)
-	b.credits.noteLate(now, -amount)
 	b.setOverlap(c, c.overlap)
+	b.credits.logChange(now, c.likely()-before)
 	b.peak = max(b.peak-amount, min(b.peak, c.settled)) // Nobody was told of a mark that this charge crossed.
+	return before - c.likely()
 }
 
 func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ticket {
 	c.bound -= held
-	rest := p.Used - b.charged[p.Ticket.ID].used
-	delete(b.charged, p.Ticket.ID)
-	if rest < 0 {
+	swept := b.charged[p.Ticket.ID]
+	if delete(b.charged, p.Ticket.ID); swept.used > 0 && swept.at < b.period.Start { // This period pays in full.
+		b.credits.startLog(c)
+		b.credits.logChange(swept.at, -swept.used)
+		swept.used = 0
+	}
+	if rest := p.Used - swept.used; rest < 0 {
 		b.lower(c, -rest, st.wallTime())
 	} else if c.expires != 0 || rest > 0 {
 		return b.chargeWork(st, c, p.Counter, progress{used: rest, at: cmp.Or(p.Extras().Ended, st.wallTime()), found: p.Ticket.Found})
@@ -214,7 +234,7 @@ func (b *budget) drop(st step, c *counter, id store.Counter, r *reservation) {
 	if c.freed += r.amount; r.progress == nil {
 		return
 	}
-	if b.chargeWork(st, c, id, *r.progress); r.progress.at >= b.period.Start {
+	if b.chargeWork(st, c, id, *r.progress); r.progress.at >= b.period.Start || b.credits != nil {
 		if b.charged == nil {
 			b.charged = make(map[uint64]progress)
 		}
@@ -231,10 +251,6 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		b.forgetUsage(c)
 	}
 	b.setPeriod(found.Period, found.NextEnd)
-	if b.credits = nil; found.Credits != nil && found.Credits.Ledger != "" {
-		b.credits = &credits{credit: found.Credits.Credit, until: found.Credits.Until, log: store.CreditLog{Ledger: found.Credits.Ledger}}
-		st.keep(id, c, found.Credits.Keep+id.Rule.Keep)
-	}
 	c.bound -= began.freed
 	c.freed -= began.freed
 
@@ -242,13 +258,14 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 	if b.refunds.recountsDue = 0; metRefund && found.Count > 0 { // It may have read the refund's row.
 		b.refunds.recountsDue = 1
 	}
+	var returned int64
 	if found.Count != store.NoCount {
 		// A usage table may be written late, so a count takes off only the overlap that
 		// had ended before it. What was charged while it ran goes on top.
 		before := min(began.settled, c.settled)
 		during, forgiven := c.settled-before, min(began.overlap, c.overlap, before)
 		rise := max(0, found.Count-(before-forgiven))
-		returned := max(0, min(b.refunds.owed+b.refunds.doubted, min(b.missed, before-found.Count)-forgiven))
+		returned = max(0, min(b.refunds.owed+b.refunds.doubted, min(b.missed, before-found.Count)-forgiven))
 		if metRefund { // That hides as much of what was charged meanwhile.
 			during = max(during, c.overlap-forgiven)
 		}
@@ -262,6 +279,8 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 			drift = max(0, rise-forgiven)
 		}
 	}
+	b.storeCredits(st, c, id, found.Credits, returned)
+	b.holdBack(c, returned)
 	b.raisePeak(c, found.Max)
 	b.keep(st, c, id)
 	return drift, true

@@ -98,6 +98,9 @@ func (c *counter) raise(amount int64) int64 {
 	return added
 }
 
+// likely is the usage without what may be counted twice.
+func (c *counter) likely() int64 { return c.settled - c.overlap }
+
 // spend raises the bound for good. A negative amount lowers it.
 func (c *counter) spend(amount int64) { c.settled += c.raise(max(amount, -c.settled)) }
 

@@ -6,38 +6,73 @@ import (
 	"github.com/rediscaps/rediscaps/internal/store"
 )
 
-// credits is what a budget keeps for its credits, as in lua/credits.lua.
+// credits is what a budget keeps for its credits, as in lua/credits.lua. Its methods do nothing if it is nil.
 type credits struct {
-	credit, until int64
-	log           store.CreditLog
+	credit, since, until int64
+	log                  store.CreditLog // as the last recount to begin has read it
+	unread               []store.Charge  // the changes since
 }
 
-// close stops trusting the last recount's limit, and begins the log.
-func (cr *credits) close(c *counter) {
-	if !cr.log.Closed {
-		cr.log.Closed, cr.log.UsedThen, c.last = true, c.settled-c.overlap, recount{}
+func (cr *credits) startLog(c *counter) {
+	if cr != nil && !cr.log.Started {
+		cr.log.Started, cr.log.UsedThen = true, c.likely()
 	}
 }
 
-// noteLate logs a change of usage, if no limit is trusted. cr may be nil.
-func (cr *credits) noteLate(at, amount int64) {
-	if cr == nil || !cr.log.Closed || amount == 0 {
+// logChange notes a change of the likely usage, if there is a log.
+func (cr *credits) logChange(at, amount int64) {
+	if cr != nil && cr.log.Started && amount != 0 {
+		cr.unread = shorten(append(cr.unread, store.Charge{At: at, Amount: amount}))
+	}
+}
+
+// readLog is for a recount that begins.
+func (cr *credits) readLog() store.CreditLog {
+	if cr == nil {
+		return store.CreditLog{}
+	}
+	cr.log.Changes, cr.unread = shorten(slices.Concat(cr.log.Changes, cr.unread)), nil
+	return cr.log
+}
+
+// storeCredits takes a recount's terms, and what its count has taken off the usage.
+func (b *budget) storeCredits(st step, c *counter, id store.Counter, terms *store.CreditTerms, returned int64) {
+	var unread []store.Charge
+	if b.credits != nil {
+		unread = b.credits.unread
+	}
+	if b.credits = nil; terms == nil || terms.Ledger == "" {
 		return
 	}
-	if cr.log.Late = append(cr.log.Late, store.Charge{At: at, Amount: amount}); len(cr.log.Late) > store.MaxLate {
-		cr.log.Late = shorten(cr.log.Late)
+	b.credits = &credits{credit: terms.Credit, since: terms.Since, until: terms.Until, log: store.CreditLog{Ledger: terms.Ledger}}
+	st.keep(id, c, terms.Keep+id.Rule.Keep)
+	if returned > 0 {
+		unread = append(unread, store.Charge{At: st.wallTime(), Amount: -returned})
+	}
+	usage, needed := c.likely(), terms.Until <= st.wallTime()
+	for _, change := range unread {
+		if needed = needed || change.Amount < 0 || change.At < terms.Since; change.At >= b.period.Start {
+			usage -= change.Amount
+		}
+	}
+	if needed {
+		b.credits.log.Started, b.credits.log.UsedThen, b.credits.unread = true, max(0, usage), unread
 	}
 }
 
-// shorten joins the two neighbours that are closest in time, since a boundary is least likely to lie between them.
+// shorten leaves at most MaxChanges. It joins the neighbours that are closest in time, since
+// a boundary is least likely to lie between them.
 func shorten(log []store.Charge) []store.Charge {
 	gap := func(i int) int64 { return max(log[i].At-log[i-1].At, log[i-1].At-log[i].At) }
-	closest := 1
-	for i := 2; i < len(log); i++ {
-		if gap(i) <= gap(closest) {
-			closest = i
+	for len(log) > store.MaxChanges {
+		closest := 1
+		for i := 2; i < len(log); i++ {
+			if gap(i) <= gap(closest) {
+				closest = i
+			}
 		}
+		log[closest].Amount = min(log[closest].Amount+log[closest-1].Amount, store.MaxAmount)
+		log = slices.Delete(log, closest-1, closest)
 	}
-	log[closest].Amount = min(log[closest].Amount+log[closest-1].Amount, store.MaxAmount)
-	return slices.Delete(log, closest-1, closest)
+	return log
 }

@@ -125,12 +125,16 @@ func (c *coder) credits(cr *credits) {
 	number(c, &cr.credit)
 	number(c, &cr.until)
 	text(c, &cr.log.Ledger)
-	boolean(c, &cr.log.Closed)
+	boolean(c, &cr.log.Started)
 	number(c, &cr.log.UsedThen)
-	list(c, &cr.log.Late, func(late *store.Charge) {
-		number(c, &late.At)
-		number(c, &late.Amount)
-	})
+	list(c, &cr.log.Changes, c.charge)
+	number(c, &cr.since)
+	list(c, &cr.unread, c.charge)
+}
+
+func (c *coder) charge(charge *store.Charge) {
+	number(c, &charge.At)
+	number(c, &charge.Amount)
 }
 
 func (c *coder) recount(r *recount) {

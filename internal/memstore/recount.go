@@ -2,7 +2,6 @@ package memstore
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -36,14 +35,7 @@ func (s *Store) Lock(_ context.Context, id store.Counter, a store.LockAttempt) (
 	defer st.mu.Unlock()
 	c, rule := st.load(id), id.Rule
 	state := c.state(st, rule, 0)
-	answer := store.Lock{Serial: c.serial, Now: st.wallTime(), Period: state.Period}
-	if b, ok := c.kind.(*budget); ok {
-		if answer.Period.End = b.firstEnd; b.credits != nil {
-			answer.Credits = b.credits.log
-			answer.Credits.Late = slices.Clone(answer.Credits.Late)
-		}
-		answer.Credits.Used = c.settled - c.overlap
-	}
+	answer := store.Lock{Serial: c.serial, Now: st.wallTime()}
 	switch {
 	case state.LastRecount != 0 && state.LastRecount != a.Seen && (c.count != store.NoCount || !a.MustCount):
 		answer.Status = store.NotNeeded
@@ -55,6 +47,10 @@ func (s *Store) Lock(_ context.Context, id store.Counter, a store.LockAttempt) (
 		c.lock = &lock{began: st.now, deadline: st.now + a.Lifetime, settled: c.settled, freed: c.freed, overlap: c.overlap}
 		st.keep(id, c, rule.Keep)
 		answer.Status, answer.Serial = store.Started, c.serial
+		if b, ok := c.kind.(*budget); ok {
+			answer.Period, answer.Credits = store.Period{Start: b.period.Start, End: b.firstEnd}, b.credits.readLog()
+			answer.Credits.Used = c.likely()
+		}
 	}
 	return answer, nil
 }

@@ -100,7 +100,7 @@ func (st step) grant(c *counter, p *store.Part, how *store.Step) {
 
 // usage is the likely one, under the given limit.
 func (c *counter) usage(rule *store.Rule, most int64) store.Usage {
-	used := c.settled - c.overlap
+	used := c.likely()
 	if rule.Kind.Counted {
 		used = max(0, c.settled-c.freed-c.doubled)
 	}

@@ -60,6 +60,14 @@ func (a *attempt) fresh() bool { return a.State.LastRecount > a.baseline }
 // uncounted reports whether the counter has no numbers to decide by.
 func (a *attempt) uncounted() bool { return !a.Rule.Static && a.State.LastRecount == 0 }
 
+// heldBack is what a budget keeps reserved only until its next recount.
+func (a *attempt) heldBack() int64 {
+	if a.Rule.Kind.Periodic {
+		return a.State.Freed
+	}
+	return 0
+}
+
 // retry returns the terms of the call's next try. After a failed recount an old one
 // will do, unless it is from before an outage.
 func (a *attempt) retry() *store.Extra {
@@ -119,6 +127,14 @@ func needRecent(a *attempt) need {
 	return noNeed
 }
 
+// needDue is needRecent for a call to which an old count is of no use.
+func needDue(a *attempt) need {
+	if needRecent(a) == noNeed {
+		return noNeed
+	}
+	return needNew
+}
+
 // needRoom also wants a recount before a refusal that it could change.
 func needRoom(a *attempt) need {
 	basic := needRecent(a)
@@ -126,8 +142,8 @@ func needRoom(a *attempt) need {
 	case basic == needNew || a.fits():
 	case a.fresh():
 		// A create that committed during the recount is counted twice, though
-		// nothing is in flight any more. That is worth one more try.
-		if !a.retried && a.FitsWithout(a.State.EndedOverlap()) {
+		// nothing is in flight any more. That is worth one more try, as is a budget's refund.
+		if !a.retried && a.FitsWithout(a.State.EndedOverlap()+a.heldBack()) {
 			return needNew
 		}
 	case a.FitsWithout(a.State.Slack()):
@@ -151,8 +167,8 @@ func needRoomIfFull(a *attempt) need {
 func needExact(a *attempt) need {
 	basic := needRecent(a)
 	switch {
-	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.State.Overlap > 0:
-		return needNew // Calls have ended while it ran.
+	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.State.Overlap+a.heldBack() > 0:
+		return needNew // Calls have ended while it ran, or refunds.
 	case basic == needNew || a.fresh() || a.Rule.Kind.Counted && a.State.Max == store.Unlimited:
 	case a.State.Slack() > 0:
 		return needNew

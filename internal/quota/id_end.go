@@ -251,20 +251,29 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 	return store.Step{Parts: parts}
 }
 
-// giveUp settles the side's last try if its lease has run out, or with always if it is open
-// at all. It is charged what it has reported, as if no ID had kept track of it.
-func (h *handle) giveUp(ctx context.Context, s *side, always bool) error {
-	return h.giveUpIf(ctx, s, func(t *try) bool { return always && t.Holder == h.holder })
+// giveUp settles the side's last try if its lease has run out. It is charged what it has
+// reported, as of its last renewal, as if no ID had kept track of it.
+func (h *handle) giveUp(ctx context.Context, s *side) error {
+	return h.lapse(ctx, s, true, func(*try) bool { return false })
 }
 
-// giveUpIf settles the side's last try if its lease has run out, or if it is open and abandoned.
-func (h *handle) giveUpIf(ctx context.Context, s *side, abandoned func(*try) bool) error {
+// suspend is giveUp for the handle's own try, with held even before its lease has run out.
+// That work has not ended, so its report goes to the period that is running.
+func (h *handle) suspend(ctx context.Context, s *side, held bool) error {
+	return h.lapse(ctx, s, false, func(t *try) bool { return held && t.Holder == h.holder })
+}
+
+// lapse settles the side's last try if its lease has run out, or if it is open and abandoned.
+func (h *handle) lapse(ctx context.Context, s *side, backdate bool, abandoned func(*try) bool) error {
 	parts, _, err := h.update(ctx, s, false, func(r *record, _ string) (store.Step, error) {
 		t := r.last()
 		if !r.overdue(t) && (t.State != tryOpen || !abandoned(t)) {
 			return store.Step{}, errNoChange
 		}
-		how := &closing{Ending: Ending{Failed: true}, lapsed: true, ended: t.Renewed}
+		how := &closing{Ending: Ending{Failed: true}, lapsed: true}
+		if backdate {
+			how.ended = t.Renewed
+		}
 		return h.settle(s, t, how, h.reportsIn(t.Parts)), nil
 	})
 	if err != nil {

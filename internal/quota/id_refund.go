@@ -50,7 +50,7 @@ func (h *handle) checkRefund(ctx context.Context) (committed bool, _ error) {
 func (h *handle) refundSide(ctx context.Context, s *side, committed bool) ([]store.Part, error) {
 	r, err := h.read(ctx, s)
 	if err == nil && committed && r.overdue(r.last()) { // What that try has cost goes back too.
-		err = h.giveUp(ctx, s, false)
+		err = h.giveUp(ctx, s)
 	}
 	if err != nil {
 		return nil, err
@@ -84,7 +84,6 @@ func (h *handle) planRefund(r *record) (step store.Step, _ error) {
 
 // recountCredits runs the recounts that a refund has made due on budgets with credits. What only a count
 // can take off would otherwise stay drawn from a credit, if the tenant is idle until the period ends.
-// It also keeps a run of refunds from voiding every recount that the tenant's requests wait for.
 func (h *handle) recountCredits(ctx context.Context) error {
 	for _, s := range h.all() {
 		var recorded []recordedPart // also those that an earlier call has refunded, whose recount may have failed
@@ -93,7 +92,7 @@ func (h *handle) recountCredits(ctx context.Context) error {
 		}
 		parts, _, _ := h.load(s, totals(recorded))
 		parts = slices.DeleteFunc(parts, func(p store.Part) bool { return p.Rule.CreditFunc == nil })
-		if _, err := h.engine.look(ctx, parts, Query{need: needRecent}); err != nil {
+		if _, err := h.engine.look(ctx, parts, Query{need: needDue}); err != nil {
 			return err
 		}
 	}

@@ -48,7 +48,7 @@ func (h *handle) mendLost(ctx context.Context, s *side, renewed []store.Part) (s
 	if !slotsLost {
 		return false, err
 	}
-	again := h.giveUp(ctx, s, true)
+	again := h.suspend(ctx, s, true)
 	if again == nil {
 		again = h.takeAgain(ctx, s, new(Request), nil)
 	}

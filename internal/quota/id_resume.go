@@ -158,7 +158,7 @@ func (h *handle) resume(ctx context.Context, req *Request) error {
 		}
 		if err := h.resumeSide(ctx, s, req, wanted); err != nil {
 			if s != h.own() && h.own().used { // It holds all of its amounts or none.
-				_ = h.giveUp(ctx, h.own(), true) // Otherwise its lease runs out.
+				_ = h.suspend(ctx, h.own(), true) // Otherwise its lease runs out.
 			}
 			return err
 		}
@@ -174,7 +174,7 @@ func (h *handle) resumeSide(ctx context.Context, s *side, req *Request, wanted [
 			return err
 		}
 	}
-	if err := h.giveUp(ctx, s, s.used); err != nil {
+	if err := h.suspend(ctx, s, s.used); err != nil {
 		return err
 	}
 	if t := s.record.find(h.try); t != nil {

@@ -33,7 +33,7 @@ func (h *handle) take(ctx context.Context, req *Request, step store.Step) (grant
 			return step, h.planTake(r, version, req, parts)
 		})
 		if errors.Is(err, errOverdue) {
-			err = cmp.Or(h.giveUp(ctx, s, false), err)
+			err = cmp.Or(h.giveUp(ctx, s), err)
 		} else if isDuplicate(err, true) && s != h.own() && req.purpose != toGrow {
 			err = h.giveUpOrphan(ctx, s, req.purpose, err)
 		}
@@ -76,7 +76,7 @@ func (h *handle) giveUpOrphan(ctx context.Context, global *side, why purpose, du
 	if !abandoned || own.last().Name != h.try {
 		return duplicate
 	}
-	return cmp.Or(h.giveUpIf(ctx, global, func(t *try) bool { return t.Name == orphan }), errOverdue)
+	return cmp.Or(h.lapse(ctx, global, true, func(t *try) bool { return t.Name == orphan }), errOverdue)
 }
 
 // purpose is what a Take is for.

@@ -74,9 +74,7 @@ func (e *Engine) recount(ctx context.Context, c store.Counter, seen *store.State
 		event.Outcome, event.Err = outcomeDiscarded, err
 	case c.Rule.Kind.Periodic:
 		if terms := found.Credits; terms != nil && terms.Ledger != "" {
-			if event.Credit = terms.Credit; stored.State.Settled < terms.Used { // The count has taken usage off.
-				e.outbox.markStale(c)
-			}
+			event.Credit = terms.Credit
 		}
 		event.Usage = stored.State.Likely(c.Rule.Kind)
 		event.Usage.Max, event.Rise = found.Max, Rise{Known: true, From: stored.State.Peak, To: event.Usage.Used}

@@ -34,18 +34,18 @@ func (s *Store) Lock(ctx context.Context, c store.Counter, a store.LockAttempt) 
 	}
 }
 
-// readCreditLog reads the usage, the ledger and the field closed, which lua/credits.lua describes.
+// readCreditLog reads the usage, the ledger and the field log, which lua/credits.lua describes.
 func readCreditLog(reply *reply) (log store.CreditLog) {
 	log.Used = reply.number()
 	log.Ledger, _ = reply.text()
-	closed, _ := reply.text()
-	entries := strings.Split(closed, ";")
+	text, _ := reply.text()
+	entries := strings.Split(strings.TrimSuffix(text, "|"), ";")
 	_, err := fmt.Sscan(entries[0], &log.UsedThen)
-	log.Closed = err == nil
+	log.Started = err == nil
 	for _, entry := range entries[1:] {
-		var late store.Charge
-		if _, err := fmt.Sscan(entry, &late.At, &late.Amount); err == nil {
-			log.Late = append(log.Late, late)
+		var change store.Charge
+		if _, err := fmt.Sscan(entry, &change.At, &change.Amount); err == nil {
+			log.Changes = append(log.Changes, change)
 		}
 	}
 	return log
@@ -61,7 +61,7 @@ func (s *Store) Finish(ctx context.Context, c store.Counter, serial int64, found
 	}
 	var ledger string
 	if terms := found.Credits; terms != nil {
-		findings += fmt.Sprintf(`,"credit":%d,"trusted":%d,"keep":%d`, terms.Credit, terms.Until, terms.Keep.Milliseconds())
+		findings += fmt.Sprintf(`,"credit":%d,"since":%d,"trusted":%d,"keep":%d`, terms.Credit, terms.Since, terms.Until, terms.Keep.Milliseconds())
 		ledger = terms.Ledger
 	}
 	reply, err := s.call(ctx, s.scripts.finish, c, nil, ledger, findings+"}")

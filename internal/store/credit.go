@@ -18,12 +18,12 @@ func (c Credit) HasExpired(at int64) bool { return c.Expires != 0 && c.Expires <
 
 // CreditTerms are what a recount stores for a budget that may have credits.
 type CreditTerms struct {
-	// Ledger is for the next recount, and Used the usage that it has. With none, the rest does not apply.
+	// Ledger is for the next recount. With none, the rest does not apply.
 	Ledger string
-	Used   int64
 
 	// Credit is the part of Max that credits give. That Max is trusted only until the time Until.
-	Credit, Until int64
+	// Since is the last boundary: other credits pay for usage from before it.
+	Credit, Since, Until int64
 
 	// Keep is how long the counter must live even if it is idle.
 	Keep time.Duration
@@ -36,15 +36,15 @@ type CreditLog struct {
 	// Used is the period's likely usage now.
 	Used int64
 
-	// Closed says that the terms' Until has passed, or a refund has come. UsedThen is the usage at that moment, and
-	// Late what was charged or refunded after it.
-	Closed   bool
+	// Started says that the terms' Until has passed, or that a refund has come, or usage from before their
+	// Since. UsedThen is the usage at that moment, and Changes what was charged or refunded after it.
+	Started  bool
 	UsedThen int64
-	Late     []Charge
+	Changes  []Charge
 }
 
 // Charge is a change of a budget's usage, at a time in Unix milliseconds.
 type Charge struct{ At, Amount int64 }
 
-// MaxLate bounds a CreditLog's Late. Beyond it, charges that are close in time are joined.
-const MaxLate = 64
+// MaxChanges bounds a CreditLog's Changes. Beyond it, those that are close in time are joined.
+const MaxChanges = 64
