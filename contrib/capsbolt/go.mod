@@ -3,7 +3,7 @@ module github.com/rediscaps/rediscaps/contrib/capsbolt
 go 1.26.0
 
 require (
-	github.com/rediscaps/rediscaps v0.0.0-20261231075840-118f888cd22b
+	github.com/rediscaps/rediscaps v0.0.0-20261231083627-4b6eabc0df32
 	github.com/stretchr/testify v1.12.1
 	go.etcd.io/bbolt v1.5.0
 )
