@@ -132,7 +132,6 @@ func TestARefundRestoresATopUpThatWasBoughtAfterAnOverrun(t *testing.T) {
 func (d *tenant) refundDuringCounts(g *rig.Gateway, n int64) (p *rig.Process, start func(), left *atomic.Int64) {
 	t, left := g.T, new(atomic.Int64)
 	var refunds sync.WaitGroup
-	t.Cleanup(refunds.Wait)
 	used := func() (sum int64) { // A listing waits for no recount.
 		for c, err := range p.ListTenant(context.Background(), "acme") {
 			assert.NoError(t, err)
@@ -151,6 +150,7 @@ func (d *tenant) refundDuringCounts(g *rig.Gateway, n int64) (p *rig.Process, st
 			return credits(ctx, key)
 		}
 	})
+	t.Cleanup(refunds.Wait) // before the process's client is closed
 	for i := range n {
 		require.NoError(t, p.Spend(context.Background(), rig.AcmeTokens(10).ID(fmt.Sprint(i))))
 	}
