@@ -96,6 +96,15 @@ function actions.refund(counter, entry)
   return DONE
 end
 
+-- The work behind a budget's charge has ended only now. Its record has this count once.
+function actions.redate(counter, entry)
+  if entry.epoch < counter.start then
+    log_take_back(counter, entry.amount, entry.epoch)
+    counter.rule.kind.hold(counter, 0) -- This saves the log.
+  end
+  return DONE
+end
+
 -- Restarts a lease, and folds the reservation later_id, later_seat into it. used is a
 -- budget's report so far, or -1. One that was dropped stays dropped: its slot may have
 -- gone to someone else.

@@ -84,6 +84,13 @@ local function log_change(counter, amount, at)
   end
 end
 
+-- log_take_back notes that usage has moved out of a period that is over.
+local function log_take_back(counter, amount, at)
+  start_log(counter)
+  log_change(counter, -amount, at)
+  counter.unsaved = true
+end
+
 -- mark_log_read is for a recount that begins.
 local function mark_log_read(counter)
   if counter.log then

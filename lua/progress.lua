@@ -40,8 +40,7 @@ local function end_progress(counter, field)
   redis.call('HDEL', counter.key, field)
   local used, at = string.match(text, '^(%d+) (%d+) charged$')
   if used and tonumber(at) < counter.start then
-    start_log(counter)
-    log_change(counter, -tonumber(used), tonumber(at))
+    log_take_back(counter, tonumber(used), tonumber(at))
     return 0
   end
   return tonumber(used) or 0

@@ -175,3 +175,74 @@ func TestUsageThatAnOutageHoldsUpUntilTheNextMonthIsDrawnOnce(t *testing.T) {
 		assertBalance(t, other, 120, 20, 0)
 	}
 }
+
+func TestARowThatOnlyACountFindsIsPaidByTheCreditsOfItsTime(t *testing.T) {
+	for name, tc := range map[string]struct {
+		rowAt time.Duration // The trial lasts for the first hour, and the purchase comes in the third.
+		left  int64
+	}{
+		"in the trial":         {30 * time.Minute, 50},
+		"before the purchase":  {90 * time.Minute, 50},
+		"after the purchase":   {150 * time.Minute, 20},
+		"just at the purchase": {2 * time.Hour, 20},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+				d.allowance, d.credits[0].Starts = 0, g.Now().Add(2*time.Hour)
+				d.addTrial(g)
+				happened, p := g.Now().Add(tc.rowAt), g.Start(d.withCredits, d.withTable)
+				p.RecountAcme()
+				g.Advance(3 * time.Hour)
+				p.RecountAcme()
+				d.write(happened, 30)
+				p.RecountAcme()
+				assert.Equal(t, tc.left, p.MustAvailable(rig.Acme))
+
+				require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(30).At(happened)))
+				p.RecountAcme()
+				assert.Equal(t, tc.left, p.MustAvailable(rig.Acme), "after its Record")
+
+				d.change(func() { d.credits[1].Expires = time.Time{} })
+				p.RecountAcme()
+				trial := int64(40)
+				if tc.rowAt < time.Hour {
+					trial -= 30
+				}
+				assert.Equal(t, tc.left+trial, p.MustAvailable(rig.Acme), "with the trial's rest")
+			})
+		})
+	}
+}
+
+func TestAJobThatIsResumedBeforeTheMonthEndsDrawsItsReportOnce(t *testing.T) {
+	for _, rows := range []string{"no table", "one row", "a row for each try"} {
+		for _, recounts := range []bool{false, true} {
+			t.Run(fmt.Sprintf("%s, a recount before its end %v", rows, recounts), func(t *testing.T) {
+				eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+					d.allowance, d.credits[0].Amount = 0, 1000
+					p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
+						if rows != "no table" {
+							d.withTable(cfg)
+						}
+					})
+					g.AdvanceTo(rig.February.Add(-time.Hour))
+					req, unwritten := rig.AcmeTokens(100).ID("job"), int64(80)
+					if stall(p, req, 50); rows == "a row for each try" {
+						d.write(g.Now(), 50)
+						unwritten -= 50
+					}
+					g.Advance(30 * time.Minute)
+					job, err := p.Resume(t.Context(), req.Lease(2*time.Hour))
+					require.NoError(t, err)
+					if g.Advance(time.Hour); recounts {
+						p.RecountAcme()
+					}
+					p.MustReport(job, 30)
+					d.write(g.Now(), unwritten)
+					p.RecountAcme()
+					assert.EqualValues(t, 1000-80, p.MustAvailable(rig.Acme))
+				})
+			})
+		}
+	}
+}

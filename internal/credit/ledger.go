@@ -40,7 +40,18 @@ type book struct {
 	// Used is the usage that has been entered. Draws is the part beyond the allowance, in order.
 	Used  int64  `json:"used,omitempty"`
 	Draws []draw `json:"draws,omitempty"`
+
+	// Marks are the period's latest boundaries, in order. They date the rows that a count finds late.
+	Marks []mark `json:"marks,omitempty"`
 }
+
+// mark has the usage that has been entered from before a boundary.
+type mark struct {
+	At   int64 `json:"at"`
+	Used int64 `json:"used,omitempty"`
+}
+
+const maxMarks = 16
 
 // uncovered is the ID of a draw that no credit has paid for.
 const uncovered = ""
@@ -113,6 +124,11 @@ func (l *ledger) charge(amount int64) {
 // chargeAt is charge for usage from before the span, which the credits of its time pay for. credits
 // are in the order of drawing.
 func (l *ledger) chargeAt(b *book, usage store.Charge, credits []store.Credit) {
+	for i := range b.Marks {
+		if usage.At < b.Marks[i].At {
+			b.Marks[i].Used += usage.Amount
+		}
+	}
 	amount := b.use(usage.Amount)
 	for _, c := range credits {
 		if amount == 0 || c.Starts > usage.At || c.HasExpired(usage.At) {
@@ -164,10 +180,20 @@ func (l *ledger) giveBack(b *book, amount int64) {
 			b.Draws = b.Draws[:len(b.Draws)-1]
 		}
 	}
+	for i := range b.Marks {
+		b.Marks[i].Used = min(b.Marks[i].Used, b.Used)
+	}
+}
+
+// addMark takes all that has been entered for usage from before the boundary.
+func (b *book) addMark(at int64) {
+	if n := len(b.Marks); at > b.Start && (n == 0 || at > b.Marks[n-1].At) {
+		b.Marks = append(b.Marks[max(0, n+1-maxMarks):], mark{At: at, Used: b.Used})
+	}
 }
 
 func (l *ledger) beginPeriod(period store.Period) {
-	l.Start, l.End, l.Used, l.Draws = period.Start, period.End, 0, nil
+	l.book = book{Start: period.Start, End: period.End, Allowance: l.Allowance}
 }
 
 // moveEnd follows a new anchor.

@@ -136,7 +136,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 		hasTable = seed%2 == 0
 		ctx      = t.Context()
 		known    []row // whose IDs the store has
-		flushed  bool
+		refunded int   // the last month that had a refund, which hides late rows from before it
 		history  string
 	)
 	p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
@@ -166,12 +166,18 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			_ = held.Commit(ctx) // It may be an overrun by now.
 			book(r)
 		case what < 8:
-			// Up to its month's start. What a count may have found is drawn by the count's time.
-			if r.at = g.Now(); what == 7 && !flushed {
-				r.at = r.at.AddDate(0, 0, -random.IntN(r.at.Day()))
+			if r.at = g.Now(); what == 7 && (!hasTable || refunded != m.month) {
+				r.at = r.at.AddDate(0, 0, -random.IntN(r.at.Day())) // Up to its month's start.
 			}
-			require.NoError(t, p.Record(ctx, req.At(r.at)))
-			book(r)
+			if hasTable && random.IntN(2) == 0 { // A count finds the row first, after all other usage.
+				p.RecountAcme()
+				book(r)
+				p.RecountAcme()
+				require.NoError(t, p.Record(ctx, req.At(r.at)))
+			} else {
+				require.NoError(t, p.Record(ctx, req.At(r.at)))
+				book(r)
+			}
 		case what < 11:
 			c := rediscaps.Credit{ID: r.id, Amount: 2 * r.amount, Starts: g.Now().Add(time.Duration(what/10) * days(20))}
 			if random.IntN(4) > 0 {
@@ -188,10 +194,11 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 				d.change(func() { d.rows = slices.DeleteFunc(d.rows, func(other row) bool { return other.id == r.id }) })
 				require.NoError(t, p.Refund(ctx, rig.Acme.ID(r.id)))
 				m.refund(r.amount)
+				refunded = m.month
 			}
 		case what < 15 && hasTable && !g.Local:
 			g.Flush()
-			m, known, flushed = &model{given: map[string]int64{}}, nil, true
+			m, known = &model{given: map[string]int64{}}, nil
 			for _, r := range slices.SortedStableFunc(slices.Values(d.rows), func(a, b row) int { return a.at.Compare(b.at) }) {
 				m.charge(r, d.allowance, d.credits)
 			}

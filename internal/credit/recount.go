@@ -46,12 +46,17 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 		return false, err
 	}
 	l.Start = r.Period.Start // After a Reset, it may have begun before the ledger's last period ended.
-	l.enter(max(r.Stored.Used, r.Count))
+	if err := r.enterCount(l, r.Stored.Used, r.Count); err != nil {
+		return false, err
+	}
 	rebuilt = fromTable && slices.ContainsFunc(l.Accounts, func(a *account) bool { return a.Given > 0 })
 
 	l.Allowance = r.Allowance
 	l.beginSpan(r.Now, r.Credits)
 	terms := &store.CreditTerms{Since: r.lastBoundary(), Until: l.Until}
+	if r.Spent != nil {
+		l.addMark(terms.Since)
+	}
 	found.Max, terms.Credit = l.limit()
 	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Until < l.End || l.Forgot != 0 {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
@@ -165,7 +170,7 @@ func (r *Recount) reset(l *ledger) error {
 	}
 
 	// What the table still has stays with whatever paid for it. The rest is given back, as in a refund.
-	r.Stored.Started, r.Stored.Changes = false, nil
+	r.Stored.Started, r.Stored.Changes, l.Marks = false, nil, nil
 	start := r.Period.Start
 	if start > l.Start {
 		l.moveEnd(start) // Later usage belongs to the new period.
@@ -206,7 +211,11 @@ func (r *Recount) catchUp(l *ledger) error {
 			if err != nil {
 				return err
 			}
-			used = max(used, spent)
+			if err := r.enterCount(l, used, spent); err != nil {
+				return err
+			}
+			used = l.Used
+			l.addMark(l.Until)
 		}
 		l.enter(used)
 		at := l.Until
@@ -221,11 +230,42 @@ func (r *Recount) catchUp(l *ledger) error {
 			period := r.periodAt(at)
 			period.Start, used = max(period.Start, at), 0
 			l.Last = new(l.book)
+			l.Last.Marks = nil
 			l.beginPeriod(period)
 		}
 		l.beginSpan(at, r.Credits)
 	}
 	l.follow(used, late, store.Unlimited) // For the refunds of the span that is running. Settle enters its usage.
+	return nil
+}
+
+// enterCount brings the period's usage to what the store knows of, or to what the table has if that is more.
+func (r *Recount) enterCount(l *ledger, known, counted int64) error {
+	if counted > max(known, l.Used) {
+		l.enter(max(known, l.Used))
+		if err := r.enterMissed(l, counted-l.Used, l.Marks); err != nil {
+			return err
+		}
+	}
+	l.enter(max(known, counted))
+	return nil
+}
+
+// enterMissed enters the part of missed that the table has from before the last of marks.
+func (r *Recount) enterMissed(l *ledger, missed int64, marks []mark) error {
+	if len(marks) == 0 {
+		return nil
+	}
+	last := marks[len(marks)-1]
+	spent, err := r.Spent(store.Period{Start: l.Start, End: last.At})
+	if missed = min(missed, spent-last.Used); err != nil || missed <= 0 {
+		return err
+	}
+	used := l.Used + missed
+	if err := r.enterMissed(l, missed, marks[:len(marks)-1]); err != nil {
+		return err
+	}
+	l.chargeAt(&l.book, store.Charge{At: last.At - 1, Amount: used - l.Used}, r.Credits)
 	return nil
 }
 

@@ -42,6 +42,10 @@ func (st step) apply(c *counter, p *store.Part, how *store.Step) (charge store.T
 		} else {
 			c.kind.refund(st, c, p.Rule, p.Amount, p.Ticket)
 		}
+	case store.Redate:
+		if b, ok := c.kind.(*budget); ok && p.Ticket.Epoch < b.period.Start {
+			b.credits.logTakeBack(c, p.Ticket.Epoch, p.Amount)
+		}
 	case store.Renew:
 		st.renew(c, p, how)
 	case store.Linger:

@@ -217,8 +217,7 @@ func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ti
 	c.bound -= held
 	swept := b.charged[p.Ticket.ID]
 	if delete(b.charged, p.Ticket.ID); swept.used > 0 && swept.at < b.period.Start { // This period pays in full.
-		b.credits.startLog(c)
-		b.credits.logChange(swept.at, -swept.used)
+		b.credits.logTakeBack(c, swept.at, swept.used)
 		swept.used = 0
 	}
 	if rest := p.Used - swept.used; rest < 0 {

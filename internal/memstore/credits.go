@@ -26,6 +26,12 @@ func (cr *credits) logChange(at, amount int64) {
 	}
 }
 
+// logTakeBack notes that usage has moved out of a period that is over.
+func (cr *credits) logTakeBack(c *counter, at, amount int64) {
+	cr.startLog(c)
+	cr.logChange(at, -amount)
+}
+
 // readLog is for a recount that begins.
 func (cr *credits) readLog() store.CreditLog {
 	if cr == nil {

@@ -218,6 +218,8 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 			p.Action, p.Used = store.None, p.Amount // Only a report corrects a charge.
 		case how.Lingers && lingers(*p):
 			how.kept, p.Action = append(how.kept, *p), store.None
+		case !how.Failed && p.Ticket.Charged && p.Action == store.None && p.Rule.CreditFunc != nil && p.Rule.CountFunc != nil:
+			p.Action = store.Redate // It is the report of a try that had lapsed.
 		case kind.Leased && (!p.Ticket.Held() || s.lost):
 			p.Lost = p.Used > 0 // Its room has not been held all along.
 		}

@@ -24,9 +24,9 @@ const (
 
 // actionNames are those of lua/apply.lua.
 var actionNames = [...]string{
-	store.Commit: "commit", store.Rollback: "roll_back", store.Revoke: "revoke", store.Refund: "refund", store.Renew: "renew", store.Return: "give_back",
-	store.Linger: "linger", store.EndLinger: "end_linger", store.Restore: "restore", store.Release: "release",
-	store.Expire: "expire", store.ExpireOthers: "expire_others", store.Reset: "reset",
+	store.Commit: "commit", store.Rollback: "roll_back", store.Revoke: "revoke", store.Refund: "refund", store.Redate: "redate",
+	store.Renew: "renew", store.Return: "give_back", store.Linger: "linger", store.EndLinger: "end_linger", store.Restore: "restore",
+	store.Release: "release", store.Expire: "expire", store.ExpireOthers: "expire_others", store.Reset: "reset",
 }
 
 // Apply implements [store.Store].

@@ -172,6 +172,10 @@ const (
 	// and has not been reset. On a budget, a later recount may take it off what counts have found.
 	Refund
 
+	// Redate says that the work behind a budget's charge has ended only now. If the charge's period is over,
+	// its row may be in this one, so credits get its Amount back as far as the usage table agrees.
+	Redate
+
 	// Renew restarts a reservation's lease. One that was dropped stays dropped. Used is
 	// what a budget's work has reported so far, or NoCount. It is charged if the lease runs out.
 	Renew
