@@ -157,12 +157,15 @@ func TestGrpcurlCallsBothServicesByReflection(t *testing.T) {
 	assert.Contains(t, out, "does not support the reflection API")
 }
 
-// LIMITADOR_FILES names a directory with limits files from Kuadrant's repositories.
+// The files are from Kuadrant's repositories. They lie beside the checkout, or where LIMITADOR_FILES says.
 func TestOtherPeoplesFilesAreEnforced(t *testing.T) {
 	t.Parallel()
 	dir := os.Getenv("LIMITADOR_FILES")
 	if dir == "" {
-		t.Skip("LIMITADOR_FILES is not set")
+		dir = "../../../../shared/limitador-files"
+		if _, err := os.Stat(dir); err != nil {
+			t.Skip("LIMITADOR_FILES is not set")
+		}
 	}
 	for name, c := range map[string]struct {
 		domain, entries string
