@@ -90,7 +90,7 @@ func TestADeleteThatOutlastsItsDeadlineHoldsInItsProcess(t *testing.T) {
 	p := startCache(rig.NewServer(t))
 	p.mustSet("ann", "old")
 	p.HoldBefore("unlink")
-	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second) // The delete must be on its way by then.
 	defer cancel()
 	require.ErrorIs(t, rig.Background(t, func() error { return p.Delete(ctx, "acme", "ann") })(), context.DeadlineExceeded)
 	assert.Empty(t, p.cached("ann"))
