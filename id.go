@@ -96,7 +96,8 @@ func resumedRequest(req Request, parts []store.Part) Request {
 
 // Record charges usage that has already happened to the windows and budgets that apply, in
 // one round trip, or two with a Global limit. No limit refuses it. It passes over caps and
-// concurrent limits, and over a window or period that began after [Request.At].
+// concurrent limits, and over a window or period that began after [Request.At]. Credits pay
+// for it as they would have at that time, also in the period before.
 //
 // It returns nil only once Redis has the charge, so retry after an [ErrUnavailable]. With an
 // ID a repeat is nil and charges nothing, or an [ErrInvalid] if its amounts differ. A row

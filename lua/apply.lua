@@ -53,11 +53,11 @@ local function settle_budget(counter, entry)
   local kind, reserved, charged = counter.rule.kind, nil, 0
   if entry.id and exists(counter) then
     reserved = remove(counter.key, entry.id, entry.seat)
-    charged = end_progress(counter, own_field(entry.id, entry.seat))
+    charged = end_progress(counter, own_field(entry.id, entry.seat), entry.ended)
     counter.bound = math.max(counter.settled, counter.bound - (reserved or 0))
   end
   if entry.used < charged then
-    kind.refund(counter, charged - entry.used, counter.epoch)
+    kind.refund(counter, charged - entry.used, counter.epoch, nil, entry.ended)
   else
     kind.charge(counter, entry.used - charged, nonce, entry.ended, entry.found)
   end
@@ -96,11 +96,12 @@ function actions.refund(counter, entry)
   return DONE
 end
 
--- The work behind a budget's charge has ended only now. Its record has this count once.
+-- Moves a budget's charge into the period in which its work has ended. Its record has it count once.
 function actions.redate(counter, entry)
-  if entry.epoch < counter.start then
-    log_take_back(counter, entry.amount, entry.epoch)
-    counter.rule.kind.hold(counter, 0) -- This saves the log.
+  counter.did = entry.epoch < counter.start and counter.start <= (entry.ended or wall_time()) and 'charged'
+  if counter.did then
+    log_take_back(counter, entry.amount, counter.start - 1)
+    counter.rule.kind.charge(counter, entry.amount, nonce, entry.ended, entry.found)
   end
   return DONE
 end
@@ -194,10 +195,10 @@ function actions.revoke(counter, entry)
     return DONE
   end
   if granted then
-    if entry.ended then -- It was recorded in the bucket of its own time.
+    if entry.ended then -- It was recorded in the bucket of its own time, or on its credits.
       at = math.min(at, counter.now - (wall_time() - entry.ended))
     end
-    counter.rule.kind.refund(counter, entry.amount * granted, epoch, at)
+    counter.rule.kind.refund(counter, entry.amount * granted, epoch, at, entry.ended)
     redis.call('HSET', counter.key, 'bound', digits(counter.bound), entry.sender, amend(counter, entry.step, 0))
   else
     redis.call('HSET', counter.key, entry.sender, remember(counter, entry.command, entry.step, 0))

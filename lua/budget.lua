@@ -141,7 +141,7 @@ kind_builders.budget = function()
     local read_in_last_period = counter.next_ends == 0
     if counter.ends == 0 then
       counter.age = false
-    elseif counter.age and (read_in_last_period or counter.recounts_due > 0 or counter.log) then
+    elseif counter.age and (read_in_last_period or counter.recounts_due > 0 or has_logged_refund(counter)) then
       counter.age = math.max(counter.age, counter.rule.refresh)
     end
   end
@@ -153,14 +153,32 @@ kind_builders.budget = function()
     add_to_bound(counter, amount)
   end
 
+  -- Only the ledger can tell which credit a refund restores, or what an earlier period's
+  -- usage takes. So the room stays reserved until a recount has entered the change.
+  local function hold_back(counter, amount)
+    add_to_bound(counter, amount)
+    counter.freed = counter.freed + amount
+    redis.call('HSET', counter.key, 'freed', digits(counter.freed))
+  end
+
+  -- backdate prepares for a change at the time ended, if there is one. If that period is
+  -- over, the change matters only to credits: backdate then logs it, and returns true.
+  local function backdate(counter, amount, ended)
+    if ended and counter.credit and ended < counter.credit_since then
+      start_log(counter) -- Other terms held then.
+    end
+    local over = ended and counter.ends > 0 and ended < counter.start
+    if over and counter.log then
+      log_change(counter, amount, ended)
+      hold_back(load_ledger(counter), math.max(0, amount))
+    end
+    return over
+  end
+
   -- found is the counter's when the call began, if a count may have come since.
   function budget.charge(counter, amount, _, ended, found)
-    if ended and counter.credit and ended < counter.credit_since then
-      start_log(counter) -- Other credits were live then.
-    end
-    if ended and counter.ends > 0 and ended < counter.start then
-      log_change(counter, amount, ended)
-      amount = 0 -- It belongs to a period that is over.
+    if backdate(counter, amount, ended) then
+      amount = 0
       counter.did = false
     end
     local before = likely_usage(counter)
@@ -181,33 +199,27 @@ kind_builders.budget = function()
 
   function budget.charge_past(counter, amount, age)
     local happened = wall_time() - (age or 0)
-    if counter.ends > 0 and happened < counter.start then
+    local over = counter.ends > 0 and happened < counter.start
+    if over and not counter.credit then
       return false
     end
     -- The caller's clock may be a minute ahead.
     local counted = counter.missed > 0
       and (not age or happened < (whole(redis.call('HGET', counter.key, 'rose')) or LARGEST) + 60000)
     budget.charge(counter, amount, nil, happened, counted and LARGEST)
-    return true
+    return not over
   end
 
-  function budget.refund(counter, amount, epoch)
-    local refunded = epoch == counter.epoch and math.min(amount, counter.settled - counter.missed) or 0
+  function budget.refund(counter, amount, epoch, _, ended)
+    local running = not backdate(counter, -amount, ended) and epoch == counter.epoch
+    local refunded = running and math.min(amount, counter.settled - counter.missed) or 0
     local before = likely_usage(counter)
     add_usage(counter, -refunded)
     set_overlap(counter, counter.overlap)
-    log_change(counter, likely_usage(counter) - before)
+    log_change(counter, likely_usage(counter) - before, ended)
     -- Nobody was told of a mark that this charge crossed.
     counter.peak = math.max(counter.peak - refunded, math.min(counter.peak, counter.settled))
     save(counter)
-  end
-
-  -- Refunded usage may have been paid by a credit that has expired, or by none. Only the
-  -- ledger can tell, so its room stays reserved until a recount has entered the refund.
-  local function hold_back(counter, amount)
-    add_to_bound(counter, amount)
-    counter.freed = counter.freed + amount
-    redis.call('HSET', counter.key, 'freed', digits(counter.freed))
   end
 
   -- A charge that came while no period was known has its own time as its epoch.

@@ -39,7 +39,7 @@ end
 local function parse_changes(text)
   local changes = {}
   for at, amount in string.gmatch(text, ';(%d+) (%-?%d+)') do
-    changes[#changes + 1] = { at = tonumber(at), amount = tonumber(amount) }
+    changes[#changes + 1] = { at = tonumber(at), amount = tonumber(amount), place = #changes }
   end
   return changes
 end
@@ -48,17 +48,23 @@ local function format_change(at, amount)
   return string.format(';%d %d', at, amount)
 end
 
--- shorten leaves at most MAX_CHANGES. It joins the neighbours that are closest in time, since
--- a boundary is least likely to lie between them.
-local function shorten(text)
+-- shorten leaves at most MAX_CHANGES, and then half, so that it seldom has work. It joins those
+-- that are closest in time, since a boundary is least likely to lie between them, but none across since.
+local function shorten(text, since)
+  if select(2, string.gsub(text, ';', '')) <= MAX_CHANGES then
+    return text
+  end
   local changes = parse_changes(text)
-  while #changes > MAX_CHANGES do
+  table.sort(changes, function(a, b)
+    return a.at < b.at or a.at == b.at and a.place < b.place
+  end)
+  while #changes > MAX_CHANGES / 2 do
     local closest, least = nil, math.huge
     for i = 2, #changes do
-      local gap = math.abs(changes[i].at - changes[i - 1].at)
-      if gap <= least then
+      local earlier, later = changes[i - 1].at, changes[i].at
+      if later - earlier <= least and (later < since or since <= earlier) then
         closest = i
-        least = gap
+        least = later - earlier
       end
     end
     changes[closest].amount = math.min(changes[closest].amount + changes[closest - 1].amount, LARGEST)
@@ -80,7 +86,7 @@ end
 local function log_change(counter, amount, at)
   if counter.log and amount ~= 0 then
     local read, unread = split_log(counter.log)
-    counter.log = read .. shorten(unread .. format_change(at or wall_time(), amount))
+    counter.log = read .. shorten(unread .. format_change(at or wall_time(), amount), counter.credit_since)
   end
 end
 
@@ -88,13 +94,18 @@ end
 local function log_take_back(counter, amount, at)
   start_log(counter)
   log_change(counter, -amount, at)
-  counter.unsaved = true
+end
+
+-- has_logged_refund tells if a recount is due. For other changes one comes before a refusal or a read.
+local function has_logged_refund(counter)
+  return counter.log and string.find(counter.log, ' -', 1, true)
 end
 
 -- mark_log_read is for a recount that begins.
 local function mark_log_read(counter)
   if counter.log then
-    counter.log = string.match(counter.log, '^%d+') .. shorten(counter.log) .. '|'
+    local usage, changes = string.match((string.gsub(counter.log, '|', '')), '^(%d+)(.*)$')
+    counter.log = usage .. shorten(changes, counter.credit_since) .. '|'
     redis.call('HSET', counter.key, 'log', counter.log)
   end
 end

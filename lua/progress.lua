@@ -30,8 +30,8 @@ local function charge_progress(counter, field)
 end
 
 -- end_progress removes the progress of a reservation, and returns what a sweep has
--- charged of it in this period.
-local function end_progress(counter, field)
+-- charged of it, unless the work has ended in a later period.
+local function end_progress(counter, field, ended)
   field = progress_field(field)
   local text = redis.call('HGET', counter.key, field)
   if not text then
@@ -39,7 +39,7 @@ local function end_progress(counter, field)
   end
   redis.call('HDEL', counter.key, field)
   local used, at = string.match(text, '^(%d+) (%d+) charged$')
-  if used and tonumber(at) < counter.start then
+  if used and tonumber(at) < counter.start and counter.start <= (ended or wall_time()) then
     log_take_back(counter, tonumber(used), tonumber(at))
     return 0
   end

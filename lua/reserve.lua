@@ -132,6 +132,9 @@ end
 local function take(counter, kind, options, amount, found, granted, id)
   if options.force then
     if not charge_past(counter, kind, amount * granted, options.at) then
+      if counter.log then -- Its credits may have been charged all the same.
+        redis.call('HSET', counter.key, sender, remember(counter, command, step, granted))
+      end
       return false
     end
   elseif options.spend or not kind.hold then
@@ -207,6 +210,8 @@ local function decide(wanted, id, options, records)
       if not counter.did then
         counter.epoch = false -- The reply's ticket has nothing to refund.
       end
+    elseif options.at and options.at < (counter.start or 0) then
+      counter.epoch = false
     end
     brief = brief and is_brief(counter)
   end

@@ -44,5 +44,6 @@ local function append_state(reply, size, counter, amount)
   reply[size + 25] = counter.found or 0
   reply[size + 26] = kind.restore and server_number() or 0
   reply[size + 27] = counter.age and counter.credit or 0
-  return size + 27
+  reply[size + 28] = counter.log and 1 or 0
+  return size + 28
 end

@@ -2,6 +2,7 @@ package credit_test
 
 import (
 	"fmt"
+	"io"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/rediscaps/rediscaps"
 	"github.com/rediscaps/rediscaps/internal/rig"
+	"github.com/rediscaps/rediscaps/internal/store"
 )
 
 // withAndWithoutTable is eachTenant with a process, once with a SpentFunc and once without.
@@ -31,17 +33,14 @@ func (d *tenant) write(at time.Time, amount int64) {
 	d.change(func() { d.rows = append(d.rows, row{at: at, amount: amount}) })
 }
 
-func (d *tenant) addTrial(g *rig.Gateway) {
-	d.credits = append(d.credits, rediscaps.Credit{ID: "trial", Amount: 40, Starts: g.Now(), Expires: g.Now().Add(time.Hour)})
+// record writes the row, and then tells the limiter.
+func (d *tenant) record(p *rig.Process, at time.Time, amount int64) {
+	d.write(at, amount)
+	require.NoError(p.Shop.T, p.Record(p.Shop.T.Context(), rig.AcmeTokens(amount).At(at)))
 }
 
-// stall returns a job whose last renewal has stored a report.
-func stall(p *rig.Process, req rediscaps.Request, report int64) *rediscaps.Reservation {
-	t := p.Shop.T
-	job := p.MustReserve(req)
-	require.NoError(t, job.Report("tokens", report))
-	require.NoError(t, job.Extend(t.Context()))
-	return job
+func (d *tenant) addTrial(g *rig.Gateway) {
+	d.credits = append(d.credits, rediscaps.Credit{ID: "trial", Amount: 40, Starts: g.Now(), Expires: g.Now().Add(time.Hour)})
 }
 
 func TestRecordedUsageEatsNoCreditThatWasBoughtAfterIt(t *testing.T) {
@@ -51,8 +50,7 @@ func TestRecordedUsageEatsNoCreditThatWasBoughtAfterIt(t *testing.T) {
 		happened := g.Now()
 		g.Advance(time.Hour)
 		p.RecountAcme()
-		d.write(happened, 30)
-		require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(30).At(happened)))
+		d.record(p, happened, 30)
 		assert.EqualValues(t, 50, p.MustAvailable(rig.Acme))
 	})
 }
@@ -65,8 +63,7 @@ func TestRecordedUsageIsPaidByTheCreditsOfItsTime(t *testing.T) {
 		g.Advance(2 * time.Hour)
 		p.RecountAcme()
 		for _, left := range []int64{50, 30} {
-			d.write(happened, 30)
-			require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(30).At(happened)))
+			d.record(p, happened, 30)
 			assert.Equal(t, left, p.MustAvailable(rig.Acme))
 		}
 	})
@@ -85,69 +82,6 @@ func TestUsageThatIsRecordedDuringARecountKeepsItsTime(t *testing.T) {
 		p.RecountAcme()
 		assertBalance(t, p, 80, 80, 30)
 	})
-}
-
-func TestADeadJobsReportIsPaidByTheCreditsOfItsTime(t *testing.T) {
-	for name, tc := range map[string]struct {
-		trial, recountsFirst bool
-		left                 int64
-	}{
-		"the month ends":                 {left: 20},
-		"the month ends, then its lease": {recountsFirst: true, left: 20},
-		"a trial ends":                   {trial: true, left: 50},
-		"a trial ends, then its lease":   {trial: true, recountsFirst: true, left: 50},
-	} {
-		t.Run(name, func(t *testing.T) {
-			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
-				if d.allowance = 0; tc.trial {
-					d.addTrial(g)
-				} else {
-					g.AdvanceTo(rig.February.Add(-time.Hour))
-				}
-				p := g.Start(d.withCredits)
-				stall(p, rig.AcmeTokens(40).Lease(3*time.Hour), 30)
-				if g.Advance(2 * time.Hour); tc.recountsFirst {
-					p.RecountAcme()
-				}
-				g.Advance(2 * time.Hour)
-				assert.Equal(t, tc.left, p.MustAvailable(rig.Acme))
-			})
-		})
-	}
-}
-
-func TestAJobThatStallsUntilTheNextMonthDrawsItsReportOnce(t *testing.T) {
-	for _, swept := range []string{"never", "in January", "in February"} {
-		for _, ends := range []string{"resumed", "late", "late, with no ID"} {
-			t.Run(fmt.Sprintf("swept %s, %s", swept, ends), func(t *testing.T) {
-				withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
-					d.allowance, d.credits[0].Amount = 0, 1000
-					g.AdvanceTo(rig.February.Add(-time.Hour))
-					req := rig.AcmeTokens(100)
-					if ends != "late, with no ID" {
-						req = req.ID("job")
-					}
-					job, rest := stall(p, req, 50), int64(80)
-					if g.Advance(30 * time.Minute); swept == "in January" {
-						p.RecountAcme()
-					}
-					if g.Advance(time.Hour); swept != "never" {
-						p.RecountAcme()
-					}
-					if ends == "resumed" {
-						var err error
-						job, err = p.Resume(t.Context(), req)
-						require.NoError(t, err)
-						rest = 30
-					}
-					p.MustReport(job, rest)
-					d.write(g.Now(), 80)
-					p.RecountAcme()
-					assertBalance(t, p, 1000, 1000, 80)
-				})
-			})
-		}
-	}
 }
 
 func TestUsageThatAnOutageHoldsUpUntilTheNextMonthIsDrawnOnce(t *testing.T) {
@@ -214,35 +148,117 @@ func TestARowThatOnlyACountFindsIsPaidByTheCreditsOfItsTime(t *testing.T) {
 	}
 }
 
-func TestAJobThatIsResumedBeforeTheMonthEndsDrawsItsReportOnce(t *testing.T) {
-	for _, rows := range []string{"no table", "one row", "a row for each try"} {
-		for _, recounts := range []bool{false, true} {
-			t.Run(fmt.Sprintf("%s, a recount before its end %v", rows, recounts), func(t *testing.T) {
-				eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
-					d.allowance, d.credits[0].Amount = 0, 1000
-					p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
-						if rows != "no table" {
-							d.withTable(cfg)
-						}
-					})
-					g.AdvanceTo(rig.February.Add(-time.Hour))
-					req, unwritten := rig.AcmeTokens(100).ID("job"), int64(80)
-					if stall(p, req, 50); rows == "a row for each try" {
-						d.write(g.Now(), 50)
-						unwritten -= 50
-					}
-					g.Advance(30 * time.Minute)
-					job, err := p.Resume(t.Context(), req.Lease(2*time.Hour))
-					require.NoError(t, err)
-					if g.Advance(time.Hour); recounts {
-						p.RecountAcme()
-					}
-					p.MustReport(job, 30)
-					d.write(g.Now(), unwritten)
-					p.RecountAcme()
-					assert.EqualValues(t, 1000-80, p.MustAvailable(rig.Acme))
-				})
+func TestLateUsagePushesLaterUsageOffWhatItTakes(t *testing.T) {
+	for name, takes := range map[string]func(*rig.Gateway, *tenant){
+		"the allowance": func(_ *rig.Gateway, d *tenant) { d.allowance = 40 },
+		"a trial":       func(g *rig.Gateway, d *tenant) { d.allowance = 0; d.addTrial(g) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+				happened := g.Now()
+				d.credits[0].Starts = happened.Add(time.Minute)
+				takes(g, d)
+				p.RecountAcme()
+				g.Advance(2 * time.Minute)
+				d.spend(g, p, 40)
+				d.record(p, happened, 45)
+				assert.EqualValues(t, 10, p.MustAvailable(rig.Acme), "the top-up pays for the 40, and nothing for the last 5")
 			})
-		}
+		})
 	}
+}
+
+func TestLateUsageFromBeforeADowngradeEatsNoCredit(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		happened := g.Now()
+		p.RecountAcme()
+		g.Advance(time.Hour)
+		d.change(func() { d.allowance = 10 })
+		p.RecountAcme()
+		d.record(p, happened, 80)
+		assert.EqualValues(t, 50, p.MustAvailable(rig.Acme))
+	})
+}
+
+func TestLateUsageMakesNoCreditPayForOneThatWasWithdrawn(t *testing.T) {
+	for name, withdraw := range map[string]func(*tenant){
+		"not returned":  func(d *tenant) { d.credits = d.credits[:1] },
+		"made smaller":  func(d *tenant) { d.credits[1].Amount = 5 },
+		"ended earlier": func(d *tenant) { d.credits[1].Expires = d.credits[1].Starts },
+	} {
+		t.Run(name, func(t *testing.T) {
+			withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+				happened := g.Now()
+				g.Advance(time.Minute)
+				d.allowance = 0
+				d.addTrial(g)
+				d.spend(g, p, 30)
+				d.change(func() { withdraw(d) })
+				p.RecountAcme()
+				d.record(p, happened, 10)
+				assert.EqualValues(t, 40, p.MustAvailable(rig.Acme))
+			})
+		})
+	}
+}
+
+func TestUsageThatIsRecordedAfterItsMonthIsPaidByThatMonthsCredits(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		d.spend(g, p, 90)
+		g.AdvanceTo(rig.February)
+		p.RecountAcme()
+		d.record(p, rig.February.Add(-time.Second), 30)
+		p.MustRefuse(rig.AcmeTokens(131))
+		assertBalance(t, p, 130, 30, 0)
+	})
+}
+
+func TestALateRecordDrawsOnceThoughItsReplyIsLostOrItComesTwice(t *testing.T) {
+	t.Parallel()
+	for _, lateBy := range []time.Duration{time.Hour, 20 * rig.OneDay} {
+		g := rig.NewGateway(t, rig.TokenBudget(0))
+		happened := g.Now()
+		d := &tenant{credits: []rediscaps.Credit{
+			{ID: "early", Amount: 50, Starts: happened, Expires: happened.AddDate(1, 0, 0)},
+			{ID: "later", Amount: 50, Starts: happened.Add(time.Minute), Expires: happened.AddDate(0, 6, 0)},
+		}}
+		p, req := g.Start(d.withCredits), rig.AcmeTokens(30).At(happened)
+		p.RecountAcme()
+		g.Advance(lateBy)
+		p.MustSpend(50)
+		p.Once("reserve", func(send func() error) error {
+			_ = send()
+			p.SetDown(true)
+			return io.ErrUnexpectedEOF
+		})
+		require.ErrorIs(t, p.Record(t.Context(), req), rediscaps.ErrUnavailable)
+		p.SetDown(false)
+		p.DeliverPending()
+		assert.EqualValues(t, 50, p.MustAvailable(rig.Acme), lateBy)
+
+		require.NoError(t, p.Record(t.Context(), req))
+		p.Last("reserve")()
+		assert.EqualValues(t, 20, p.MustAvailable(rig.Acme), lateBy)
+		d.change(func() { d.credits = d.credits[:1] })
+		p.RecountAcme()
+		assert.EqualValues(t, 20, p.MustAvailable(rig.Acme), "it is the early credit's, %v", lateBy)
+	}
+}
+
+func TestABacklogFromBeforeAPurchaseRunsNoRecountUntilOneMatters(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		happened := g.Now()
+		d.allowance, d.credits[0].Amount, d.credits[0].Starts = 0, 2000, happened.Add(time.Hour)
+		p := g.Start(d.withCredits, d.withTable)
+		g.Advance(time.Hour)
+		p.RecountAcme()
+		d.change(func() { d.queries = 0 })
+		for i := range 2 * store.MaxChanges {
+			require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(1).At(g.Now().Add(-time.Duration(i+1)*time.Second))))
+			p.MustSpend(10)
+		}
+		d.change(func() { assert.Zero(t, d.queries) })
+		p.MustSpend(2000 - 2*store.MaxChanges*10)
+		p.MustRefuse(rig.AcmeTokens(1))
+	})
 }

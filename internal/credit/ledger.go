@@ -41,17 +41,9 @@ type book struct {
 	Used  int64  `json:"used,omitempty"`
 	Draws []draw `json:"draws,omitempty"`
 
-	// Marks are the period's latest boundaries, in order. They date the rows that a count finds late.
+	// Marks are the period's latest boundaries, in order, for the usage that comes late.
 	Marks []mark `json:"marks,omitempty"`
 }
-
-// mark has the usage that has been entered from before a boundary.
-type mark struct {
-	At   int64 `json:"at"`
-	Used int64 `json:"used,omitempty"`
-}
-
-const maxMarks = 16
 
 // uncovered is the ID of a draw that no credit has paid for.
 const uncovered = ""
@@ -77,6 +69,14 @@ func (b *book) drawn() (sum int64) {
 		if d.ID != uncovered {
 			sum += d.Amount
 		}
+	}
+	return sum
+}
+
+// beyond returns the usage that the allowance has not paid for.
+func (b *book) beyond() (sum int64) {
+	for _, d := range b.Draws {
+		sum += d.Amount
 	}
 	return sum
 }
@@ -121,31 +121,6 @@ func (l *ledger) charge(amount int64) {
 	l.addDraw(uncovered, amount)
 }
 
-// chargeAt is charge for usage from before the span, which the credits of its time pay for. credits
-// are in the order of drawing.
-func (l *ledger) chargeAt(b *book, usage store.Charge, credits []store.Credit) {
-	for i := range b.Marks {
-		if usage.At < b.Marks[i].At {
-			b.Marks[i].Used += usage.Amount
-		}
-	}
-	amount := b.use(usage.Amount)
-	for _, c := range credits {
-		if amount == 0 || c.Starts > usage.At || c.HasExpired(usage.At) {
-			continue
-		}
-		a := l.account(c.ID)
-		if a == nil && c.HasExpired(l.Forgot) {
-			continue
-		} else if a == nil {
-			a = &account{ID: c.ID, Expires: c.Expires}
-			l.Accounts = append(l.Accounts, a)
-		}
-		amount -= b.drawFrom(a, min(amount, max(0, c.Amount-a.Given)))
-	}
-	b.addDraw(uncovered, amount)
-}
-
 // use adds usage, and returns the part that is beyond the allowance.
 func (b *book) use(amount int64) (beyond int64) {
 	beyond = max(0, amount-b.allowanceRest())
@@ -170,26 +145,28 @@ func (b *book) addDraw(id string, amount int64) {
 // giveBack undoes a period's latest draws, and then the allowance's part. So a credit never
 // pays for what was uncovered before it.
 func (l *ledger) giveBack(b *book, amount int64) {
-	for b.Used -= amount; amount > 0 && len(b.Draws) > 0; {
+	b.Used -= amount
+	l.undraw(b, amount)
+	beyond := b.beyond()
+	for i, m := range b.Marks {
+		b.Marks[i].Used, b.Marks[i].Beyond = min(m.Used, b.Used), min(m.Beyond, beyond)
+	}
+}
+
+// undraw undoes the latest draws, up to amount, and returns them.
+func (l *ledger) undraw(b *book, amount int64) (undone []draw) {
+	for amount > 0 && len(b.Draws) > 0 {
 		last := &b.Draws[len(b.Draws)-1]
 		restored := min(amount, last.Amount)
 		if a := l.account(last.ID); a != nil {
 			a.Given -= restored
 		}
+		undone = append(undone, draw{ID: last.ID, Amount: restored})
 		if last.Amount, amount = last.Amount-restored, amount-restored; last.Amount == 0 {
 			b.Draws = b.Draws[:len(b.Draws)-1]
 		}
 	}
-	for i := range b.Marks {
-		b.Marks[i].Used = min(b.Marks[i].Used, b.Used)
-	}
-}
-
-// addMark takes all that has been entered for usage from before the boundary.
-func (b *book) addMark(at int64) {
-	if n := len(b.Marks); at > b.Start && (n == 0 || at > b.Marks[n-1].At) {
-		b.Marks = append(b.Marks[max(0, n+1-maxMarks):], mark{At: at, Used: b.Used})
-	}
+	return undone
 }
 
 func (l *ledger) beginPeriod(period store.Period) {
@@ -208,10 +185,7 @@ func (l *ledger) moveEnd(end int64) {
 // order of drawing. One that has expired or is no longer among them is remembered, in case it comes back.
 func (l *ledger) beginSpan(at int64, credits []store.Credit) {
 	l.At, l.Until = at, l.End
-	known := make(map[string]*account, len(l.Accounts))
-	for _, a := range l.Accounts {
-		known[a.ID] = a
-	}
+	known := l.accountsByID()
 	var accounts, ended []*account
 	for _, c := range credits {
 		a := cmp.Or(known[c.ID], &account{ID: c.ID})
@@ -256,6 +230,14 @@ func (l *ledger) account(id string) *account {
 		return l.Accounts[i]
 	}
 	return nil
+}
+
+func (l *ledger) accountsByID() map[string]*account {
+	byID := make(map[string]*account, len(l.Accounts))
+	for _, a := range l.Accounts {
+		byID[a.ID] = a
+	}
+	return byID
 }
 
 // limit returns the Max under which just what is left is available, and the credits' part of it.

@@ -30,6 +30,12 @@ type model struct {
 	month int
 	paid  []string // for each unit of this month: a credit's ID, byAllowance or byNothing
 	given map[string]int64
+	rows  []charged // of this month, in the order of their times
+}
+
+type charged struct {
+	row
+	allowance int64
 }
 
 const byAllowance, byNothing = "allowance", "nothing"
@@ -41,7 +47,7 @@ func (m *model) count(payer string) int64 {
 // payers returns who could pay for further units at a time, in order.
 func (m *model) payers(at time.Time, allowance int64, credits []rediscaps.Credit) []string {
 	if month := at.Year()*12 + int(at.Month()); month != m.month {
-		m.month, m.paid = month, nil
+		m.month, m.paid, m.rows = month, nil, nil
 	}
 	payers := slices.Repeat([]string{byAllowance}, int(max(0, allowance-m.count(byAllowance)-m.count(byNothing))))
 	expiry := func(c rediscaps.Credit) time.Time { return cmp.Or(c.Expires, at.AddDate(99, 0, 0)) }
@@ -55,7 +61,19 @@ func (m *model) payers(at time.Time, allowance int64, credits []rediscaps.Credit
 	return payers
 }
 
+// charge pays for the whole month again if the row is not its latest.
 func (m *model) charge(r row, allowance int64, credits []rediscaps.Credit) {
+	m.payers(r.at, allowance, credits)
+	if i := slices.IndexFunc(m.rows, func(c charged) bool { return c.at.After(r.at) }); i >= 0 {
+		rows := slices.Insert(m.rows, i, charged{r, allowance})
+		m.refund(int64(len(m.paid)))
+		m.rows = nil
+		for _, c := range rows {
+			m.charge(c.row, c.allowance, credits)
+		}
+		return
+	}
+	m.rows = append(m.rows, charged{r, allowance})
 	payers := append(m.payers(r.at, allowance, credits), slices.Repeat([]string{byNothing}, int(r.amount))...)
 	for _, payer := range payers[:r.amount] {
 		m.paid = append(m.paid, payer)
@@ -136,7 +154,8 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 		hasTable = seed%2 == 0
 		ctx      = t.Context()
 		known    []row // whose IDs the store has
-		refunded int   // the last month that had a refund, which hides late rows from before it
+		refunded int   // the last month that had a refund, which does not say whose time it had
+		plans    = []row{{amount: d.allowance}}
 		history  string
 	)
 	p := g.Start(d.withCredits, func(cfg *rediscaps.CountConfig) {
@@ -147,7 +166,8 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 	days := func(most int) time.Duration { return time.Duration(random.IntN(most))*rig.OneDay + 30*time.Second }
 	book := func(r row) {
 		r.at = cmp.Or(r.at, g.Now())
-		m.charge(r, d.allowance, d.credits)
+		plan := slices.DeleteFunc(slices.Clone(plans), func(plan row) bool { return plan.at.After(r.at) })
+		m.charge(r, plan[len(plan)-1].amount, d.credits)
 		d.change(func() { d.rows, known = append(d.rows, r), append(known, r) })
 	}
 	for step := range 60 {
@@ -166,7 +186,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			_ = held.Commit(ctx) // It may be an overrun by now.
 			book(r)
 		case what < 8:
-			if r.at = g.Now(); what == 7 && (!hasTable || refunded != m.month) {
+			if r.at = g.Now(); what == 7 && refunded != m.month {
 				r.at = r.at.AddDate(0, 0, -random.IntN(r.at.Day())) // Up to its month's start.
 			}
 			if hasTable && random.IntN(2) == 0 { // A count finds the row first, after all other usage.
@@ -187,6 +207,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			p.RecountAcme()
 		case what < 12:
 			d.change(func() { d.allowance = random.Int64N(60) })
+			plans = append(plans, row{at: g.Now(), amount: d.allowance})
 			p.RecountAcme()
 		case what < 14 && len(known) > 0:
 			r, known = known[len(known)-1], known[:len(known)-1]
@@ -198,7 +219,7 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			}
 		case what < 15 && hasTable && !g.Local:
 			g.Flush()
-			m, known = &model{given: map[string]int64{}}, nil
+			m, known, plans = &model{given: map[string]int64{}}, nil, []row{{amount: d.allowance}}
 			for _, r := range slices.SortedStableFunc(slices.Values(d.rows), func(a, b row) int { return a.at.Compare(b.at) }) {
 				m.charge(r, d.allowance, d.credits)
 			}

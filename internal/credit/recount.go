@@ -51,12 +51,12 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	}
 	rebuilt = fromTable && slices.ContainsFunc(l.Accounts, func(a *account) bool { return a.Given > 0 })
 
-	l.Allowance = r.Allowance
-	l.beginSpan(r.Now, r.Credits)
-	terms := &store.CreditTerms{Since: r.lastBoundary(), Until: l.Until}
-	if r.Spent != nil {
-		l.addMark(terms.Since)
+	if l.addMark(r.lastStartOrEnd()); l.Allowance != r.Allowance {
+		l.addMark(r.Now)
+		l.Allowance = r.Allowance
 	}
+	l.beginSpan(r.Now, r.Credits)
+	terms := &store.CreditTerms{Since: l.lastBoundary(), Until: l.Until}
 	found.Max, terms.Credit = l.limit()
 	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Until < l.End || l.Forgot != 0 {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
@@ -73,8 +73,8 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	return rebuilt, nil
 }
 
-func (r *Recount) lastBoundary() int64 {
-	last := r.Period.Start
+// lastStartOrEnd returns the latest of any credit so far.
+func (r *Recount) lastStartOrEnd() (last int64) {
 	for _, c := range r.Credits {
 		if c.HasExpired(r.Now) {
 			last = max(last, c.Expires)
@@ -215,9 +215,9 @@ func (r *Recount) catchUp(l *ledger) error {
 				return err
 			}
 			used = l.Used
-			l.addMark(l.Until)
 		}
 		l.enter(used)
+		l.addMark(l.Until)
 		at := l.Until
 		if at == l.End {
 			limit := r.Period.Start
@@ -230,7 +230,6 @@ func (r *Recount) catchUp(l *ledger) error {
 			period := r.periodAt(at)
 			period.Start, used = max(period.Start, at), 0
 			l.Last = new(l.book)
-			l.Last.Marks = nil
 			l.beginPeriod(period)
 		}
 		l.beginSpan(at, r.Credits)
@@ -265,7 +264,7 @@ func (r *Recount) enterMissed(l *ledger, missed int64, marks []mark) error {
 	if err := r.enterMissed(l, missed, marks[:len(marks)-1]); err != nil {
 		return err
 	}
-	l.chargeAt(&l.book, store.Charge{At: last.At - 1, Amount: used - l.Used}, r.Credits)
+	l.amend(&l.book, store.Charge{At: last.At - 1, Amount: used - l.Used}, r.Credits)
 	return nil
 }
 
@@ -281,9 +280,9 @@ func (r *Recount) enterBackdated(l *ledger) (used int64, rest []store.Charge, _ 
 			if err := r.correctLast(l, change); err != nil {
 				return 0, nil, err
 			}
-		case change.At < l.At && change.Amount > 0:
-			l.enter(max(l.Used, used)) // What came before it stays where it was.
-			l.chargeAt(&l.book, change, r.Credits)
+		case change.At < l.At:
+			l.enter(max(l.Used, used))
+			l.amend(&l.book, change, r.Credits)
 			used += change.Amount
 		default:
 			rest = append(rest, change)
@@ -297,21 +296,20 @@ func (r *Recount) enterBackdated(l *ledger) (used int64, rest []store.Charge, _ 
 func (r *Recount) correctLast(l *ledger, change store.Charge) error {
 	last := l.Last
 	if last == nil || change.At < last.Start || change.At >= last.End {
+		if r.Spent == nil { // Of other periods nothing is kept, so all that is sure is what passes a whole allowance.
+			l.amend(&book{Allowance: l.Allowance}, change, r.Credits)
+		}
 		return nil
 	}
-	used := max(0, last.Used+change.Amount)
 	if r.Spent != nil {
 		spent, err := r.Spent(store.Period{Start: last.Start, End: last.End})
 		if err != nil {
 			return err
 		}
-		used = min(max(spent, min(used, last.Used)), max(used, last.Used))
+		least, most := min(0, change.Amount), max(0, change.Amount)
+		change.Amount = min(max(spent-last.Used, least), most)
 	}
-	if used < last.Used {
-		l.giveBack(last, last.Used-used)
-	} else {
-		l.chargeAt(last, store.Charge{At: change.At, Amount: used - last.Used}, r.Credits)
-	}
+	l.amend(last, change, r.Credits)
 	return nil
 }
 

@@ -43,8 +43,8 @@ func (st step) apply(c *counter, p *store.Part, how *store.Step) (charge store.T
 			c.kind.refund(st, c, p.Rule, p.Amount, p.Ticket)
 		}
 	case store.Redate:
-		if b, ok := c.kind.(*budget); ok && p.Ticket.Epoch < b.period.Start {
-			b.credits.logTakeBack(c, p.Ticket.Epoch, p.Amount)
+		if b, ok := c.kind.(*budget); ok {
+			charge = b.redate(st, c, p)
 		}
 	case store.Renew:
 		st.renew(c, p, how)

@@ -76,7 +76,7 @@ func (b *budget) setOverlap(c *counter, overlap int64) {
 
 func (b *budget) advance(st step, c *counter, _ *store.Rule) {
 	b.peakBefore = b.peak
-	c.last.due = c.last.due || b.refunds.recountsDue > 0 || b.credits != nil && b.credits.log.Started
+	c.last.due = c.last.due || b.refunds.recountsDue > 0 || b.credits.hasLoggedRefund()
 	now := st.wallTime()
 	if b.credits != nil && b.credits.until <= now {
 		b.credits.startLog(c)
@@ -102,7 +102,7 @@ func (b *budget) resetsIn(st step, _ *store.Rule) time.Duration {
 func (b *budget) describe(_ step, _ *counter, _ *store.Rule, _ int64, state *store.State) {
 	state.Period, state.Peak, state.Found = b.period, b.peakBefore, b.found
 	if b.credits != nil && state.LastRecount != 0 {
-		state.Credit = b.credits.credit
+		state.Credit, state.Logged = b.credits.credit, b.credits.log.Started
 	}
 }
 
@@ -139,11 +139,12 @@ func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64,
 }
 
 func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) store.Ticket {
-	if b.credits != nil && work.at < b.credits.since { // Other credits were live then.
+	if b.credits != nil && work.at < b.credits.since { // Other terms held then.
 		b.credits.startLog(c)
 	}
 	if b.period.End != 0 && work.at < b.period.Start {
 		b.credits.logChange(work.at, work.used)
+		b.holdBack(c, max(0, work.used))
 		return store.Ticket{} // It belongs to a period that is over.
 	}
 	before := c.likely()
@@ -188,8 +189,8 @@ func (b *budget) takeBack(st step, c *counter, p *store.Part) {
 	}
 }
 
-// holdBack keeps the room of refunded usage reserved until a recount has entered the refund in the
-// ledger. It may have been paid by a credit that has expired, or by none.
+// holdBack keeps room reserved until a recount has entered a change in the ledger. Only that can
+// tell which credit a refund restores, or what an earlier period's usage takes.
 func (b *budget) holdBack(c *counter, amount int64) {
 	if b.credits != nil {
 		c.freed += c.raise(amount)
@@ -215,17 +216,28 @@ func (b *budget) lower(c *counter, amount, now int64) int64 {
 
 func (b *budget) commit(st step, c *counter, p *store.Part, held int64) store.Ticket {
 	c.bound -= held
-	swept := b.charged[p.Ticket.ID]
-	if delete(b.charged, p.Ticket.ID); swept.used > 0 && swept.at < b.period.Start { // This period pays in full.
+	swept, ended := b.charged[p.Ticket.ID], cmp.Or(p.Extras().Ended, st.wallTime())
+	delete(b.charged, p.Ticket.ID)
+	if swept.used > 0 && swept.at < b.period.Start && b.period.Start <= ended { // This period pays in full.
 		b.credits.logTakeBack(c, swept.at, swept.used)
 		swept.used = 0
 	}
-	if rest := p.Used - swept.used; rest < 0 {
+	if rest := p.Used - swept.used; rest < 0 && (b.period.End == 0 || b.period.Start <= ended) {
 		b.lower(c, -rest, st.wallTime())
 	} else if c.expires != 0 || rest > 0 {
-		return b.chargeWork(st, c, p.Counter, progress{used: rest, at: cmp.Or(p.Extras().Ended, st.wallTime()), found: p.Ticket.Found})
+		return b.chargeWork(st, c, p.Counter, progress{used: rest, at: ended, found: p.Ticket.Found})
 	}
 	return store.Ticket{Charged: true, Epoch: b.period.Start, At: st.now}
+}
+
+// redate moves a charge into the period in which its work has ended.
+func (b *budget) redate(st step, c *counter, p *store.Part) store.Ticket {
+	ended := cmp.Or(p.Extras().Ended, st.wallTime())
+	if p.Ticket.Epoch >= b.period.Start || ended < b.period.Start {
+		return store.Ticket{}
+	}
+	b.credits.logTakeBack(c, b.period.Start-1, p.Amount)
+	return b.chargeWork(st, c, p.Counter, progress{used: p.Amount, at: ended, found: p.Ticket.Found})
 }
 
 // Its work may be in the usage table, so it stays reserved until a recount.

@@ -1,6 +1,8 @@
 package memstore
 
 import (
+	"cmp"
+	"math"
 	"slices"
 
 	"github.com/rediscaps/rediscaps/internal/store"
@@ -22,7 +24,7 @@ func (cr *credits) startLog(c *counter) {
 // logChange notes a change of the likely usage, if there is a log.
 func (cr *credits) logChange(at, amount int64) {
 	if cr != nil && cr.log.Started && amount != 0 {
-		cr.unread = shorten(append(cr.unread, store.Charge{At: at, Amount: amount}))
+		cr.unread = cr.shorten(append(cr.unread, store.Charge{At: at, Amount: amount}))
 	}
 }
 
@@ -32,12 +34,18 @@ func (cr *credits) logTakeBack(c *counter, at, amount int64) {
 	cr.logChange(at, -amount)
 }
 
+// hasLoggedRefund tells if a recount is due. For other changes one comes before a refusal or a read.
+func (cr *credits) hasLoggedRefund() bool {
+	isRefund := func(change store.Charge) bool { return change.Amount < 0 }
+	return cr != nil && (slices.ContainsFunc(cr.log.Changes, isRefund) || slices.ContainsFunc(cr.unread, isRefund))
+}
+
 // readLog is for a recount that begins.
 func (cr *credits) readLog() store.CreditLog {
 	if cr == nil {
 		return store.CreditLog{}
 	}
-	cr.log.Changes, cr.unread = shorten(slices.Concat(cr.log.Changes, cr.unread)), nil
+	cr.log.Changes, cr.unread = cr.shorten(slices.Concat(cr.log.Changes, cr.unread)), nil
 	return cr.log
 }
 
@@ -66,15 +74,18 @@ func (b *budget) storeCredits(st step, c *counter, id store.Counter, terms *stor
 	}
 }
 
-// shorten leaves at most MaxChanges. It joins the neighbours that are closest in time, since
-// a boundary is least likely to lie between them.
-func shorten(log []store.Charge) []store.Charge {
-	gap := func(i int) int64 { return max(log[i].At-log[i-1].At, log[i-1].At-log[i].At) }
-	for len(log) > store.MaxChanges {
-		closest := 1
-		for i := 2; i < len(log); i++ {
-			if gap(i) <= gap(closest) {
-				closest = i
+// shorten leaves at most MaxChanges, and then half, so that it seldom has work. It joins those that
+// are closest in time, since a boundary is least likely to lie between them, but none across since.
+func (cr *credits) shorten(log []store.Charge) []store.Charge {
+	if len(log) <= store.MaxChanges {
+		return log
+	}
+	log = slices.SortedStableFunc(slices.Values(log), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) })
+	for len(log) > store.MaxChanges/2 {
+		closest, least := 0, int64(math.MaxInt64)
+		for i := 1; i < len(log); i++ {
+			if earlier, later := log[i-1].At, log[i].At; later-earlier <= least && (later < cr.since || cr.since <= earlier) {
+				closest, least = i, later-earlier
 			}
 		}
 		log[closest].Amount = min(log[closest].Amount+log[closest-1].Amount, store.MaxAmount)

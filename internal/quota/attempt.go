@@ -60,9 +60,11 @@ func (a *attempt) fresh() bool { return a.State.LastRecount > a.baseline }
 // uncounted reports whether the counter has no numbers to decide by.
 func (a *attempt) uncounted() bool { return !a.Rule.Static && a.State.LastRecount == 0 }
 
-// heldBack is what a budget keeps reserved only until its next recount.
+// heldBack is the room that a budget may withhold only until its next recount.
 func (a *attempt) heldBack() int64 {
-	if a.Rule.Kind.Periodic {
+	if a.State.Logged {
+		return a.State.Slack()
+	} else if a.Rule.Kind.Periodic {
 		return a.State.Freed
 	}
 	return 0

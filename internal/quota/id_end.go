@@ -219,7 +219,8 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 		case how.Lingers && lingers(*p):
 			how.kept, p.Action = append(how.kept, *p), store.None
 		case !how.Failed && p.Ticket.Charged && p.Action == store.None && p.Rule.CreditFunc != nil && p.Rule.CountFunc != nil:
-			p.Action = store.Redate // It is the report of a try that had lapsed.
+			// It is what the try had reported when it lapsed. Its row is dated now, and credits must not pay for both.
+			p.Action, p.Ticket.Found = store.Redate, foundAtGrant(parts, p.Counter)
 		case kind.Leased && (!p.Ticket.Held() || s.lost):
 			p.Lost = p.Used > 0 // Its room has not been held all along.
 		}
@@ -232,6 +233,8 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 		charged, more := was, recordPart(p.Counter, 0)
 		if charged.Step = ""; !p.Ticket.Charged {
 			charged = more
+		} else if p.Action == store.Redate {
+			charged.Stamp = stamps
 		}
 		if kind.Metered {
 			charged.Amount = min(p.Used, charged.Amount)
@@ -251,6 +254,14 @@ func (h *handle) settle(s *side, t *try, how *closing, reports []report) store.S
 		}
 	}
 	return store.Step{Parts: parts}
+}
+
+// foundAtGrant returns that of the reservation on a counter, or 0, which takes its row for counted.
+func foundAtGrant(parts []store.Part, c store.Counter) int64 {
+	if i := slices.IndexFunc(parts, func(p store.Part) bool { return p.Ticket.Leased && p.Is(c) }); i >= 0 {
+		return parts[i].Ticket.Found
+	}
+	return 0
 }
 
 // giveUp settles the side's last try if its lease has run out. It is charged what it has

@@ -131,6 +131,9 @@ func readRecord(stored *store.StoredRecord) (*record, error) {
 		for i := range t.Parts {
 			if p := &t.Parts[i]; p.Stamp > 0 && p.Stamp <= len(stored.Stamps) {
 				stamp := stored.Stamps[p.Stamp-1]
+				if p.Charged && !stamp.Ticket.Held() { // A Redate has left it where it was.
+					stamp = store.Stamp{Ticket: p.ticket(), Reset: p.Reset}
+				}
 				p.setTicket(stamp.Ticket)
 				p.Reset = stamp.Reset
 			}

@@ -81,7 +81,7 @@ func (r *reply) state() (*store.State, store.Ticket) {
 	}
 	ticket := store.Ticket{Epoch: r.number(), At: r.duration()}
 	state.Lingering, state.LingersFor, state.Outdated = r.number(), r.duration(), r.number() == 1
-	state.Found, state.Server, state.Credit = r.number(), r.number(), r.number()
+	state.Found, state.Server, state.Credit, state.Logged = r.number(), r.number(), r.number(), r.number() == 1
 	return state, ticket
 }
 

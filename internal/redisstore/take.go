@@ -54,7 +54,7 @@ func (o *op) rollBack() {
 			undo.Ticket = store.Ticket{ID: o.id, Seat: o.seat, Leased: true}
 		case !o.answered:
 			undo.Action, undo.Sent = store.Revoke, new(atomic.Pointer[store.Delivery])
-			if undo.Sent.Store(new(o.delivery)); p.Rule.Kind.Buckets {
+			if undo.Sent.Store(new(o.delivery)); p.Rule.Kind.Buckets || p.Rule.Kind.Periodic {
 				undo.Extra = &store.Extra{Ended: o.At}
 			}
 		case !o.granted:

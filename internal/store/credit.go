@@ -46,5 +46,5 @@ type CreditLog struct {
 // Charge is a change of a budget's usage, at a time in Unix milliseconds.
 type Charge struct{ At, Amount int64 }
 
-// MaxChanges bounds a CreditLog's Changes. Beyond it, those that are close in time are joined.
+// MaxChanges bounds a CreditLog's Changes. Beyond it, those that are close in time are joined, until half are left.
 const MaxChanges = 64

@@ -172,8 +172,8 @@ const (
 	// and has not been reset. On a budget, a later recount may take it off what counts have found.
 	Refund
 
-	// Redate says that the work behind a budget's charge has ended only now. If the charge's period is over,
-	// its row may be in this one, so credits get its Amount back as far as the usage table agrees.
+	// Redate says that the work behind a budget's charge has ended only now. If the charge's period is
+	// over, Amount moves into this one, and credits get back what they paid for it there.
 	Redate
 
 	// Renew restarts a reservation's lease. One that was dropped stays dropped. Used is

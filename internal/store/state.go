@@ -68,7 +68,10 @@ type State struct {
 	Period Period
 	Peak   int64
 
-	Credit int64 // the part of Max that credits give
+	// Credit is the part of Max that credits give. Logged says that there are changes which other
+	// credits may pay for, so that a recount may raise Max.
+	Credit int64
+	Logged bool
 }
 
 // Time is the store's, in Unix milliseconds, if a budget's period is known.
@@ -83,6 +86,9 @@ func (s *State) EndedOverlap() int64 { return max(0, min(s.Overlap, s.Settled-ma
 
 // Slack is the most that a recount is known to be able to take off the bound.
 func (s *State) Slack() int64 {
+	if s.Logged {
+		return max(1, s.Bound)
+	}
 	slack := s.Freed + s.EndedOverlap()
 	if s.Due <= s.Now {
 		slack += s.Reserved()
