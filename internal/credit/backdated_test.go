@@ -262,3 +262,17 @@ func TestABacklogFromBeforeAPurchaseRunsNoRecountUntilOneMatters(t *testing.T) {
 		p.MustRefuse(rig.AcmeTokens(1))
 	})
 }
+
+func TestATrialThatEndedUnusedStillPaysForLateUsage(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		d.allowance, d.credits = 0, nil
+		d.addTrial(g)
+		happened := g.Now()
+		p.RecountAcme()
+		g.Advance(2 * time.Hour)
+		d.change(func() { d.allowance = 100 })
+		p.RecountAcme()
+		d.record(p, happened, 30)
+		assert.EqualValues(t, 100, p.MustAvailable(rig.Acme))
+	})
+}

@@ -196,7 +196,9 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 				require.NoError(t, p.Record(ctx, req.At(r.at)))
 			} else {
 				require.NoError(t, p.Record(ctx, req.At(r.at)))
-				book(r)
+				if book(r); hasTable && what == 7 {
+					p.RecountAcme() // Until then it may pass for a row that an earlier count has found.
+				}
 			}
 		case what < 11:
 			c := rediscaps.Credit{ID: r.id, Amount: 2 * r.amount, Starts: g.Now().Add(time.Duration(what/10) * days(20))}
@@ -206,6 +208,9 @@ func walk(t *testing.T, g *rig.Gateway, seed uint64) {
 			d.change(func() { d.credits = append(d.credits, c) })
 			p.RecountAcme()
 		case what < 12:
+			if len(known) == 0 {
+				p.RecountAcme() // The replay after a flush goes by the allowance that it finds.
+			}
 			d.change(func() { d.allowance = random.Int64N(60) })
 			plans = append(plans, row{at: g.Now(), amount: d.allowance})
 			p.RecountAcme()

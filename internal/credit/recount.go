@@ -58,7 +58,8 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	l.beginSpan(r.Now, r.Credits)
 	terms := &store.CreditTerms{Since: l.lastBoundary(), Until: l.Until}
 	found.Max, terms.Credit = l.limit()
-	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Until < l.End || l.Forgot != 0 {
+	inPeriod := func(c store.Credit) bool { return c.Starts < l.End && !c.HasExpired(l.Start) } // Late usage may draw from it.
+	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Forgot != 0 || slices.ContainsFunc(r.Credits, inPeriod) {
 		text, _ := json.Marshal(l) // It has only numbers and valid text.
 		terms.Ledger = string(text)
 	}
