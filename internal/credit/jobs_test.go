@@ -136,6 +136,7 @@ func TestANewTryInTheNextMonthLeavesADeadJobsReportWhereItWas(t *testing.T) {
 		g.Advance(30 * time.Minute)
 		p.RecountAcme()
 		g.Advance(time.Hour)
+		p.RecountAcme()
 		require.NoError(t, p.MustReserve(req).Cancel(t.Context()))
 		assert.EqualValues(t, 100+20, p.MustAvailable(rig.Acme))
 	})
