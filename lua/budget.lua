@@ -170,7 +170,7 @@ kind_builders.budget = function()
     local over = ended and counter.ends > 0 and ended < counter.start
     if over and counter.log then
       log_change(counter, amount, ended)
-      hold_back(load_ledger(counter), math.max(0, amount))
+      hold_back(load_ledger(counter), math.max(0, math.min(amount, counter.credit)))
     end
     return over
   end
@@ -327,10 +327,8 @@ kind_builders.budget = function()
       add_usage(counter, rise - forgiven - returned)
       counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))
-      if rise > forgiven then
-        redis.call('HSET', counter.key, 'rose', digits(wall_time()))
-      end
       if rise > 0 then
+        redis.call('HSET', counter.key, 'rose', digits(wall_time()))
         -- It starts at random, so that it says nothing to a call from before a loss.
         counter.found = ((counter.found > 0 and counter.found or found.nonce * 2 ^ 20) + rise) % 2 ^ 52
       end

@@ -1,11 +1,11 @@
 -- What a budget keeps for its credits. Their arithmetic is in internal/credit.
 --
 -- The field credits is that package's ledger. The field credit has the time until which
--- the last recount's limit holds, the credits' part of that limit, and the time of the
--- last boundary before it.
+-- the last recount's limit holds, the credits' part of that limit, and the times of the
+-- boundaries that have passed, the latest first.
 --
 -- Usually the next recount needs only the new total. It needs the order of the changes once
--- the limit's time is up, a refund has come, or usage from before that boundary. The field log
+-- the limit's time is up, a refund has come, or usage from before a boundary. The field log
 -- then has the usage at that moment, and ";TIME AMOUNT" for each later change. A recount
 -- puts a "|" after those that it has read.
 --
@@ -26,7 +26,8 @@ end
 
 -- decode_credits needs the usage as it was before any period ended.
 local function decode_credits(counter, terms, log)
-  local trusted, credit, since = string.match(terms or '', '^(%d+) (%d+) (%d+)$')
+  local trusted, credit, since, earlier = string.match(terms or '', '^(%d+) (%d+) (%d+)([ %d]*)$')
+  counter.boundaries = trusted and trusted .. ' ' .. since .. earlier or ''
   counter.credit = tonumber(credit) or false
   counter.credit_since = tonumber(since) or 0
   counter.log = trusted and string.match(log or '', '^%d.*') or false
@@ -48,9 +49,17 @@ local function format_change(at, amount)
   return string.format(';%d %d', at, amount)
 end
 
+local function boundaries_after(time, boundaries)
+  local count = 0
+  for boundary in string.gmatch(boundaries, '%d+') do
+    count = count + (time < tonumber(boundary) and 1 or 0)
+  end
+  return count
+end
+
 -- shorten leaves at most MAX_CHANGES, and then half, so that it seldom has work. It joins those
--- that are closest in time, since a boundary is least likely to lie between them, but none across since.
-local function shorten(text, since)
+-- that are closest in time, but none across a boundary that is known.
+local function shorten(text, boundaries)
   if select(2, string.gsub(text, ';', '')) <= MAX_CHANGES then
     return text
   end
@@ -58,13 +67,16 @@ local function shorten(text, since)
   table.sort(changes, function(a, b)
     return a.at < b.at or a.at == b.at and a.place < b.place
   end)
+  for _, change in ipairs(changes) do
+    change.span = boundaries_after(change.at, boundaries)
+  end
   while #changes > MAX_CHANGES / 2 do
     local closest, least = nil, math.huge
     for i = 2, #changes do
-      local earlier, later = changes[i - 1].at, changes[i].at
-      if later - earlier <= least and (later < since or since <= earlier) then
+      local gap = changes[i].at - changes[i - 1].at
+      if gap <= least and changes[i].span == changes[i - 1].span then
         closest = i
-        least = later - earlier
+        least = gap
       end
     end
     changes[closest].amount = math.min(changes[closest].amount + changes[closest - 1].amount, LARGEST)
@@ -86,7 +98,7 @@ end
 local function log_change(counter, amount, at)
   if counter.log and amount ~= 0 then
     local read, unread = split_log(counter.log)
-    counter.log = read .. shorten(unread .. format_change(at or wall_time(), amount), counter.credit_since)
+    counter.log = read .. shorten(unread .. format_change(at or wall_time(), amount), counter.boundaries)
   end
 end
 
@@ -105,16 +117,17 @@ end
 local function mark_log_read(counter)
   if counter.log then
     local usage, changes = string.match((string.gsub(counter.log, '|', '')), '^(%d+)(.*)$')
-    counter.log = usage .. shorten(changes, counter.credit_since) .. '|'
+    counter.log = usage .. shorten(changes, counter.boundaries) .. '|'
     redis.call('HSET', counter.key, 'log', counter.log)
   end
 end
 
 -- log_after returns the log for the next recount, or false if that needs none.
 local function log_after(counter, found, unread)
+  local since = tonumber(string.match(found.boundaries, '%d+'))
   local usage, needed = likely_usage(counter), found.trusted <= wall_time()
   for _, change in ipairs(parse_changes(unread)) do
-    needed = needed or change.amount < 0 or change.at < found.since
+    needed = needed or change.amount < 0 or change.at < since
     if change.at >= counter.start then
       usage = usage - change.amount
     end
@@ -133,7 +146,7 @@ local function store_credits(counter, found, returned)
   if found.ledger ~= '' then
     keep_for(counter, found.keep + counter.rule.keep)
     redis.call('HSET', counter.key, 'credits', found.ledger,
-      'credit', string.format('%d %d %d', found.trusted, found.credit, found.since))
+      'credit', string.format('%d %d %s', found.trusted, found.credit, found.boundaries))
     counter.log = log_after(counter, found, returned > 0 and unread .. format_change(wall_time(), -returned) or unread)
   elseif counter.credit then
     redis.call('HDEL', counter.key, 'credits', 'credit')

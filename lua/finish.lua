@@ -6,7 +6,7 @@
 -- ARGV[3]  JSON: serial, the recount's; outcome, one of those below; lifetime;
 --          max; count, if it was read; and a budget's start, ends and next_ends,
 --          from, the start that it had at Begin, and nonce, a random number;
---          with credits also credit, since, trusted and keep, as in store.CreditTerms
+--          with credits also credit, boundaries, trusted and keep, as in store.CreditTerms
 -- Reply    1 if the findings were stored, else 0; the drift; the counter's state
 --
 -- include: lock, state

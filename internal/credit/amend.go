@@ -24,16 +24,22 @@ func (b *book) markAt(at int64) mark {
 
 // addMark takes all that has been entered for usage from before the boundary.
 func (b *book) addMark(at int64) {
-	if at > b.lastBoundary() && at < b.End {
-		b.Marks = append(b.Marks[max(0, len(b.Marks)+1-maxMarks):], b.markAt(at))
+	if n := len(b.Marks); b.Start < at && at < b.End && (n == 0 || b.Marks[n-1].At < at) {
+		b.Marks = append(b.Marks[max(0, n+1-maxMarks):], b.markAt(at))
 	}
 }
 
-func (b *book) lastBoundary() int64 {
-	if len(b.Marks) == 0 {
-		return b.Start
+// boundaries returns those that have passed, the latest first.
+func (l *ledger) boundaries() (times []int64) {
+	for _, b := range []*book{&l.book, l.Last} {
+		if b != nil {
+			for _, m := range slices.Backward(b.Marks) {
+				times = append(times, m.At)
+			}
+			times = append(times, b.Start)
+		}
 	}
-	return b.Marks[len(b.Marks)-1].At
+	return times[:min(len(times), store.MaxBoundaries)]
 }
 
 // amend enters a change of usage from before the ledger's span, under the terms of its time. The usage
@@ -49,7 +55,8 @@ func (l *ledger) amend(b *book, change store.Charge, credits []store.Credit) {
 	for i := len(ends) - 1; i > 0; i-- {
 		undone[i] = l.undraw(b, ends[i].Beyond-ends[i-1].Beyond)
 	}
-	if b.Used, b.Allowance = ends[0].Used, ends[0].Allowance; change.Amount < 0 {
+	b.Used, b.Allowance = ends[0].Used, ends[0].Allowance
+	if change.Amount < 0 {
 		l.giveBack(b, min(b.Used, -change.Amount))
 	} else {
 		b.chargeAt(change, payers)
@@ -57,9 +64,22 @@ func (l *ledger) amend(b *book, change store.Charge, credits []store.Credit) {
 	for i := 1; i < len(ends); i++ {
 		b.Marks = append(b.Marks, b.markAt(ends[i-1].At))
 		b.Allowance = ends[i].Allowance
-		span := store.Charge{At: ends[i-1].At, Amount: ends[i].Used - ends[i-1].Used}
-		span.Amount -= l.redrawWithdrawn(b, undone[i], span.At, payers)
-		b.chargeAt(span, payers)
+		l.enterAgain(b, store.Charge{At: ends[i-1].At, Amount: ends[i].Used - ends[i-1].Used}, undone[i], payers)
+	}
+}
+
+// enterAgain enters a span's usage, which had the given draws. What was uncovered, or paid by
+// a credit that has been withdrawn since, stays so: other credits don't pay for that.
+func (l *ledger) enterAgain(b *book, span store.Charge, draws []draw, payers []payer) {
+	kept := slices.DeleteFunc(draws, func(d draw) bool {
+		return slices.ContainsFunc(payers, func(p payer) bool { return p.ID == d.ID && p.isLive(span.At) })
+	})
+	for _, d := range kept {
+		span.Amount -= d.Amount
+	}
+	b.chargeAt(span, payers)
+	for _, d := range slices.Backward(kept) {
+		b.Used += b.drawFrom(cmp.Or(l.account(d.ID), &account{ID: d.ID}), d.Amount)
 	}
 }
 
@@ -87,18 +107,6 @@ func (l *ledger) payersSince(at int64, credits []store.Credit) (payers []payer) 
 		}
 	}
 	return payers
-}
-
-// redrawWithdrawn puts back the draws on credits that could not pay at that time today, since
-// other credits don't pay for those. It returns their sum.
-func (l *ledger) redrawWithdrawn(b *book, draws []draw, at int64, payers []payer) (sum int64) {
-	for _, d := range draws {
-		if d.ID != uncovered && !slices.ContainsFunc(payers, func(p payer) bool { return p.account.ID == d.ID && p.isLive(at) }) {
-			sum += b.drawFrom(cmp.Or(l.account(d.ID), &account{ID: d.ID}), d.Amount)
-		}
-	}
-	b.Used += sum
-	return sum
 }
 
 // chargeAt is ledger.charge with the credits of the usage's time.

@@ -276,3 +276,86 @@ func TestATrialThatEndedUnusedStillPaysForLateUsage(t *testing.T) {
 		assert.EqualValues(t, 100, p.MustAvailable(rig.Acme))
 	})
 }
+
+func TestLateUsageOfAQuietMonthIsPaidByItsCredits(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		d.spend(g, p, 10)
+		april := rig.February.AddDate(0, 2, 0)
+		g.AdvanceTo(april)
+		d.record(p, april.Add(-time.Hour), 10)
+		d.record(p, april.Add(-time.Hour), 120)
+		assert.EqualValues(t, 100+20, p.MustAvailable(rig.Acme))
+	})
+}
+
+func TestARowOfTheLastMonthMayComeLate(t *testing.T) {
+	for name, tc := range map[string]struct {
+		after    time.Duration
+		recorded bool
+	}{
+		"just after its end":    {after: time.Minute},
+		"just after its Record": {after: rig.OneDay, recorded: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+				p, happened := g.Start(d.withCredits, d.withTable), rig.February.Add(-time.Second)
+				d.spend(g, p, 100)
+				g.AdvanceTo(rig.February.Add(tc.after))
+				p.RecountAcme()
+				if p.RecountAcme(); tc.recorded {
+					require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(30).At(happened)))
+					p.RecountAcme()
+				}
+				d.write(happened, 30)
+				g.Advance(rig.OneDay)
+				assert.EqualValues(t, 100+20, p.MustAvailable(rig.Acme))
+
+				d.change(func() { d.queries = 0 })
+				p.RecountAcme()
+				d.change(func() { assert.Equal(t, 1, d.queries, "the last month is closed") })
+			})
+		})
+	}
+}
+
+func TestLateUsageMakesNoCreditPayForAnOldOverrun(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		happened := g.Now()
+		d.credits[0].Starts = happened.Add(time.Minute)
+		g.Advance(time.Hour)
+		d.record(p, g.Now(), 190)
+		p.RecountAcme()
+		d.change(func() { d.credits[0].Amount += 50 })
+		p.RecountAcme()
+		d.record(p, happened, 1)
+		assert.EqualValues(t, 49, p.MustAvailable(rig.Acme), "it pushes 1 off the allowance")
+	})
+}
+
+func TestALongBacklogIsExactAtAnEarlierBoundary(t *testing.T) {
+	const half = 2 * store.MaxChanges
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		bought := g.Now().Add(time.Hour)
+		d.allowance, d.credits[0].Amount, d.credits[0].Starts = 0, 1000, bought
+		g.Advance(2 * time.Hour)
+		d.addTrial(g)
+		p.RecountAcme()
+		for i := range 2 * half {
+			d.record(p, bought.Add(time.Duration(i-half)*time.Second), 1)
+		}
+		assert.EqualValues(t, 1000-half+40, p.MustAvailable(rig.Acme))
+	})
+}
+
+func TestLateUsageFailsNoRequestWhileTheDatabaseIsDown(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		p, happened := g.Start(d.withCredits), g.Now()
+		d.credits[0].Starts = happened.Add(time.Minute)
+		g.Advance(time.Hour)
+		p.MustSpend(100)
+		d.change(func() { d.failure = rig.ErrDatabase })
+		d.record(p, happened, 1)
+		assert.EqualValues(t, 49, p.MustAvailable(rig.Acme))
+		p.MustRefuse(rig.AcmeTokens(50))
+	})
+}

@@ -21,8 +21,10 @@ type ledger struct {
 	At    int64 `json:"at"`
 	Until int64 `json:"until"`
 
-	// Last is the period before, for the changes that come late.
-	Last *book `json:"last,omitempty"`
+	// Last is the period before, for the changes that come late. Recounts ask the table
+	// for its rows again, until one has done so after the time Recheck.
+	Last    *book `json:"last,omitempty"`
+	Recheck int64 `json:"recheck,omitempty"`
 
 	// Accounts are in the order in which they are drawn from.
 	Accounts []*account `json:"credits"`

@@ -51,12 +51,15 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	}
 	rebuilt = fromTable && slices.ContainsFunc(l.Accounts, func(a *account) bool { return a.Given > 0 })
 
-	if l.addMark(r.lastStartOrEnd()); l.Allowance != r.Allowance {
+	for _, at := range r.startsAndEnds() {
+		l.addMark(at)
+	}
+	if l.Allowance != r.Allowance {
 		l.addMark(r.Now)
 		l.Allowance = r.Allowance
 	}
 	l.beginSpan(r.Now, r.Credits)
-	terms := &store.CreditTerms{Since: l.lastBoundary(), Until: l.Until}
+	terms := &store.CreditTerms{Boundaries: l.boundaries(), Until: l.Until}
 	found.Max, terms.Credit = l.limit()
 	inPeriod := func(c store.Credit) bool { return c.Starts < l.End && !c.HasExpired(l.Start) } // Late usage may draw from it.
 	if len(l.Accounts) > 0 || l.drawn() > 0 || l.Forgot != 0 || slices.ContainsFunc(r.Credits, inPeriod) {
@@ -74,16 +77,13 @@ func (r *Recount) Settle(found *store.Findings) (rebuilt bool, _ error) {
 	return rebuilt, nil
 }
 
-// lastStartOrEnd returns the latest of any credit so far.
-func (r *Recount) lastStartOrEnd() (last int64) {
+// startsAndEnds returns the credits' so far, in order.
+func (r *Recount) startsAndEnds() (times []int64) {
 	for _, c := range r.Credits {
-		if c.HasExpired(r.Now) {
-			last = max(last, c.Expires)
-		} else if c.Starts <= r.Now {
-			last = max(last, c.Starts)
-		}
+		times = append(times, c.Starts, c.Expires)
 	}
-	return last
+	slices.Sort(times)
+	return slices.DeleteFunc(times, func(at int64) bool { return at > r.Now })
 }
 
 func drawOrder(a, b store.Credit) int {
@@ -201,6 +201,9 @@ func (r *Recount) periodAt(at int64) store.Period {
 // catchUp enters the usage at each boundary that has passed, and at each refund.
 func (r *Recount) catchUp(l *ledger) error {
 	used, late, err := r.enterBackdated(l)
+	if err == nil {
+		err = r.recheckLast(l)
+	}
 	if err != nil {
 		return err
 	}
@@ -221,7 +224,7 @@ func (r *Recount) catchUp(l *ledger) error {
 		l.addMark(l.Until)
 		at := l.Until
 		if at == l.End {
-			limit := r.Period.Start
+			limit := r.periodAt(r.Period.Start - 1).Start // That period may still get late usage.
 			if len(late) > 0 {
 				limit = min(limit, late[0].At)
 			}
@@ -230,87 +233,12 @@ func (r *Recount) catchUp(l *ledger) error {
 			}
 			period := r.periodAt(at)
 			period.Start, used = max(period.Start, at), 0
-			l.Last = new(l.book)
+			l.Last, l.Recheck = new(l.book), l.End+recheckFor
 			l.beginPeriod(period)
 		}
 		l.beginSpan(at, r.Credits)
 	}
 	l.follow(used, late, store.Unlimited) // For the refunds of the span that is running. Settle enters its usage.
-	return nil
-}
-
-// enterCount brings the period's usage to what the store knows of, or to what the table has if that is more.
-func (r *Recount) enterCount(l *ledger, known, counted int64) error {
-	if counted > max(known, l.Used) {
-		l.enter(max(known, l.Used))
-		if err := r.enterMissed(l, counted-l.Used, l.Marks); err != nil {
-			return err
-		}
-	}
-	l.enter(max(known, counted))
-	return nil
-}
-
-// enterMissed enters the part of missed that the table has from before the last of marks.
-func (r *Recount) enterMissed(l *ledger, missed int64, marks []mark) error {
-	if len(marks) == 0 {
-		return nil
-	}
-	last := marks[len(marks)-1]
-	spent, err := r.Spent(store.Period{Start: l.Start, End: last.At})
-	if missed = min(missed, spent-last.Used); err != nil || missed <= 0 {
-		return err
-	}
-	used := l.Used + missed
-	if err := r.enterMissed(l, missed, marks[:len(marks)-1]); err != nil {
-		return err
-	}
-	l.amend(&l.book, store.Charge{At: last.At - 1, Amount: used - l.Used}, r.Credits)
-	return nil
-}
-
-// enterBackdated enters the logged changes that belong before the ledger's span. It returns
-// the others in the order of their times, and the usage that they start from.
-func (r *Recount) enterBackdated(l *ledger) (used int64, rest []store.Charge, _ error) {
-	if used = l.Used; r.Stored.Started {
-		used = r.Stored.UsedThen
-	}
-	for _, change := range slices.SortedStableFunc(slices.Values(r.Stored.Changes), func(a, b store.Charge) int { return cmp.Compare(a.At, b.At) }) {
-		switch {
-		case change.At < l.Start:
-			if err := r.correctLast(l, change); err != nil {
-				return 0, nil, err
-			}
-		case change.At < l.At:
-			l.enter(max(l.Used, used))
-			l.amend(&l.book, change, r.Credits)
-			used += change.Amount
-		default:
-			rest = append(rest, change)
-		}
-	}
-	return used, rest, nil
-}
-
-// correctLast enters a change in the period before. With a table it does so only as far as that
-// agrees, since the count at the period's end may have found it already.
-func (r *Recount) correctLast(l *ledger, change store.Charge) error {
-	last := l.Last
-	if last == nil || change.At < last.Start || change.At >= last.End {
-		if r.Spent == nil { // Of other periods nothing is kept, so all that is sure is what passes a whole allowance.
-			l.amend(&book{Allowance: l.Allowance}, change, r.Credits)
-		}
-		return nil
-	}
-	if r.Spent != nil {
-		spent, err := r.Spent(store.Period{Start: last.Start, End: last.End})
-		if err != nil {
-			return err
-		}
-		least, most := min(0, change.Amount), max(0, change.Amount)
-		change.Amount = min(max(spent-last.Used, least), most)
-	}
-	l.amend(last, change, r.Credits)
 	return nil
 }
 

@@ -139,12 +139,14 @@ func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64,
 }
 
 func (b *budget) chargeWork(st step, c *counter, id store.Counter, work progress) store.Ticket {
-	if b.credits != nil && work.at < b.credits.since { // Other terms held then.
+	if b.credits.isBackdated(work.at) { // Other terms held then.
 		b.credits.startLog(c)
 	}
 	if b.period.End != 0 && work.at < b.period.Start {
-		b.credits.logChange(work.at, work.used)
-		b.holdBack(c, max(0, work.used))
+		if b.credits != nil {
+			b.credits.logChange(work.at, work.used)
+			b.holdBack(c, max(0, min(work.used, b.credits.credit)))
+		}
 		return store.Ticket{} // It belongs to a period that is over.
 	}
 	before := c.likely()
@@ -283,7 +285,7 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		c.spend(rise - forgiven - returned)
 		b.missed, b.found = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise
 		b.refunds.counted(returned, rise)
-		if rise > forgiven {
+		if rise > 0 {
 			b.rose = st.wallTime()
 		}
 		if b.setOverlap(c, min(during, c.overlap-forgiven+rise)); !first {

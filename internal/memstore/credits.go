@@ -10,9 +10,14 @@ import (
 
 // credits is what a budget keeps for its credits, as in lua/credits.lua. Its methods do nothing if it is nil.
 type credits struct {
-	credit, since, until int64
-	log                  store.CreditLog // as the last recount to begin has read it
-	unread               []store.Charge  // the changes since
+	credit, until int64
+	boundaries    []int64
+	log           store.CreditLog // as the last recount to begin has read it
+	unread        []store.Charge  // the changes since
+}
+
+func (cr *credits) isBackdated(at int64) bool {
+	return cr != nil && len(cr.boundaries) > 0 && at < cr.boundaries[0]
 }
 
 func (cr *credits) startLog(c *counter) {
@@ -58,14 +63,14 @@ func (b *budget) storeCredits(st step, c *counter, id store.Counter, terms *stor
 	if b.credits = nil; terms == nil || terms.Ledger == "" {
 		return
 	}
-	b.credits = &credits{credit: terms.Credit, since: terms.Since, until: terms.Until, log: store.CreditLog{Ledger: terms.Ledger}}
+	b.credits = &credits{credit: terms.Credit, boundaries: terms.Boundaries, until: terms.Until, log: store.CreditLog{Ledger: terms.Ledger}}
 	st.keep(id, c, terms.Keep+id.Rule.Keep)
 	if returned > 0 {
 		unread = append(unread, store.Charge{At: st.wallTime(), Amount: -returned})
 	}
 	usage, needed := c.likely(), terms.Until <= st.wallTime()
 	for _, change := range unread {
-		if needed = needed || change.Amount < 0 || change.At < terms.Since; change.At >= b.period.Start {
+		if needed = needed || change.Amount < 0 || b.credits.isBackdated(change.At); change.At >= b.period.Start {
 			usage -= change.Amount
 		}
 	}
@@ -75,7 +80,7 @@ func (b *budget) storeCredits(st step, c *counter, id store.Counter, terms *stor
 }
 
 // shorten leaves at most MaxChanges, and then half, so that it seldom has work. It joins those that
-// are closest in time, since a boundary is least likely to lie between them, but none across since.
+// are closest in time, but none across a boundary that is known.
 func (cr *credits) shorten(log []store.Charge) []store.Charge {
 	if len(log) <= store.MaxChanges {
 		return log
@@ -84,7 +89,9 @@ func (cr *credits) shorten(log []store.Charge) []store.Charge {
 	for len(log) > store.MaxChanges/2 {
 		closest, least := 0, int64(math.MaxInt64)
 		for i := 1; i < len(log); i++ {
-			if earlier, later := log[i-1].At, log[i].At; later-earlier <= least && (later < cr.since || cr.since <= earlier) {
+			earlier, later := log[i-1].At, log[i].At
+			between := func(boundary int64) bool { return earlier < boundary && boundary <= later }
+			if later-earlier <= least && !between(cr.until) && !slices.ContainsFunc(cr.boundaries, between) {
 				closest, least = i, later-earlier
 			}
 		}

@@ -128,7 +128,7 @@ func (c *coder) credits(cr *credits) {
 	boolean(c, &cr.log.Started)
 	number(c, &cr.log.UsedThen)
 	list(c, &cr.log.Changes, c.charge)
-	number(c, &cr.since)
+	list(c, &cr.boundaries, func(at *int64) { number(c, at) })
 	list(c, &cr.unread, c.charge)
 }
 

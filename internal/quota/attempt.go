@@ -60,11 +60,12 @@ func (a *attempt) fresh() bool { return a.State.LastRecount > a.baseline }
 // uncounted reports whether the counter has no numbers to decide by.
 func (a *attempt) uncounted() bool { return !a.Rule.Static && a.State.LastRecount == 0 }
 
-// heldBack is the room that a budget may withhold only until its next recount.
+// maxMayRise reports whether a recount may find other credits to pay for late usage. A call asks for two at most.
+func (a *attempt) maxMayRise() bool { return a.State.Logged && (!a.fresh() || !a.retried) }
+
+// heldBack is what a budget keeps reserved only until its next recount.
 func (a *attempt) heldBack() int64 {
-	if a.State.Logged {
-		return a.State.Slack()
-	} else if a.Rule.Kind.Periodic {
+	if a.Rule.Kind.Periodic {
 		return a.State.Freed
 	}
 	return 0
@@ -147,10 +148,12 @@ func needRoom(a *attempt) need {
 		// nothing is in flight any more. That is worth one more try, as is a budget's refund.
 		if !a.retried && a.FitsWithout(a.State.EndedOverlap()+a.heldBack()) {
 			return needNew
+		} else if a.maxMayRise() {
+			return needAged
 		}
 	case a.FitsWithout(a.State.Slack()):
 		return needNew
-	case !a.Rule.Static && a.State.Age >= a.Rule.RecheckAfter:
+	case a.maxMayRise(), !a.Rule.Static && a.State.Age >= a.Rule.RecheckAfter:
 		return needAged
 	}
 	return basic
@@ -171,6 +174,8 @@ func needExact(a *attempt) need {
 	switch {
 	case a.Rule.Kind.Periodic && a.fresh() && !a.retried && a.State.Overlap+a.heldBack() > 0:
 		return needNew // Calls have ended while it ran, or refunds.
+	case basic != needNew && a.maxMayRise() && a.State.Slack() == 0:
+		return needAged
 	case basic == needNew || a.fresh() || a.Rule.Kind.Counted && a.State.Max == store.Unlimited:
 	case a.State.Slack() > 0:
 		return needNew

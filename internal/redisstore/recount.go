@@ -61,7 +61,8 @@ func (s *Store) Finish(ctx context.Context, c store.Counter, serial int64, found
 	}
 	var ledger string
 	if terms := found.Credits; terms != nil {
-		findings += fmt.Sprintf(`,"credit":%d,"since":%d,"trusted":%d,"keep":%d`, terms.Credit, terms.Since, terms.Until, terms.Keep.Milliseconds())
+		findings += fmt.Sprintf(`,"credit":%d,"boundaries":%q,"trusted":%d,"keep":%d`,
+			terms.Credit, strings.Trim(fmt.Sprint(terms.Boundaries), "[]"), terms.Until, terms.Keep.Milliseconds())
 		ledger = terms.Ledger
 	}
 	reply, err := s.call(ctx, s.scripts.finish, c, nil, ledger, findings+"}")

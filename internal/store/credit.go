@@ -22,8 +22,10 @@ type CreditTerms struct {
 	Ledger string
 
 	// Credit is the part of Max that credits give. That Max is trusted only until the time Until.
-	// Since is the last boundary: other credits pay for usage from before it.
-	Credit, Since, Until int64
+	Credit, Until int64
+
+	// Boundaries have passed, the latest first. There is at least one. Other terms hold for usage from before each.
+	Boundaries []int64
 
 	// Keep is how long the counter must live even if it is idle.
 	Keep time.Duration
@@ -36,8 +38,8 @@ type CreditLog struct {
 	// Used is the period's likely usage now.
 	Used int64
 
-	// Started says that the terms' Until has passed, or that a refund has come, or usage from before their
-	// Since. UsedThen is the usage at that moment, and Changes what was charged or refunded after it.
+	// Started says that the terms' Until has passed, or that a refund has come, or usage from before a
+	// boundary. UsedThen is the usage at that moment, and Changes what was charged or refunded after it.
 	Started  bool
 	UsedThen int64
 	Changes  []Charge
@@ -48,3 +50,6 @@ type Charge struct{ At, Amount int64 }
 
 // MaxChanges bounds a CreditLog's Changes. Beyond it, those that are close in time are joined, until half are left.
 const MaxChanges = 64
+
+// MaxBoundaries is below half of MaxChanges, so that changes can always be joined without crossing one.
+const MaxBoundaries = 24

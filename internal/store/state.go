@@ -86,9 +86,6 @@ func (s *State) EndedOverlap() int64 { return max(0, min(s.Overlap, s.Settled-ma
 
 // Slack is the most that a recount is known to be able to take off the bound.
 func (s *State) Slack() int64 {
-	if s.Logged {
-		return max(1, s.Bound)
-	}
 	slack := s.Freed + s.EndedOverlap()
 	if s.Due <= s.Now {
 		slack += s.Reserved()
