@@ -10,8 +10,8 @@
 -- such rise, and a call that ends under another found than it began with adds to
 -- overlap. The next count may take the overlap off again, and nothing else.
 --
--- Usage that is recorded afterwards adds to overlap too, unless it happened after the
--- time in the field rose, when a count last raised the usage.
+-- Usage that is recorded afterwards adds to overlap too, up to what counts have found
+-- since it happened. lua/rises.lua keeps those times.
 --
 -- The field refunded has what refunds still owe, which counts may take off what is missed
 -- as the rows leave the table, and the last refund's time. Then come two amounts for the
@@ -23,7 +23,7 @@
 -- The field peak is the most that was used under one limit in the period, so that
 -- each warning mark is crossed once.
 --
--- include: counter, credits
+-- include: counter, credits, rises
 
 kind_builders.budget = function()
   local budget = { forgives = true }
@@ -203,10 +203,7 @@ kind_builders.budget = function()
     if over and not counter.credit then
       return false
     end
-    -- The caller's clock may be a minute ahead.
-    local counted = counter.missed > 0
-      and (not age or happened < (whole(redis.call('HGET', counter.key, 'rose')) or LARGEST) + 60000)
-    budget.charge(counter, amount, nil, happened, counted and LARGEST)
+    budget.charge(counter, amount, nil, happened, counter.missed > 0 and found_at(counter, age and happened))
     return not over
   end
 
@@ -328,9 +325,10 @@ kind_builders.budget = function()
       counter.missed = math.min(counter.missed + rise - forgiven - returned, counter.settled)
       set_overlap(counter, math.min(during, counter.overlap - forgiven + rise))
       if rise > 0 then
-        redis.call('HSET', counter.key, 'rose', digits(wall_time()))
         -- It starts at random, so that it says nothing to a call from before a loss.
-        counter.found = ((counter.found > 0 and counter.found or found.nonce * 2 ^ 20) + rise) % 2 ^ 52
+        counter.found = counter.found > 0 and counter.found or found.nonce * 2 ^ 20
+        note_rise(counter)
+        counter.found = (counter.found + rise) % 2 ^ 52
       end
       drift = first and 0 or math.max(0, rise - forgiven)
     end

@@ -42,29 +42,40 @@ func (l *ledger) boundaries() (times []int64) {
 	return times[:min(len(times), store.MaxBoundaries)]
 }
 
-// amend enters a change of usage from before the ledger's span, under the terms of its time. The usage
-// of later spans may then have other payers, so it is taken out first and entered again. credits are in
-// the order of drawing.
+// amend enters a change of usage from before the ledger's span, under the terms of its time. Later usage
+// may then have other payers, so it is taken out first and entered again. credits are in the order of drawing.
 func (l *ledger) amend(b *book, change store.Charge, credits []store.Credit) {
 	payers := l.payersSince(change.At, credits)
-	ends := append(slices.Clone(b.Marks), b.markAt(store.Unlimited))
-	first := slices.IndexFunc(ends, func(m mark) bool { return change.At < m.At })
-	b.Marks, ends = b.Marks[:first], ends[first:]
+	if b == l.Last {
+		defer l.takeOut(&l.book, change.At, payers)()
+	}
+	defer l.takeOut(b, change.At, payers)()
+	if change.Amount < 0 {
+		l.giveBack(b, min(b.Used, -change.Amount))
+	} else {
+		b.chargeAt(change, payers)
+	}
+}
+
+// takeOut undoes the usage of the spans that begin after a time, and returns a function that enters it again.
+func (l *ledger) takeOut(b *book, after int64, payers []payer) (putBack func()) {
+	ends := slices.Concat([]mark{{At: b.Start}}, b.Marks, []mark{b.markAt(store.Unlimited)})
+	first := slices.IndexFunc(ends, func(m mark) bool { return after < m.At })
+	b.Marks, ends = b.Marks[:max(0, first-1)], ends[first:]
 
 	undone := make([][]draw, len(ends))
 	for i := len(ends) - 1; i > 0; i-- {
 		undone[i] = l.undraw(b, ends[i].Beyond-ends[i-1].Beyond)
 	}
 	b.Used, b.Allowance = ends[0].Used, ends[0].Allowance
-	if change.Amount < 0 {
-		l.giveBack(b, min(b.Used, -change.Amount))
-	} else {
-		b.chargeAt(change, payers)
-	}
-	for i := 1; i < len(ends); i++ {
-		b.Marks = append(b.Marks, b.markAt(ends[i-1].At))
-		b.Allowance = ends[i].Allowance
-		l.enterAgain(b, store.Charge{At: ends[i-1].At, Amount: ends[i].Used - ends[i-1].Used}, undone[i], payers)
+	return func() {
+		for i := 1; i < len(ends); i++ {
+			if ends[i-1].At > b.Start {
+				b.Marks = append(b.Marks, b.markAt(ends[i-1].At))
+			}
+			b.Allowance = ends[i].Allowance
+			l.enterAgain(b, store.Charge{At: ends[i-1].At, Amount: ends[i].Used - ends[i-1].Used}, undone[i], payers)
+		}
 	}
 }
 

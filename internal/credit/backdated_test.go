@@ -359,3 +359,47 @@ func TestLateUsageFailsNoRequestWhileTheDatabaseIsDown(t *testing.T) {
 		p.MustRefuse(rig.AcmeTokens(50))
 	})
 }
+
+func TestALateRowThatIsRecordedDuringItsCountRefillsNoCredit(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		d.allowance = 0
+		d.addTrial(g)
+		happened, p := g.Now(), g.Start(d.withCredits, d.withTable)
+		p.RecountAcme()
+		g.Advance(2 * time.Hour)
+		d.spend(g, p, 30)
+		d.write(happened, 20)
+		d.change(func() {
+			d.duringRecount = func() { assert.NoError(t, p.Record(t.Context(), rig.AcmeTokens(20).At(happened))) }
+		})
+		p.RecountAcme()
+		assert.EqualValues(t, 20, p.MustAvailable(rig.Acme))
+	})
+}
+
+func TestTheLastMonthsLateUsagePushesThisMonthsOffItsCredit(t *testing.T) {
+	withAndWithoutTable(t, func(t *testing.T, g *rig.Gateway, d *tenant, p *rig.Process) {
+		d.allowance = 0
+		d.credits = append(d.credits, rediscaps.Credit{ID: "february's", Amount: 50, Starts: rig.February})
+		p.RecountAcme()
+		g.AdvanceTo(rig.February)
+		d.spend(g, p, 50)
+		p.RecountAcme()
+		d.record(p, rig.February.Add(-time.Second), 30)
+		assertBalance(t, p, 70, 70, 50)
+	})
+}
+
+func TestACreditThatIsMadeLargerPaysForNoOverrunOfTheLastMonth(t *testing.T) {
+	eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+		p := g.Start(d.withCredits, d.withTable)
+		d.spend(g, p, 150)
+		p.RecountAcme()
+		d.write(g.Now(), 40)
+		g.AdvanceTo(rig.February.Add(rig.OneDay))
+		p.RecountAcme()
+		d.change(func() { d.credits[0].Amount += 50 })
+		p.RecountAcme()
+		assert.EqualValues(t, 150, p.MustAvailable(rig.Acme))
+	})
+}

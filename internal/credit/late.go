@@ -54,8 +54,10 @@ func (r *Recount) enterBackdated(l *ledger) (used int64, rest []store.Charge, _ 
 			}
 		case change.At < l.At:
 			l.enter(max(l.Used, used))
+			if used += change.Amount; change.Amount > 0 { // If it came during the last count, that may have entered it.
+				change.Amount = max(0, used-l.Used)
+			}
 			l.amend(&l.book, change, r.Credits)
-			used += change.Amount
 		default:
 			rest = append(rest, change)
 		}

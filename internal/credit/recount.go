@@ -184,7 +184,7 @@ func (r *Recount) reset(l *ledger) error {
 	}
 	if l.enter(spent); start < l.Start { // The period takes in usage that an earlier one has paid for.
 		spent, err = r.Spent(store.Period{Start: start, End: l.Start})
-		l.Start, l.Used = start, min(l.Used+spent, store.MaxAmount)
+		l.Start, l.Used, l.Last = start, min(l.Used+spent, store.MaxAmount), nil
 	}
 	return err
 }
@@ -209,8 +209,8 @@ func (r *Recount) catchUp(l *ledger) error {
 	}
 	for l.Until <= r.Now {
 		used, late = l.follow(used, late, l.Until)
-		// The table matters where a credit could pay for it, or in the period that is running.
-		if r.Spent != nil && (l.creditRest() > 0 || l.Until < l.End || l.Start == r.Period.Start) {
+		// The table matters where a credit could pay for it, and in the last two periods.
+		if r.Spent != nil && (l.creditRest() > 0 || l.Until < l.End || l.End >= r.Period.Start) {
 			spent, err := r.Spent(store.Period{Start: l.Start, End: l.Until})
 			if err != nil {
 				return err

@@ -13,9 +13,10 @@ type budget struct {
 	period            store.Period
 	firstEnd, nextEnd int64
 
-	missed, found, rose int64
-	resets              int64 // counts them
-	refunds             refunds
+	missed, found int64
+	rises         rises
+	resets        int64 // counts them
+	refunds       refunds
 
 	peakMax, peak int64
 	peakBefore    int64 // before the step under way
@@ -131,9 +132,9 @@ func (b *budget) charge(st step, c *counter, id store.Counter, amount, found int
 }
 
 func (b *budget) chargePast(st step, c *counter, id store.Counter, amount int64, age time.Duration) store.Ticket {
-	work := progress{used: amount, at: st.wallTime() - max(0, age.Milliseconds()), found: store.Now}
-	if age < 0 || work.at < b.rose+store.MostAhead.Milliseconds() { // A count may have found its row.
-		work.found = -store.MaxAmount
+	work := progress{used: amount, at: st.wallTime() - max(0, age.Milliseconds()), found: -store.MaxAmount}
+	if age >= 0 { // Otherwise any count may have found its row.
+		work.found = b.rises.foundAt(work.at)
 	}
 	return b.chargeWork(st, c, id, work)
 }
@@ -282,12 +283,12 @@ func (b *budget) recount(st step, c *counter, id store.Counter, began *lock, fou
 		if metRefund { // That hides as much of what was charged meanwhile.
 			during = max(during, c.overlap-forgiven)
 		}
+		if rise > 0 {
+			b.rises = b.rises.add(st.wallTime(), b.found)
+		}
 		c.spend(rise - forgiven - returned)
 		b.missed, b.found = min(b.missed+rise-forgiven-returned, c.settled), b.found+rise
 		b.refunds.counted(returned, rise)
-		if rise > 0 {
-			b.rose = st.wallTime()
-		}
 		if b.setOverlap(c, min(during, c.overlap-forgiven+rise)); !first {
 			drift = max(0, rise-forgiven)
 		}

@@ -112,7 +112,10 @@ func (c *coder) budget(b *budget) {
 		number(c, id)
 		c.progress(p)
 	})
-	number(c, &b.rose)
+	list(c, (*[]rise)(&b.rises), func(r *rise) {
+		number(c, &r.at)
+		number(c, &r.found)
+	})
 	number(c, &b.refunds.owed)
 	number(c, &b.resets)
 	optional(c, &b.credits, c.credits)

@@ -57,3 +57,19 @@ func TestRowsAndRecordsInAnyOrderCountOnce(t *testing.T) {
 		})
 	}
 }
+
+func TestARecordWhoseRowIsLateEatsNoUsageThatWasFoundLongBefore(t *testing.T) {
+	t.Parallel()
+	rig.EachStore(t, []rediscaps.Limit{rig.TokenBudget(1000)}, func(t *testing.T, g *rig.Gateway) {
+		p := g.Start(g.WithTable)
+		g.Table.Insert(rig.AcmeTokens(400))
+		for range 30 {
+			g.Advance(2 * time.Minute)
+			g.Table.Insert(rig.AcmeTokens(1))
+			p.RecountAcme()
+			require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(1).At(g.Now())))
+		}
+		require.NoError(t, p.Record(t.Context(), rig.AcmeTokens(400).At(g.Now())))
+		require.InDelta(t, 830, p.Budget().Used, 1, "but for what the last count has found")
+	})
+}
