@@ -47,7 +47,7 @@ func (l *ledger) boundaries() (times []int64) {
 func (l *ledger) amend(b *book, change store.Charge, credits []store.Credit) {
 	payers := l.payersSince(change.At, credits)
 	if b == l.Last {
-		defer l.takeOut(&l.book, change.At, payers)()
+		defer l.release(payers)()
 	}
 	defer l.takeOut(b, change.At, payers)()
 	if change.Amount < 0 {
@@ -59,9 +59,9 @@ func (l *ledger) amend(b *book, change store.Charge, credits []store.Credit) {
 
 // takeOut undoes the usage of the spans that begin after a time, and returns a function that enters it again.
 func (l *ledger) takeOut(b *book, after int64, payers []payer) (putBack func()) {
-	ends := slices.Concat([]mark{{At: b.Start}}, b.Marks, []mark{b.markAt(store.Unlimited)})
+	ends := append(slices.Clone(b.Marks), b.markAt(store.Unlimited))
 	first := slices.IndexFunc(ends, func(m mark) bool { return after < m.At })
-	b.Marks, ends = b.Marks[:max(0, first-1)], ends[first:]
+	b.Marks, ends = b.Marks[:first], ends[first:]
 
 	undone := make([][]draw, len(ends))
 	for i := len(ends) - 1; i > 0; i-- {
@@ -70,9 +70,7 @@ func (l *ledger) takeOut(b *book, after int64, payers []payer) (putBack func()) 
 	b.Used, b.Allowance = ends[0].Used, ends[0].Allowance
 	return func() {
 		for i := 1; i < len(ends); i++ {
-			if ends[i-1].At > b.Start {
-				b.Marks = append(b.Marks, b.markAt(ends[i-1].At))
-			}
+			b.Marks = append(b.Marks, b.markAt(ends[i-1].At))
 			b.Allowance = ends[i].Allowance
 			l.enterAgain(b, store.Charge{At: ends[i-1].At, Amount: ends[i].Used - ends[i-1].Used}, undone[i], payers)
 		}
@@ -94,6 +92,38 @@ func (l *ledger) enterAgain(b *book, span store.Charge, draws []draw, payers []p
 	}
 }
 
+// release frees what the running period has drawn from the payers, for usage of the period before. It returns a
+// function that draws that again. Only what a credit no longer has moves to others.
+func (l *ledger) release(payers []payer) (redraw func()) {
+	draws, byID := l.Draws, make(map[string]*payer, len(payers))
+	for i := range payers {
+		byID[payers[i].ID] = &payers[i]
+	}
+	for _, d := range draws {
+		if p := byID[d.ID]; p != nil {
+			p.account.Given -= d.Amount
+		}
+	}
+	return func() {
+		l.Draws = nil
+		for _, d := range draws {
+			if p := byID[d.ID]; p == nil {
+				l.addDraw(d.ID, d.Amount)
+			} else if gone := d.Amount - l.drawFrom(p.account, min(d.Amount, p.rest())); gone > 0 {
+				l.drawAt(store.Charge{At: l.timeOfDraw(l.beyond() + gone), Amount: gone}, payers)
+			}
+		}
+	}
+}
+
+// timeOfDraw returns a time in the span in which the period's draws reached a sum.
+func (l *ledger) timeOfDraw(sum int64) int64 {
+	if i := slices.IndexFunc(l.Marks, func(m mark) bool { return sum <= m.Beyond }); i >= 0 {
+		return l.Marks[i].At - 1
+	}
+	return l.At
+}
+
 // payer is a credit with its account.
 type payer struct {
 	store.Credit
@@ -101,6 +131,8 @@ type payer struct {
 }
 
 func (p *payer) isLive(at int64) bool { return p.Starts <= at && !p.HasExpired(at) }
+
+func (p *payer) rest() int64 { return p.Amount - p.account.Given }
 
 // payersSince leaves out the credits that were made smaller than what they gave, and those that were forgotten.
 func (l *ledger) payersSince(at int64, credits []store.Credit) (payers []payer) {
@@ -122,10 +154,15 @@ func (l *ledger) payersSince(at int64, credits []store.Credit) (payers []payer) 
 
 // chargeAt is ledger.charge with the credits of the usage's time.
 func (b *book) chargeAt(usage store.Charge, payers []payer) {
-	amount := b.use(usage.Amount)
+	b.drawAt(store.Charge{At: usage.At, Amount: b.use(usage.Amount)}, payers)
+}
+
+// drawAt is for usage beyond the allowance.
+func (b *book) drawAt(usage store.Charge, payers []payer) {
+	amount := usage.Amount
 	for _, p := range payers {
 		if p.isLive(usage.At) {
-			amount -= b.drawFrom(p.account, min(amount, p.Amount-p.account.Given))
+			amount -= b.drawFrom(p.account, min(amount, p.rest()))
 		}
 	}
 	b.addDraw(uncovered, amount)

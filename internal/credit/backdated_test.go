@@ -403,3 +403,34 @@ func TestACreditThatIsMadeLargerPaysForNoOverrunOfTheLastMonth(t *testing.T) {
 		assert.EqualValues(t, 150, p.MustAvailable(rig.Acme))
 	})
 }
+
+func TestTheLastMonthsLateUsageMovesNoneOfThisMonthsThatKeepsItsPayer(t *testing.T) {
+	for name, february := range map[string]func(*rig.Gateway, *tenant, *rig.Process){
+		"a downgrade and a Reset": func(g *rig.Gateway, d *tenant, p *rig.Process) {
+			d.spend(g, p, 80)
+			d.change(func() { d.allowance = 10 })
+			p.RecountAcme()
+			p.ResetBudget()
+		},
+		"a backdated credit that has ended": func(g *rig.Gateway, d *tenant, p *rig.Process) {
+			d.spend(g, p, 140)
+			p.RecountAcme()
+			d.change(func() {
+				d.credits = append(d.credits, rediscaps.Credit{ID: "gift", Amount: 40, Starts: rig.February, Expires: g.Now()})
+			})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachTenant(t, func(t *testing.T, g *rig.Gateway, d *tenant) {
+				p := g.Start(d.withCredits, d.withTable)
+				p.RecountAcme()
+				g.AdvanceTo(rig.February)
+				february(g, d, p)
+				p.RecountAcme()
+				before := p.MustAvailable(rig.Acme)
+				d.record(p, rig.February.Add(-time.Second), 1)
+				assert.Equal(t, before, p.MustAvailable(rig.Acme))
+			})
+		})
+	}
+}
