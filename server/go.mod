@@ -8,7 +8,7 @@ require (
 	github.com/envoyproxy/go-control-plane/envoy v1.40.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/rediscaps/rediscaps v0.0.0-20261231110714-1ae1b4a64492
+	github.com/rediscaps/rediscaps v0.0.0-20261231113558-8cb6e8a630f2
 	github.com/spf13/pflag v1.1.0
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/net v0.60.0
@@ -32,8 +32,8 @@ require (
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
-	github.com/rediscaps/rediscaps/contrib/capsbolt v0.0.0-20261231110714-1ae1b4a64492
-	github.com/rediscaps/rediscaps/contrib/capsfile v0.0.0-20261231110714-1ae1b4a64492
+	github.com/rediscaps/rediscaps/contrib/capsbolt v0.0.0-20261231113558-8cb6e8a630f2
+	github.com/rediscaps/rediscaps/contrib/capsfile v0.0.0-20261231113558-8cb6e8a630f2
 	github.com/spf13/cobra v1.10.2
 	github.com/yuin/gopher-lua v1.1.1 // indirect
 	go.uber.org/atomic v1.12.0 // indirect

@@ -3,7 +3,7 @@ module github.com/rediscaps/rediscaps/contrib/capsbolt
 go 1.26.0
 
 require (
-	github.com/rediscaps/rediscaps v0.0.0-20261231110714-1ae1b4a64492
+	github.com/rediscaps/rediscaps v0.0.0-20261231113558-8cb6e8a630f2
 	github.com/stretchr/testify v1.12.1
 	go.etcd.io/bbolt v1.5.0
 )

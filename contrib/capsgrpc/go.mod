@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/alicebob/miniredis/v2 v2.40.0
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/rediscaps/rediscaps v0.0.0-20261231110714-1ae1b4a64492
+	github.com/rediscaps/rediscaps v0.0.0-20261231113558-8cb6e8a630f2
 	github.com/stretchr/testify v1.12.1
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20261202194610-22e8acf14972
 	google.golang.org/grpc v1.85.0

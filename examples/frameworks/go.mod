@@ -7,7 +7,7 @@ require (
 	github.com/gin-gonic/gin v1.12.0
 	github.com/labstack/echo/v5 v5.4.7
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/rediscaps/rediscaps v0.0.0-20261231110714-1ae1b4a64492
+	github.com/rediscaps/rediscaps v0.0.0-20261231113558-8cb6e8a630f2
 	github.com/stretchr/testify v1.12.1
 )
 
